@@ -1,0 +1,55 @@
+"""Fast reinforcement learning in JAX that logs every episode and watches the GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jaxrl.errors import InputError, StopTraining, TrainingError
+    from jaxrl.experiments.sweep import sweep
+    from jaxrl.returns import discounted_returns, gae
+    from jaxrl.runs.logger import Logger
+    from jaxrl.runs.run import Run, load_run
+    from jaxrl.telemetry.sink import Sink
+    from jaxrl.training.callbacks import batched, with_trajectory
+    from jaxrl.training.fit import fit
+
+__all__ = [
+    "InputError",
+    "Logger",
+    "Run",
+    "Sink",
+    "StopTraining",
+    "TrainingError",
+    "batched",
+    "discounted_returns",
+    "fit",
+    "gae",
+    "load_run",
+    "sweep",
+    "with_trajectory",
+]
+
+# Names load on first use, so that importing jaxrl neither imports JAX nor takes the GPU.
+_HOMES = {
+    "errors": ("InputError", "StopTraining", "TrainingError"),
+    "experiments.sweep": ("sweep",),
+    "returns": ("discounted_returns", "gae"),
+    "runs.logger": ("Logger",),
+    "runs.run": ("Run", "load_run"),
+    "telemetry.sink": ("Sink",),
+    "training.callbacks": ("batched", "with_trajectory"),
+    "training.fit": ("fit",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"jaxrl.{module}"), name)
+    raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The commands, one file each. Importing them does not import JAX."""

@@ -1,0 +1,35 @@
+"""The base class and the value types that every part of the schema uses."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _as_number(value: Any) -> Any:
+    """Accept numbers however they are spelt ("1e6", 5e5, "1_000"), but never booleans."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if isinstance(value, str):
+        try:
+            number = Decimal(value)
+        except InvalidOperation:
+            raise ValueError("expected a number") from None
+        exact = number.is_finite() and abs(number) < 2**64 and number == int(number)
+        return int(number) if exact else float(number)
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_as_number)]
+Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+Steps = Annotated[Integer, Field(ge=1, lt=2**63)]
+Real = Annotated[float, BeforeValidator(_as_number), Field(allow_inf_nan=False)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    """A block of the config. Each field's docstring is its entry in the config reference."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)

@@ -1,0 +1,1 @@
+"""The compiled programs: rollout, update, chunk and evaluation, and their device layout."""

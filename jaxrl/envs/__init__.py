@@ -1,0 +1,1 @@
+"""One small interface to environments, an adapter for each suite, and drawing."""

@@ -1,0 +1,15 @@
+"""Notices and warnings for the person watching. They go to stderr; results go to stdout."""
+
+import sys
+from contextlib import suppress
+
+
+def say(message: str) -> None:
+    # A closed pipe or terminal must not end training.
+    with suppress(OSError, ValueError):
+        sys.stderr.write(message + "\n")
+        sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")

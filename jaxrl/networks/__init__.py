@@ -1,0 +1,1 @@
+"""Torsos, heads, action distributions and normalisers: pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""The host loop, which joins the compiled programs to the run folder."""
