@@ -15,7 +15,7 @@ def _as_number(value: Any) -> Any:
             number = Decimal(value)
         except InvalidOperation:
             raise ValueError("expected a number") from None
-        exact = number.is_finite() and abs(number) < 2**64 and number == int(number)
+        exact = number.is_finite() and number.copy_abs() < 2**64 and number == int(number)
         return int(number) if exact else float(number)
     return value
 
@@ -32,4 +32,6 @@ Fraction = Annotated[Real, Field(ge=0, le=1)]
 class Section(BaseModel):
     """A block of the config. Each field's docstring is its entry in the config reference."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True
+    )

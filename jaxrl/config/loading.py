@@ -1,0 +1,108 @@
+"""From a preset, a file or a mapping, with overrides, to a checked `Config`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.keys import algorithms
+from jaxrl.config.overrides import parse_grid, parse_overrides
+from jaxrl.config.parsing import read_file
+from jaxrl.config.presets import preset_names, preset_path
+from jaxrl.config.schema import Config
+from jaxrl.config.secrets import redact
+from jaxrl.config.settings import Settings, flatten, gather
+from jaxrl.config.validation import DEFAULT_ALGORITHM, validate
+from jaxrl.errors import InputError, did_you_mean
+from jaxrl.messages import say
+
+__all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested."""
+    if overrides is not None and not isinstance(overrides, Mapping):
+        raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
+    settings = _read(source)
+    changes = gather(overrides or {}, {(): "override"})
+    notice = _drop_other_algorithms_keys(settings, changes)
+    settings.update(changes)
+    config = validate(settings)
+    if notice:
+        say(notice)
+    return config
+
+
+def config_name(source: ConfigSource) -> str:
+    """A name for runs of this config, safe as one component of a path."""
+    if not isinstance(source, str | os.PathLike):
+        return "run"
+    return re.sub(r"[^\w.-]+", "-", Path(source).stem)[:50].strip(".-") or "run"
+
+
+def _read(source: ConfigSource) -> Settings:
+    if isinstance(source, Config):
+        return gather(source.model_dump(), {})
+    if isinstance(source, Mapping):
+        return gather(source, {})
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise InputError(f"A config is a preset's name, a file or a mapping, not a {kind}.")
+    path = _find(source)
+    raw, lines = read_file(path)
+    if not isinstance(raw, dict | None):
+        raise InputError(f"{path}, line 1: expected `key: value` lines, such as `seed: 0`.")
+    origins = {key: f"{path}, line {line}" for key, line in lines.items()}
+    return gather(raw or {}, origins | {(): str(path)})
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    if isinstance(source, str) and source in preset_names():
+        return preset_path(source)
+    # Unlike pathlib's, these functions answer for a name too long or odd for the file system.
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if os.path.isfile(path / "config.yaml"):  # noqa: PTH113
+        raise InputError(f"{path} is a folder. Did you mean {str(path / 'config.yaml')!r}?")
+    if source != "" and os.path.exists(path):  # noqa: PTH110
+        return path
+    neighbours = [
+        str(file)
+        for suffix in (_SUFFIXES if os.path.isdir(path.parent) else ())  # noqa: PTH112
+        for file in path.parent.glob(f"*{suffix}")
+    ]
+    hint = did_you_mean(str(path), [*neighbours, *preset_names()])
+    name = redact(os.fspath(source))
+    raise InputError(f"No preset or file is called {name!r}. {hint} `jaxrl presets` lists presets.")
+
+
+def _drop_other_algorithms_keys(settings: Settings, changes: Settings) -> str:
+    """If `changes` picks another algorithm, forget the old one's tuning and return a notice.
+
+    Even a key that both have, such as the learning rate, rarely suits both. The discount stays,
+    because it describes the task.
+    """
+    block, new_block = settings.values.get("algorithm"), changes.values.get("algorithm")
+    if not isinstance(block, dict) or not isinstance(new_block, dict) or "name" not in new_block:
+        return ""
+    old, new = (str(b.get("name", DEFAULT_ALGORITHM)).strip().lower() for b in (block, new_block))
+    if old == new or old not in algorithms():
+        return ""
+    # In a block that names no algorithm, nothing says that the keys were meant for another.
+    if "name" not in block and new in algorithms():
+        tuned = block.keys() - algorithms()[new].model_fields.keys()
+    else:
+        tuned = block.keys() - {"name", "gamma"}
+    fields = algorithms()[old].model_fields
+    # A misspelt key stays, to be reported.
+    dropped = {key: block.pop(key) for key in list(block) if key in tuned and key in fields}
+    listing = ", ".join(
+        f"{key}={value}"
+        for key, value in dropped.items()
+        if key not in new_block and value != fields[key].default
+    )
+    return listing and f"Using {new}'s defaults in place of the settings for {old}: {listing}."
