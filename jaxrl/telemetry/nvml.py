@@ -1,0 +1,168 @@
+"""Readings of the visible GPUs from NVIDIA's management library."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pynvml
+
+from jaxrl.messages import warn
+from jaxrl.telemetry.visible_gpus import ask_cuda_driver, parse_visible_devices
+
+GIB = 2**30
+
+
+@dataclass(eq=False)
+class Gpu:
+    name: str
+    handle: Any
+    card: Any
+    """The whole card's handle, which differs from `handle` for a MIG instance."""
+    failed: set[str] = field(default_factory=set)
+
+
+def _utilization(gpu: Gpu) -> dict[str, float]:
+    rates = pynvml.nvmlDeviceGetUtilizationRates(gpu.handle)
+    return {"utilization_percent": rates.gpu, "memory_bus_percent": rates.memory}
+
+
+def _memory(gpu: Gpu) -> dict[str, float]:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:  # Older drivers have only the form that counts their own reserve.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
+    return {"memory_used_gib": memory.used / GIB, "memory_total_gib": memory.total / GIB}
+
+
+def _power(gpu: Gpu) -> dict[str, float]:
+    return {"power_watts": pynvml.nvmlDeviceGetPowerUsage(gpu.card) / 1000}
+
+
+def _temperature(gpu: Gpu) -> dict[str, float]:
+    try:
+        celsius = pynvml.nvmlDeviceGetTemperatureV(gpu.card, pynvml.NVML_TEMPERATURE_GPU)
+    except (pynvml.NVMLError, AttributeError):  # An older driver, or an older binding.
+        celsius = pynvml.nvmlDeviceGetTemperature(gpu.card, pynvml.NVML_TEMPERATURE_GPU)
+    return {"temperature_celsius": celsius}
+
+
+_READINGS: dict[str, Callable[[Gpu], dict[str, float]]] = {
+    "utilisation": _utilization,
+    "memory": _memory,
+    "power": _power,
+    "temperature": _temperature,
+}
+
+
+class Nvml:
+    """The GPUs that this process can see, by CUDA's number. With none, `absence` says why."""
+
+    def __init__(self, cuda_started: bool) -> None:
+        self.gpus: dict[int, Gpu] = {}
+        self.absence: str | None = None
+        self._open = False
+        try:
+            pynvml.nvmlInit()
+            self._open = True
+            self._find_gpus(cuda_started)
+        except pynvml.NVMLError as error:
+            missing = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+            self.absence = "no NVIDIA driver was found" if missing else f"NVML failed ({error})"
+
+    def read(self, number: int) -> dict[str, float]:
+        """Take every reading that works. One that fails is left out, with a warning at first."""
+        gpu = self.gpus[number]
+        values: dict[str, float] = {}
+        newly_failed = defaultdict(list)
+        for name, reading in _READINGS.items():
+            try:
+                values |= reading(gpu)
+            except pynvml.NVMLError as error:
+                if name not in gpu.failed:
+                    gpu.failed.add(name)
+                    newly_failed[str(error)].append(name)
+        for cause, names in newly_failed.items():
+            warn(f"GPU {number} does not report {', '.join(names)} ({cause}).")
+        return values
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+    def _find_gpus(self, cuda_started: bool) -> None:
+        cards, by_id = _inventory()
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        by_uuid = {id_[len("GPU-") :]: id_ for id_ in by_id}
+        uuids = ask_cuda_driver() if cuda_started else None
+        if uuids and any(uuid in by_uuid for uuid in uuids):
+            visible = [by_uuid.get(uuid, uuid) for uuid in uuids]
+        else:
+            instances = [id_ for id_ in by_id if id_ not in cards]
+            visible = parse_visible_devices(setting, cards, instances)
+            models = {by_id[id_].name for id_ in cards if id_ in by_id}
+            if cuda_started and len(models) > 1 and _order_is_a_guess(setting):
+                warn(
+                    "The GPUs are of several models, so their metrics may be numbered wrongly. "
+                    "Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+                )
+        self.gpus = {number: by_id[id_] for number, id_ in enumerate(visible) if id_ in by_id}
+        if not self.gpus:
+            hidden = cards and not visible
+            self.absence = (
+                f"CUDA_VISIBLE_DEVICES={setting!r} hides every GPU"
+                if hidden
+                else "the NVIDIA driver has no GPU that this process may read"
+            )
+        elif unreadable := [str(n) for n in range(len(visible)) if n not in self.gpus]:
+            warn(f"The NVIDIA driver gives no metrics for GPU {', '.join(unreadable)}.")
+
+
+def _order_is_a_guess(setting: str | None) -> bool:
+    by_id = setting is not None and setting.startswith(("GPU-", "MIG-"))
+    return not by_id and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+
+
+def _inventory() -> tuple[list[str], dict[str, Gpu]]:
+    """Return the cards' ids in NVML's order, and every readable card and MIG instance by id."""
+    cards, by_id = [], {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = pynvml.nvmlDeviceGetUUID(card)
+        except pynvml.NVMLError as error:
+            # CUDA does not count a card that a scheduler keeps from this job. A broken one it may.
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                cards.append(f"unreadable-{index}")
+            continue
+        cards.append(uuid)
+        by_id[uuid] = Gpu(_name(card), card, card)
+        by_id |= _mig_instances(card, uuid)
+    return cards, by_id
+
+
+def _mig_instances(card: Any, card_uuid: str) -> dict[str, Gpu]:
+    try:
+        slots = pynvml.nvmlDeviceGetMaxMigDeviceCount(card)
+    except pynvml.NVMLError:
+        return {}
+    instances = {}
+    for slot in range(slots):
+        with suppress(pynvml.NVMLError):  # An empty slot.
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+            gpu = instances[pynvml.nvmlDeviceGetUUID(handle)] = Gpu(_name(handle), handle, card)
+            outer = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+            inner = pynvml.nvmlDeviceGetComputeInstanceId(handle)
+            instances[f"MIG-{card_uuid}/{outer}/{inner}"] = gpu
+    return instances
+
+
+def _name(handle: Any) -> str:
+    try:
+        return str(pynvml.nvmlDeviceGetName(handle))
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Some WSL drivers return stray bytes.
+        return "NVIDIA GPU"

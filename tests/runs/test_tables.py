@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from jaxrl.errors import InputError
+from jaxrl.runs.tables import read_episodes, read_metrics, read_system
+
+HEADER = "step,update,observer,episode,return,length,terminated,truncated"
+EPISODES = f"{HEADER}\n20,1,0,0,-1.5,20,1,0\n{2**53 + 1},2,1,0,500,500,0,1\n"
+METRICS = [
+    {"step": 20, "update": 1, "time": 0.5, "train/loss": None},
+    {"step": 2**53 + 1, "update": 2, "time": 1.5, "train/loss": None, "new/thing": 3},
+]
+METRICS_TEXT = "".join(json.dumps(row) + "\n" for row in METRICS)
+
+
+def test_episodes_keep_their_types_and_huge_steps(tmp_path):
+    (tmp_path / "episodes.csv").write_text(EPISODES)
+    episodes = read_episodes(tmp_path)
+    assert episodes["step"].tolist() == [20, 2**53 + 1]
+    assert episodes["return"].tolist() == [-1.5, 500]
+    assert episodes[episodes["truncated"]]["observer"].tolist() == [1]
+
+
+def test_null_and_absent_metrics_are_nan(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(METRICS_TEXT)
+    metrics = read_metrics(str(tmp_path))
+    assert metrics["step"].tolist() == [20, 2**53 + 1]
+    assert metrics["train/loss"].dtype == float and metrics["train/loss"].isna().all()
+    assert metrics["new/thing"].fillna(-1).tolist() == [-1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "text", "header_lines"),
+    [
+        ("episodes.csv", read_episodes, EPISODES, 1),
+        ("metrics.jsonl", read_metrics, METRICS_TEXT, 0),
+    ],
+    ids=["episodes", "metrics"],
+)
+def test_a_log_cut_at_any_byte_gives_its_whole_rows(tmp_path, name, read, text, header_lines):
+    for length in range(len(text) + 1):
+        (tmp_path / name).write_bytes(text[:length].encode())
+        whole = max(text[:length].count("\n") - header_lines, 0)
+        steps = read(tmp_path)["step"]
+        assert (steps.tolist(), steps.dtype) == ([20, 2**53 + 1][:whole], "int64")
+
+
+def test_logs_not_yet_written_are_empty_tables(tmp_path):
+    assert ",".join(read_episodes(tmp_path)) == HEADER
+    assert list(read_metrics(tmp_path)) == ["step", "update", "time"]
+    assert list(read_system(tmp_path)) == ["time", "step"]
+
+
+def test_further_columns_and_non_finite_returns_are_read(tmp_path):
+    rows = "5,1,0,0,nan,5,1,0,2.5\n6,1,1,0,-inf,5,1,0,\n"
+    (tmp_path / "episodes.csv").write_text(f"{HEADER},info/height\n{rows}")
+    episodes = read_episodes(tmp_path).fillna(7)
+    assert episodes["info/height"].tolist() == [2.5, 7]
+    assert episodes["return"].tolist() == [7, float("-inf")]
+
+
+def test_damage_and_a_missing_folder_are_named(tmp_path):
+    (tmp_path / "system.jsonl").write_bytes(b'{"time": 0, "step": 0}\n\xff{"ti\n')
+    with pytest.raises(InputError, match=r"system\.jsonl is damaged: line 2"):
+        read_system(tmp_path)
+    (tmp_path / "episodes.csv").write_text(EPISODES + "what,1,0,0,1,1,1,0\n")
+    with pytest.raises(InputError, match=r"episodes\.csv is damaged"):
+        read_episodes(tmp_path)
+    with pytest.raises(InputError, match="nowhere"):
+        read_metrics(tmp_path / "nowhere")

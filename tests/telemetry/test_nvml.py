@@ -1,0 +1,260 @@
+"""The monitor and the real nvidia-ml-py binding, over a stand-in for the driver's library."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from jaxrl.config.telemetry import MonitorConfig
+from jaxrl.telemetry import visible_gpus
+from jaxrl.telemetry.monitor import Monitor
+from jaxrl.telemetry.summary import describe_devices
+from tests.telemetry.stand_in import build_stand_in
+
+GIB = 2**30
+CARD_B = "GPU-bbbbbbbb-bbbb-bbbb-bbbb-bbbbbbbbbbbb"
+CPU = SimpleNamespace(platform="cpu", local_hardware_id=0)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return build_stand_in(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(library, tmp_path, monkeypatch):
+    """Load a fresh copy of the stand-in; `driver(name)` is one of its variables."""
+    copy = str(shutil.copy(library, tmp_path))
+    loaded = ctypes.CDLL(copy)
+    monkeypatch.setattr(pynvml, "nvmlLib", loaded)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(visible_gpus, "_CUDA_DRIVER", copy)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    return lambda name: ctypes.c_int.in_dll(loaded, name)
+
+
+def jax_gpu(number, memory_stats=lambda: None):
+    return SimpleNamespace(
+        platform="gpu",
+        id=2048 + number,
+        local_hardware_id=number,
+        device_kind="Named by JAX",
+        memory_stats=memory_stats,
+    )
+
+
+def watch(devices=(CPU,), meanwhile=lambda: None):
+    rows = []
+    monitor = Monitor(
+        MonitorConfig(interval=60),
+        devices,
+        lambda: {"time": time.perf_counter(), "step": 0},
+        rows.extend,
+    )
+    monitor.start()
+    meanwhile()
+    monitor.stop()
+    return monitor, rows
+
+
+def gpu(row, number):
+    prefix = f"gpu/{number}/"
+    return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
+
+
+def utilizations(row):
+    return {int(key.split("/")[1]): row[key] for key in row if key.endswith("/utilization_percent")}
+
+
+def test_every_reading_of_every_card(driver, capsys):
+    monitor, (first, last) = watch()
+    assert monitor.gpu_names == ["Stand-in A", "Stand-in B"]
+    assert gpu(first, 0) == {
+        "utilization_percent": 10,
+        "memory_bus_percent": 5,
+        "memory_used_gib": 2,
+        "memory_total_gib": 16,
+        "power_watts": 70.5,
+        "temperature_celsius": 40,
+    }
+    assert gpu(last, 1)["utilization_percent"] == 90
+    assert driver("open_count").value == 0
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("1", {0: 90}),
+        ("1,0", {0: 90, 1: 10}),
+        (" 1 , 0 ", {0: 90, 1: 10}),
+        ("1,", {0: 90}),
+        ("1,-1,0", {0: 90}),
+        ("0,2,1", {0: 10}),
+        (CARD_B, {0: 90}),
+        ("GPU-b,GPU-aaaa", {0: 90, 1: 10}),
+        ("GPU-BB", {0: 90}),
+        ("GPU-b,GPU-e,GPU-a", {0: 90}),
+    ],
+)
+def test_gpus_are_numbered_as_cuda_numbers_them(driver, monkeypatch, setting, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert utilizations(watch()[1][0]) == expected
+
+
+@pytest.mark.parametrize("setting", ["", "-1", "2", "NoDevFiles", "GPU-", "0,0", "MIG-"])
+def test_hidden_gpus_are_not_read(driver, monkeypatch, capsys, setting):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    monitor, rows = watch()
+    assert not [key for key in rows[0] if key.startswith("gpu/")]
+    assert capsys.readouterr().err.splitlines() == [
+        f"No GPU metrics: CUDA_VISIBLE_DEVICES={setting!r} hides every GPU."
+    ]
+    assert "Hint" not in " ".join(describe_devices(monitor.summary(), {}))
+
+
+@pytest.mark.parametrize(
+    "setting", ["MIG-dddddddd-dddd-dddd-dddd-dddddddddddd", "MIG-dd", f"MIG-{CARD_B}/2/0"]
+)
+def test_mig_has_its_own_memory_and_its_cards_power(driver, monkeypatch, capsys, setting):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    monitor, rows = watch()
+    assert monitor.gpu_names == ["Stand-in B MIG 2g"]
+    assert gpu(rows[0], 0) == {
+        "memory_used_gib": 7,
+        "memory_total_gib": 20,
+        "power_watts": 300,
+        "temperature_celsius": 75,
+    }
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_the_cuda_driver_settles_the_order_of_unlike_cards(driver, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # Fastest first: that is NVML's card 1.
+    driver("cuda_count").value, driver("cuda_first").value = 1, 1
+    assert utilizations(watch([jax_gpu(0)])[1][0]) == {0: 90}
+    driver("cuda_first").value = 2
+    assert watch([jax_gpu(0)])[0].gpu_names == ["Stand-in B MIG 1g"]
+    assert "PCI_BUS_ID" not in capsys.readouterr().err
+
+
+def test_a_guessed_order_is_admitted(driver, monkeypatch, capsys):
+    watch([jax_gpu(0)])
+    assert "Set CUDA_DEVICE_ORDER=PCI_BUS_ID" in capsys.readouterr().err
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    watch([jax_gpu(0)])
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [(pynvml.NVML_ERROR_NO_PERMISSION, {0: 90}), (pynvml.NVML_ERROR_UNKNOWN, {1: 90})],
+)
+def test_a_forbidden_or_broken_card_does_not_hide_the_other(driver, status, expected):
+    driver("first_card_status").value = status
+    assert utilizations(watch()[1][0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("failing", "absent"),
+    [
+        ("utilization_status", {"utilization_percent", "memory_bus_percent"}),  # WSL
+        ("memory_status", {"memory_used_gib", "memory_total_gib"}),  # Unified memory
+        ("power_status", {"power_watts"}),
+    ],
+)
+def test_an_unsupported_reading_is_absent_with_one_warning(
+    driver, monkeypatch, capsys, failing, absent
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    complete = gpu(watch()[1][0], 0)
+    driver(failing).value = pynvml.NVML_ERROR_NOT_SUPPORTED
+    for row in watch()[1]:
+        assert gpu(row, 0) == {key: complete[key] for key in complete.keys() - absent}
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "Not Supported" in warning
+
+
+def test_a_gpu_lost_mid_run(driver, capsys):
+    _, (first, last) = watch(meanwhile=lambda: setattr(driver("second_card_lost"), "value", 1))
+    assert (utilizations(first), utilizations(last)) == ({0: 10, 1: 90}, {0: 10})
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "GPU 1" in warning and "lost" in warning
+
+
+def test_a_reading_that_recovers_is_logged_again(driver):
+    driver("power_status").value = pynvml.NVML_ERROR_TIMEOUT
+    _, (first, last) = watch(meanwhile=lambda: setattr(driver("power_status"), "value", 0))
+    assert "gpu/0/power_watts" not in first and last["gpu/0/power_watts"] == 70.5
+
+
+def test_an_old_driver_is_read_through_the_old_calls(driver, capsys):
+    driver("old_driver").value = 1
+    readings = gpu(watch()[1][0], 0)
+    assert (readings["memory_used_gib"], readings["temperature_celsius"]) == (2.5, 40)
+    assert capsys.readouterr().err == ""
+
+
+def test_the_pool_does_not_pass_for_use(driver):
+    stats = {"pool_bytes": 60 * GIB, "bytes_in_use": GIB, "peak_bytes_in_use": 3 * GIB}
+    monitor, rows = watch([jax_gpu(1, lambda: stats)])
+    names = ["memory_used_gib", "jax_pool_gib", "jax_live_gib", "jax_peak_gib"]
+    assert [gpu(rows[0], 1)[name] for name in names] == [61, 60, 1, 3]
+    assert "gpu/0/jax_live_gib" not in rows[0]
+    line = describe_devices(monitor.summary(), {})[1]
+    assert "3.00 GiB in JAX arrays, 61.00 GiB allocated" in line
+
+
+def test_failing_jax_memory_warns_once(driver, monkeypatch, capsys):
+    def broken():
+        raise RuntimeError("UNIMPLEMENTED")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", CARD_B)
+    assert utilizations(watch([jax_gpu(0, broken)])[1][-1]) == {0: 90}
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, "no NVIDIA driver was found"),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "NVML failed (Driver Not Loaded)"),
+    ],
+)
+def test_without_a_driver_one_line_says_why(driver, capsys, status, cause):
+    driver("init_status").value = status
+    _, rows = watch()
+    assert rows[-1]["host/memory_used_gib"] > 0
+    assert capsys.readouterr().err == f"No GPU metrics: {cause}.\n"
+    assert driver("open_count").value == 0
+    monitor, rows = watch([jax_gpu(0, lambda: {"bytes_in_use": GIB})])
+    assert (monitor.gpu_names, gpu(rows[0], 0)) == (["Named by JAX"], {"jax_live_gib": 1})
+
+
+def test_a_gpu_that_jax_does_not_use_gets_a_hint(driver):
+    assert "JAX ran on the CPU" in describe_devices(watch()[0].summary(), {})[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses LD_LIBRARY_PATH")
+def test_the_binding_finds_the_library_by_itself_and_jax_stays_unloaded(library):
+    script = (
+        "import json, sys\n"
+        "from jaxrl.config.telemetry import MonitorConfig\n"
+        "from jaxrl.telemetry.monitor import Monitor\n"
+        "monitor = Monitor(MonitorConfig(), [], lambda: {'time': 0, 'step': 0}, list)\n"
+        "monitor.start(); monitor.stop()\n"
+        "print(json.dumps([monitor.latest, 'jax' in sys.modules]))"
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(library.parent), "CUDA_VISIBLE_DEVICES": "1"}
+    row, loaded = json.loads(
+        subprocess.check_output([sys.executable, "-c", script], env=environment)
+    )
+    assert (utilizations(row), loaded) == ({0: 90}, False)
