@@ -1,6 +1,38 @@
 """The `logging` and `monitor` blocks."""
 
-from jaxrl.config.fields import Positive, Section, Steps
+from typing import Any, Literal
+
+from pydantic import Field
+
+from jaxrl.config.fields import NonNegative, Positive, Section, Steps
+
+
+class ConsoleConfig(Section):
+    interval: Positive = 5.0
+    """Seconds between progress lines when stderr is not a terminal."""
+
+
+class DashboardConfig(Section):
+    episodes_per_second: NonNegative = 50.0
+    """Thin the series of single episodes to this rate. 0 leaves the series out."""
+
+
+class WandbConfig(DashboardConfig):
+    project: str | None = None
+    """Null: `WANDB_PROJECT`, or else `jaxrl`."""
+    entity: str | None = None
+    """The user or team. Null: W&B's own default."""
+    mode: Literal["online", "offline"] | None = None
+    """Null: `WANDB_MODE` and W&B's own settings decide."""
+    tags: tuple[str, ...] = ()
+    """Tags for the W&B run."""
+
+
+class MlflowConfig(DashboardConfig):
+    tracking_uri: str | None = None
+    """Null: `MLFLOW_TRACKING_URI`, or else `sqlite:///mlflow.db`."""
+    experiment: str | None = None
+    """Null: `MLFLOW_EXPERIMENT_NAME`, or else `jaxrl`."""
 
 
 class LoggingConfig(Section):
@@ -10,6 +42,12 @@ class LoggingConfig(Section):
     """Length of a logging window. Null: a thousandth of `total_steps`."""
     info: tuple[str, ...] = ()
     """Numeric entries of the last step's `info` to log for each episode."""
+    console: ConsoleConfig = Field(default_factory=ConsoleConfig)
+    tensorboard: DashboardConfig = Field(default_factory=DashboardConfig)
+    wandb: WandbConfig = Field(default_factory=WandbConfig)
+    mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+    options: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Keyword arguments for other sinks, under the registered name or the class's name."""
 
 
 class MonitorConfig(Section):

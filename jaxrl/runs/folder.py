@@ -1,0 +1,187 @@
+"""A run folder: claiming one, and its `run.json` and `config.yaml`."""
+
+import json
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from jaxrl.errors import InputError, TrainingError
+from jaxrl.runs.provenance import provenance
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+CONFIG = "config.yaml"
+STUDY = "study.json"
+# A new run would replace or prune these, so a folder with one of them is not free.
+_RUN_FILES = (CONFIG, "episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints")
+
+
+class RunFolder:
+    """A run folder that this process alone may write, until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        from filelock import FileLock, Timeout
+
+        self.path = path
+        self.manifest: dict[str, Any] = {}
+        self._updating = threading.Lock()
+        # The system frees the lock when the process dies, however it dies.
+        self._lock = FileLock(path / ".lock", thread_local=False)
+        with _claiming(path):
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout:
+                raise InputError(f"{path} is in use by another process that is running.") from None
+
+    @classmethod
+    def create(cls, run_dir: Path | None, name: str) -> Self:
+        """Start a run in `run_dir`, or else in the next free `runs/<name>-001`."""
+        path = next_free_folder(name) if run_dir is None else Path(run_dir).expanduser()
+        with _claiming(path):
+            _refuse_if_taken(path)
+            path.mkdir(parents=True, exist_ok=True)
+        folder = cls(path)
+        with folder._closed_on_error():
+            _refuse_if_taken(path)  # Another process may have got there before the lock.
+            folder.update(
+                format_version=FORMAT_VERSION,
+                id=os.urandom(8).hex(),
+                name=name,
+                created=round(time.time(), 3),
+                status="running",
+                steps=0,
+                solved_at_step=None,
+                devices=[],
+                **provenance(),
+            )
+        return folder
+
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        path = Path(path).expanduser()
+        read_manifest(path)  # Leaves no lock file in a folder that is refused.
+        folder = cls(path)
+        with folder._closed_on_error():
+            folder.manifest = read_manifest(path)
+        return folder
+
+    def write_config(self, text: str) -> None:
+        write_atomically(self.path / CONFIG, text)
+
+    def update(self, **fields: Any) -> None:
+        """Set fields of `run.json`."""
+        with self._updating:
+            manifest = self.manifest | _json_safe(fields)
+            write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+            self.manifest = manifest
+
+    def close(self) -> None:
+        self._lock.release()
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+def next_free_folder(name: str) -> Path:
+    """Make and return `runs/<name>-NNN`, numbered after the highest there."""
+    runs = Path("runs")
+    with _claiming(runs):
+        runs.mkdir(exist_ok=True)
+        matches = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in runs.iterdir())
+        number = max((int(match[1]) for match in matches if match), default=0)
+        while True:
+            number += 1
+            with suppress(FileExistsError):  # Of two processes, only one can make it.
+                (path := runs / f"{name}-{number:03}").mkdir()
+                return path
+
+
+def holds_run(path: Path) -> bool:
+    return (Path(path) / MANIFEST).is_file()
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    path = Path(path)
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        if (path / STUDY).exists():
+            raise InputError(f"{path} is a study. Name one of the runs inside it.") from None
+        cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+        raise InputError(f"{path} is not a run: {cause}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path / MANIFEST}: {error}.") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} is not a run: its {MANIFEST} has no format_version.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this"
+            " jaxrl knows. Upgrade jaxrl to open it."
+        )
+    return manifest
+
+
+def read_stored_config(path: Path) -> dict[str, Any]:
+    """The run's `config.yaml` as plain data. Nothing that it names is imported."""
+    from ruamel.yaml import YAML, YAMLError
+
+    file = Path(path) / CONFIG
+    try:
+        config = YAML(typ="safe").load(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, YAMLError) as error:
+        raise InputError(f"Cannot read {file}: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{file} does not hold a config.")
+    return config
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a run killed meanwhile, finds either the old text or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise TrainingError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if holds_run(path) or (path / STUDY).exists():
+        kind = "run" if holds_run(path) else "study"
+        raise InputError(
+            f"{path} already holds a {kind}. Continue it with --resume, or choose another folder."
+        )
+    for name in _RUN_FILES:
+        if (path / name).exists():
+            raise InputError(f"A run would overwrite {path / name}. Choose another folder.")
+
+
+@contextmanager
+def _claiming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write a run in {path}: {error.strerror or error}.") from error
+
+
+def _json_safe(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_safe(item) for item in value]
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,106 @@
+"""One sink's place in a run folder's logs, and the records that lie beyond it."""
+
+import csv
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl.telemetry.logs import EPISODE_COLUMNS, EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
+from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, Record, SystemSample
+from jaxrl.telemetry.thinning import Budget, end_of_window, spread_lines
+
+_JSON_LOGS = (METRICS, SYSTEM, MEDIA)
+
+
+class Cursor:
+    """Yields each record once, and moves past it only when asked for the next.
+
+    What lies within the lengths `earlier` is passed over: all of it, or with a `bookmark` only
+    so many lines of each log.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        episodes_per_second: float | None,
+        earlier: Mapping[str, int],
+        bookmark: Mapping[str, int] | None = None,
+    ) -> None:
+        self.offsets = dict.fromkeys(LOGS, 0)
+        self.lines = dict.fromkeys(_JSON_LOGS, 0)
+        self._path = path
+        self._logs = {log: Log(path / log) for log in LOGS}
+        self._earlier = earlier
+        self._bookmark = bookmark
+        self._every_episode = episodes_per_second is None
+        self._budget = Budget(episodes_per_second) if episodes_per_second else None
+
+        with (path / EPISODES).open("rb") as file:
+            header = file.readline()
+        names = next(csv.reader([header.decode()]))
+        self._row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
+        passed = earlier.get(EPISODES, 0) if self._every_episode else 0
+        self.offsets[EPISODES] = max(len(header), passed)
+
+    def is_behind(self, lengths: Mapping[str, int]) -> bool:
+        logs = LOGS if self._every_episode else _JSON_LOGS
+        return any(self.offsets[log] < lengths[log] for log in logs)
+
+    def advance(self, lengths: Mapping[str, int]) -> Iterator[Record]:
+        """The records in the next block of each log, short of `lengths`."""
+        if self._every_episode and self.offsets[EPISODES] < lengths[EPISODES]:
+            block = self._logs[EPISODES].block(self.offsets[EPISODES], lengths[EPISODES])
+            yield self._episodes(block)
+            self.offsets[EPISODES] += len(block)
+        for row, is_new in self._rows(METRICS, lengths):
+            yield from self._thinned_window(row, is_new, lengths[EPISODES])
+            if is_new:
+                yield Metrics(row.pop("step"), row.pop("time"), _numbers(row))
+        for row, is_new in self._rows(SYSTEM, lengths):
+            if is_new:
+                yield SystemSample(row.pop("step"), row.pop("time"), _numbers(row))
+        for row, is_new in self._rows(MEDIA, lengths):
+            if is_new and row["kind"] == "histogram":
+                edges, counts = np.array(row["edges"]), np.array(row["counts"])
+                yield Histogram(row["step"], row["name"], edges, counts)
+            elif is_new and row["kind"] == "image":
+                file = self._path / "media" / Path(row["file"]).name
+                # In a run from someone else, a link could send one of the user's own files.
+                if file.is_file() and not file.is_symlink():
+                    yield Image(row["step"], row["name"], file)
+
+    def _rows(self, log: str, lengths: Mapping[str, int]) -> Iterator[tuple[dict[str, Any], bool]]:
+        if self.offsets[log] >= lengths[log]:
+            return
+        held = math.inf if self._bookmark is None else self._bookmark.get(log, 0)
+        for line in self._logs[log].block(self.offsets[log], lengths[log]).splitlines(True):
+            is_new = self.offsets[log] >= self._earlier.get(log, 0) or self.lines[log] >= held
+            if is_new or log == METRICS:  # Old windows still move the place among the episodes.
+                yield json.loads(line), is_new
+            self.offsets[log] += len(line)
+            self.lines[log] += 1
+
+    def _thinned_window(self, row: dict[str, Any], is_new: bool, length: int) -> Iterator[Episodes]:
+        log, start, count = self._logs[EPISODES], self.offsets[EPISODES], row.get("episode/count")
+        if not self._budget or not count or start >= length:
+            return
+        end = end_of_window(log, start, length, row["step"])
+        shown = self._budget.grant(int(count), row["time"])
+        if is_new and end > start:
+            lines = (
+                log.blocks(start, end) if shown >= count else spread_lines(log, start, end, shown)
+            )
+            yield from map(self._episodes, lines)
+        self.offsets[EPISODES] = end
+
+    def _episodes(self, block: bytes) -> Episodes:
+        rows = np.loadtxt(block.decode().splitlines(), self._row_type, delimiter=",", ndmin=1)
+        return Episodes({name: rows[name].copy() for name in self._row_type.names or ()})
+
+
+def _numbers(row: dict[str, Any]) -> dict[str, float]:
+    return {key: math.nan if value is None else value for key, value in row.items()}
