@@ -15,7 +15,7 @@ from jaxrl.config.secrets import redact
 from jaxrl.config.settings import Settings, flatten, gather
 from jaxrl.config.validation import DEFAULT_ALGORITHM, validate
 from jaxrl.errors import InputError, did_you_mean
-from jaxrl.messages import say
+from jaxrl.messages import say, warn
 
 __all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
 
@@ -57,6 +57,8 @@ def _read(source: ConfigSource) -> Settings:
     raw, lines = read_file(path)
     if not isinstance(raw, dict | None):
         raise InputError(f"{path}, line 1: expected `key: value` lines, such as `seed: 0`.")
+    if raw is None:
+        warn(f"{path} is empty, so it sets no keys.")
     origins = {key: f"{path}, line {line}" for key, line in lines.items()}
     return gather(raw or {}, origins | {(): str(path)})
 
@@ -89,7 +91,7 @@ def _drop_other_algorithms_keys(settings: Settings, changes: Settings) -> str:
     block, new_block = settings.values.get("algorithm"), changes.values.get("algorithm")
     if not isinstance(block, dict) or not isinstance(new_block, dict) or "name" not in new_block:
         return ""
-    old, new = (str(b.get("name", DEFAULT_ALGORITHM)).strip().lower() for b in (block, new_block))
+    old, new = (str(b.get("name") or DEFAULT_ALGORITHM).strip().lower() for b in (block, new_block))
     if old == new or old not in algorithms():
         return ""
     # In a block that names no algorithm, nothing says that the keys were meant for another.

@@ -74,7 +74,9 @@ def _decode(content: bytes, path: Path) -> str:
 
 def parse_text(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
     """Return the value and the line of each key. Messages begin with `source`."""
-    if text.lstrip().startswith("{"):
+    text = re.sub(r"(?m)^```\w*$", "", text)  # Copied along with a Markdown example.
+    if re.match(r"\s*(\{|//)", text):
+        text = re.sub(r"(?m)^[ \t]*//.*", "", text)  # Editors allow comments in JSON.
         text = text.replace("\t", " ")  # JSON allows tabs where YAML does not.
     # So do people: at the end of a line, before a comment and after a key.
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
@@ -95,6 +97,11 @@ def parse_text(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0))
         raise builder.error(line, f"broken YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _join_surrogates(text: str) -> str:
+    """JSON spells a character beyond U+FFFF as two halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Builder:
@@ -142,8 +149,7 @@ class _Builder:
             while not isinstance(item := next(self._events), events.SequenceEndEvent):
                 value.append(self._value(item, (*path, str(len(value)))))
         elif event.tag == _TEXT_TAG or (event.style and event.tag is None):
-            # JSON spells a character beyond U+FFFF as two halves.
-            value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            value = _join_surrogates(event.value)
         else:
             value = parse_scalar(event.value)
         if event.anchor:
@@ -162,13 +168,14 @@ class _Builder:
             line = event.start_mark.line
             if not isinstance(event, events.ScalarEvent):
                 raise self.error(line, "a key must be plain text.")
-            key_path = (*path, event.value)
-            if event.value in mapping:
+            key = _join_surrogates(event.value)
+            key_path = (*path, key)
+            if key in mapping:
                 first = self.lines[key_path]
                 also = f", first on line {first}" if first != line + 1 else ""
                 raise self.error(line, f"duplicate key {'.'.join(key_path)}{also}.")
             self.lines[key_path] = line + 1
-            mapping[event.value] = self._value(next(self._events), key_path)
+            mapping[key] = self._value(next(self._events), key_path)
         merged = mapping.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):

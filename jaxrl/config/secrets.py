@@ -33,7 +33,8 @@ def is_secret(key: str, value: Any = "") -> bool:
         return False
     if _ALWAYS_SECRET.search(name):
         return True
-    if isinstance(value, int | float) or _VOCABULARY.search(name):
+    items = value if isinstance(value, list | tuple) else [value]
+    if all(isinstance(item, int | float) for item in items) or _VOCABULARY.search(name):
         return False
     return bool(_SECRET_IF_TEXT.search(name))
 

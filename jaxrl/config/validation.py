@@ -88,7 +88,7 @@ def _tidy(settings: Settings, path: KeyPath, value: Any, annotation: Any) -> Any
 
 
 def _algorithm_name(settings: Settings, block: dict[str, Any]) -> str:
-    name = str(block.get("name", DEFAULT_ALGORITHM))
+    name = str(block.get("name") or DEFAULT_ALGORITHM)
     if name.strip().lower() not in algorithms():
         known = ", ".join(algorithms())
         problem = f"algorithm.name: {_show(name)} is not one of {known}."

@@ -49,5 +49,7 @@ def _inline(value: Any) -> str:
         return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))
     if isinstance(value, str):
         bare = re.fullmatch(r"[A-Za-z_][\w./-]*", value) and parse_scalar(value) == value
-        return value if bare else json.dumps(value, ensure_ascii=not value.isprintable())
+        quoted = json.dumps(value, ensure_ascii=False)
+        escaped = (c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
+        return value if bare else "".join(escaped)
     return json.dumps(value)

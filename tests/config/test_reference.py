@@ -1,0 +1,31 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxrl.config.keys import algorithms
+from jaxrl.config.loading import flatten, load_config
+from jaxrl.config.writing import to_plain
+
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "config_reference.py"))
+
+
+def test_every_key_has_a_row():
+    page = SCRIPT["render"]()
+    for name in algorithms():
+        for key in flatten(to_plain(load_config({"algorithm.name": name}))):
+            assert f"| `{key}` |" in page
+    assert "| `network.dropout` | number ≥ 0, < 1 | `0.0` |" in page
+    ppo = page.partition("`name: ppo`")[2].partition("##")[0]
+    assert "| `algorithm.gamma` | number ≥ 0, ≤ 1 | `0.99` | Discount" in ppo
+
+
+def test_check_notices_a_stale_page(tmp_path, monkeypatch):
+    page = tmp_path / "config.md"
+    page.write_text(SCRIPT["render"](), encoding="utf-8")
+    monkeypatch.setattr(sys, "argv", ["config_reference.py", "--check", "--page", str(page)])
+    SCRIPT["main"]()
+    page.write_text("old")
+    with pytest.raises(SystemExit, match="out of date"):
+        SCRIPT["main"]()
