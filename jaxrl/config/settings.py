@@ -62,7 +62,7 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> Settings:
         if isinstance(value, Mapping):
             block: dict[str, Any] = {}
             for key, item in value.items():
-                parts = tuple(str(key).strip().split("."))
+                parts = tuple(str(key).split("."))
                 if origin := origins.get((*raw_path, key)):
                     for length in range(1, len(parts) + 1):
                         settings.origins.setdefault(path + parts[:length], origin)

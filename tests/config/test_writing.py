@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from jaxrl.config.loading import load_config
@@ -18,7 +18,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(phases=[Phase.generate])  # Shrinking a failure takes minutes.
 @given(value=VALUES, text=AWKWARD, algorithm=st.sampled_from(["reinforce", "ppo", "pqn"]))
 def test_yaml_and_json_load_back_equal(tmp_path_factory, value, text, algorithm):
     config = load_config({"env.params.x": value, "env.id": text, "algorithm.name": algorithm})
