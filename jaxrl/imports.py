@@ -8,6 +8,8 @@ from typing import Any
 
 from jaxrl.errors import InputError, did_you_mean
 
+GIVEN = "given:"
+
 
 def import_object(reference: str, key: str) -> Any:
     """Resolve `my_module:name`, the value of config key `key`. The current folder is searched."""
@@ -41,3 +43,18 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise missing_extra(extra, module.partition(".")[0]) from error
+
+
+def given_name(given: Any) -> str:
+    """What a config records for an object that was passed in and so cannot be imported."""
+    thing = given[0] if isinstance(given, tuple) else given
+    return GIVEN + getattr(thing, "__name__", type(thing).__name__)
+
+
+def require_given(reference: str, given: Any, argument: str) -> None:
+    if given is None and reference.startswith(GIVEN):
+        key = "env.id" if argument == "env" else "network.kind"
+        raise InputError(
+            f"This run's {argument}, {reference.removeprefix(GIVEN)}, was passed in from Python. "
+            f"Pass it again as {argument}=..., or name it with {key}=my_module:Name."
+        )

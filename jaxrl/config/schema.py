@@ -37,6 +37,8 @@ class NetworkConfig(Section):
     """Share of each dense layer's units dropped in training."""
     shared: bool = False
     """Let the policy and the value function share one torso."""
+    initial_std: Positive = 1.0
+    """With continuous actions: the policy's standard deviation at the start."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """What the torso computes in. Parameters, heads and losses stay float32."""
 
@@ -88,6 +90,8 @@ class Config(Section):
     """Copies of the environment that act at once."""
     devices: Count | Literal["all"] = 1
     """How many devices share the observers, or the seeds."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that give the same bits each time. A CPU always does."""
     env: EnvConfig = Field(default_factory=EnvConfig)
     algorithm: ReinforceConfig | PPOConfig | PQNConfig = Field(
         default_factory=ReinforceConfig, discriminator="name"

@@ -1,0 +1,85 @@
+"""Several shuffled passes over one batch."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Key
+
+from jaxrl import trees
+from jaxrl.algorithms.base import Context
+from jaxrl.algorithms.gradients import Samples
+from jaxrl.algorithms.optimizer import Learner, Metrics
+from jaxrl.errors import InputError
+from jaxrl.networks.network import Network
+
+_ROUNDS = 6
+_SMALLEST_SIDE = 8
+
+
+def check_minibatches(network: Network, observers: int, ticks: int, minibatches: int) -> None:
+    rows, what = observers * ticks, "steps (num_observers * algorithm.rollout_steps)"
+    if network.recurrent:
+        rows, what = observers, "observers, as a network with memory learns from whole sequences,"
+    if rows % minibatches:
+        raise InputError(
+            f"algorithm.minibatches: {minibatches} must divide the {rows} {what} on each device."
+        )
+
+
+def train_on_minibatches(
+    learn: Callable[[Learner, Samples], tuple[Learner, Metrics]],
+    learner: Learner,
+    samples: Samples,
+    context: Context,
+    *,
+    epochs: int,
+    minibatches: int,
+) -> tuple[Learner, Metrics]:
+    """Call `learn` on each minibatch of each epoch, and average its metrics."""
+    if minibatches == 1:
+        learner, metrics = jax.lax.scan(lambda now, _: learn(now, samples), learner, length=epochs)
+    else:
+
+        def learn_from(learner: Learner, rows: Array) -> tuple[Learner, Metrics]:
+            chosen = jax.tree.map(lambda leaf: _gather(leaf, rows), samples)
+            return learn(learner, chosen)
+
+        size = trees.row_count(samples)
+        orders = jax.vmap(lambda key: shuffled(key, size))(jax.random.split(context.key, epochs))
+        learner, metrics = jax.lax.scan(
+            learn_from, learner, orders.reshape(epochs * minibatches, -1)
+        )
+    return learner, jax.tree.map(jnp.mean, metrics)
+
+
+def shuffled(key: Key[Array, ""], size: int) -> Int[Array, " size"]:
+    """A random order of `range(size)` with no sort, which is slow on a CPU.
+
+    The numbers are laid out as a grid, whose rows and columns are rotated in turn, each by its
+    own random amount: a Feistel network. Sizes that make no fair grid are sorted after all.
+    """
+    height = max(side for side in range(1, math.isqrt(size) + 1) if size % side == 0)
+    if height < _SMALLEST_SIDE:
+        return jax.random.permutation(key, size)
+    width = size // height
+    bits = jax.random.bits(key, (_ROUNDS // 2, height + width), jnp.uint32)
+
+    def rotate(places: tuple[Array, Array], bits: Array) -> tuple[tuple[Array, Array], None]:
+        row, column = places
+        column = _wrap(column + _gather(bits[:height] % width, row), width)
+        row = _wrap(row + _gather(bits[height:] % height, column), height)
+        return (row, column), None
+
+    grid = jnp.indices((height, width), jnp.uint32).reshape(2, size)
+    (row, column), _ = jax.lax.scan(rotate, (grid[0], grid[1]), bits)
+    return (row * width + column).astype(jnp.int32)
+
+
+def _wrap(place: Array, side: int) -> Array:
+    return jnp.where(place >= side, place - side, place)
+
+
+def _gather(values: Array, rows: Array) -> Array:
+    return values.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,53 @@
+"""Adam with clipping by global norm, and a learning rate that follows the steps done."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.networks.network import Params
+
+Metrics = dict[str, Float[Array, ""]]
+
+
+class Learner(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+    extra: Any = None
+    """Whatever else an algorithm keeps between updates, such as a replay buffer."""
+
+
+def initial_learner(params: Params) -> Learner:
+    return Learner(params, optax.scale_by_adam().init(params))
+
+
+def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:
+    remaining = {
+        "constant": lambda: 1.0,
+        "linear": lambda: 1 - progress,
+        "cosine": lambda: (1 + jnp.cos(jnp.pi * progress)) / 2,
+    }[config.schedule]()
+    return jnp.asarray(config.learning_rate * remaining)
+
+
+def clipped(gradient: Params, limit: float | None) -> tuple[Params, Float[Array, ""]]:
+    """Return the gradient, scaled down to a global norm of `limit`, and its norm before."""
+    norm = optax.tree.norm(gradient)
+    if limit is None:
+        return gradient, norm
+    return optax.tree.scale(limit / jnp.maximum(norm, limit), gradient), norm
+
+
+def descend(
+    learner: Learner, gradient: Params, config: AlgorithmConfig, progress: Float[Array, ""]
+) -> tuple[Learner, Metrics]:
+    gradient, norm = clipped(gradient, config.max_grad_norm)
+    adam = optax.scale_by_adam(eps=config.adam_epsilon)
+    direction, optimizer = adam.update(gradient, learner.optimizer)
+    rate = learning_rate(config, progress)
+    params = jax.tree.map(lambda value, change: value - rate * change, learner.params, direction)
+    metrics = {"gradient_norm": norm, "learning_rate": rate}
+    return learner._replace(params=params, optimizer=optimizer), metrics

@@ -1,0 +1,180 @@
+"""Environments with gymnax's interface, whether `step` returns six values or the older five."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Key, PyTree
+
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs import gymnax_params
+from jaxrl.envs.interface import JaxEnvironment, Numbers, Outcome, shorter_limit
+from jaxrl.envs.spaces import (
+    MASK_KEY,
+    DiscreteActions,
+    Percept,
+    Spaces,
+    describe_actions,
+    describe_observation,
+)
+from jaxrl.errors import InputError
+from jaxrl.trees import select
+
+_HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
+_BOOKKEEPING = {"terminated", "truncated", "final_observation"}
+
+
+class GymnaxEnvironment(JaxEnvironment):
+    def __init__(self, env: Any, defaults: Any, config: EnvConfig) -> None:
+        self.env = env
+        self._overrides = gymnax_params.checked_overrides(defaults, config.params)
+        self._params = _replace(defaults, self._overrides)
+        self.numbers = gymnax_params.traceable(self._params, self._overrides)
+        limits = (getattr(self._params, name, None) for name in gymnax_params.LIMIT_FIELDS)
+        self._own_limit = next((int(limit) for limit in limits if limit is not None), None)
+        self.limit = shorter_limit(self._own_limit, config.time_limit)
+        self._builtin = env.name if type(env).__module__.startswith("gymnax.env") else None
+        self.horizon_is_task = self._builtin in _HORIZON_IS_TASK
+        self._bare = _has_plain_auto_reset(type(env))
+        self._inspect()
+
+    def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
+        return _cast(self._traced_reset(key, numbers), self._carried)
+
+    def step(
+        self,
+        key: Key[Array, ""],
+        state: PyTree[Array],
+        action: Array,
+        length: Int[Array, ""],
+        numbers: Numbers,
+    ) -> Outcome:
+        outcome = self._traced_step(key, state, action, length, numbers)
+        state, percept = _cast((outcome.state, outcome.percept), self._carried)
+        return outcome._replace(state=state, percept=percept)
+
+    def params(self, numbers: Numbers) -> Any:
+        params = _replace(self._params, numbers)
+        if self._builtin == "CartPole-v1":
+            return gymnax_params.with_cartpole_sums(params, self._overrides)
+        return params
+
+    def _reset(self, key: Array, numbers: Numbers) -> tuple[PyTree[Array], Percept]:
+        params = self.params(numbers)
+        observation, state = (self.env.reset_env if self._bare else self.env.reset)(key, params)
+        return state, self._percept(observation, state, params)
+
+    def _step(
+        self, key: Array, state: Any, action: Array, length: Array, numbers: Numbers
+    ) -> Outcome:
+        params = self.params(numbers)
+        step = self.env.step_env if self._bare else self.env.step
+        observation, state, reward, *flags, info = step(key, state, action, params)
+        terminated, truncated = (jnp.asarray(flags[i], bool).reshape(()) for i in (0, -1))
+        if not self._bare and "final_observation" in info:
+            observation = select(terminated | truncated, info["final_observation"], observation)
+        if len(flags) == 1 and self._bare and hasattr(self.env, "is_truncated"):
+            timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
+            truncated = self.env.is_truncated(state, params) if timed else jnp.asarray(False)
+        elif len(flags) == 1:
+            # The older interface folds the time limit into `done`. It can be told apart, but
+            # bootstrapping also needs the final observation, which an auto-reset hides.
+            visible = self._bare or "final_observation" in info
+            known = visible and self._own_limit is not None
+            truncated = length >= self._own_limit if known else jnp.asarray(False)
+            terminated &= ~truncated
+        if self.limit is not None:
+            truncated |= length >= self.limit
+        return Outcome(
+            state,
+            self._percept(observation, state, params),
+            jnp.asarray(reward, jnp.float32).reshape(()),
+            terminated,
+            truncated & ~terminated,
+            {name: entry for name, entry in info.items() if name not in _BOOKKEEPING},
+        )
+
+    def _percept(self, observation: Any, state: Any, params: Any) -> Percept:
+        if isinstance(observation, Mapping):
+            observation = dict(observation)
+            if MASK_KEY in observation:
+                return Percept(observation, jnp.asarray(observation[MASK_KEY], bool))
+        if hasattr(self.env, "action_mask"):
+            return Percept(observation, jnp.asarray(self.env.action_mask(state, params), bool))
+        return Percept(observation)
+
+    def _inspect(self) -> None:
+        """Learn shapes and dtypes by tracing one reset and one step. Nothing is compiled."""
+        params = self.params(self.numbers)
+        actions = describe_actions(self.env.action_space(params))
+        if isinstance(actions, DiscreteActions):
+            action = jax.ShapeDtypeStruct((), jnp.int32)
+        else:
+            action = jax.ShapeDtypeStruct(actions.low.shape, jnp.float32)
+        key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+        length = jax.ShapeDtypeStruct((), jnp.int32)
+
+        # Under jit the Python of the environment runs once, however many programs use it.
+        self._traced_reset, self._traced_step = jax.jit(self._reset), jax.jit(self._step)
+        numbers = {name: jax.ShapeDtypeStruct((), jnp.float32) for name in self.numbers}
+        start = jax.eval_shape(self._traced_reset, key, numbers)
+        start = jax.tree.map(_common, start, start)
+        outcome = jax.eval_shape(self._traced_step, key, start[0], action, length, numbers)
+        # A reset often writes 0 where steps write floats; a loop's carry needs one dtype.
+        self._carried = jax.tree.map(_common, start, (outcome.state, outcome.percept))
+        self.info_shapes = outcome.info
+
+        percept = self._carried[1]
+        observation = describe_observation(percept.observation, self._declared_space(percept))
+        self.spaces = Spaces(observation, actions, masked=percept.mask is not None)
+        if percept.mask is not None and (percept.mask.shape, action.shape) != ((actions.size,), ()):
+            raise InputError("An action mask needs Discrete actions, and one entry for each.")
+
+        def play(numbers: Numbers) -> Any:
+            key = jax.random.key(0, impl="threefry2x32")
+            start = self._reset(key, numbers)
+            idle = jnp.zeros(action.shape, action.dtype)
+            return start, self._step(key, start[0], idle, jnp.int32(1), numbers)
+
+        gymnax_params.refuse_unused(play, self._overrides)
+
+    def _declared_space(self, percept: Percept) -> Any:
+        # Only integers can be categories, and building a Box compiles small programs.
+        leaves = jax.tree.leaves(percept.observation)
+        if any(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in leaves):
+            return self.env.observation_space(self.params(self.numbers))
+        return None
+
+
+def _has_plain_auto_reset(env_type: type) -> bool:
+    """Whether `step` and `reset` only add an auto-reset, so that we may go beneath them.
+
+    That saves a reset on every step. A wrapper, or a subclass with a `step` of its own, is
+    called through the front door instead.
+    """
+
+    def owner(method: str) -> int | None:
+        return next((i for i, base in enumerate(env_type.__mro__) if method in vars(base)), None)
+
+    for outer, inner in (("step", "step_env"), ("reset", "reset_env")):
+        outer_depth, inner_depth = owner(outer), owner(inner)
+        if inner_depth is None or (outer_depth is not None and outer_depth <= inner_depth):
+            return False
+    return True
+
+
+def _replace(params: Any, changes: Mapping[str, Any]) -> Any:
+    return dataclasses.replace(params, **changes) if changes else params
+
+
+def _common(first: Any, second: Any) -> jax.ShapeDtypeStruct:
+    if first.shape != second.shape:
+        raise ValueError(f"an array of shape {first.shape} after reset is {second.shape} later")
+    same = first.dtype == second.dtype
+    return jax.ShapeDtypeStruct(first.shape, first.dtype if same else jnp.result_type(first, second))
+
+
+def _cast(tree: Any, shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, shapes)

@@ -1,0 +1,58 @@
+"""The one interface that every suite of environments is adapted to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+
+from jaxrl.envs.spaces import Percept, Spaces
+
+Numbers = Mapping[str, Any]
+"""Real-valued `env.params`, traced so that changing them compiles nothing."""
+
+
+class Outcome(NamedTuple):
+    state: PyTree[Array]
+    percept: Percept
+    """Where the step led: at an episode's end, its final observation."""
+    reward: Float[Array, ""]
+    terminated: Bool[Array, ""]
+    truncated: Bool[Array, ""]
+    """Never set together with `terminated`."""
+    info: dict[str, Any]
+
+
+class Environment(ABC):
+    """What is known about an environment, wherever it runs."""
+
+    spaces: Spaces
+    limit: int | None
+    """No episode is longer than this."""
+    info_shapes: dict[str, Any]
+    numbers: Numbers
+    horizon_is_task: bool = False
+    """Nothing follows the time limit, so bootstrapping past it would invent value."""
+
+
+class JaxEnvironment(Environment):
+    """One observer as pure functions. The engine vectorises them and starts new episodes."""
+
+    @abstractmethod
+    def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
+        """Return the state and the percept that an episode starts from."""
+
+    @abstractmethod
+    def step(
+        self,
+        key: Key[Array, ""],
+        state: PyTree[Array],
+        action: Array,
+        length: Int[Array, ""],
+        numbers: Numbers,
+    ) -> Outcome:
+        """Take the episode's step number `length`, counted from 1. Never reset."""
+
+
+def shorter_limit(own: int | None, imposed: int | None) -> int | None:
+    return min((limit for limit in (own, imposed) if limit is not None), default=None)

@@ -1,0 +1,129 @@
+"""What an environment shows and accepts, in the terms that networks need."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from jaxrl.errors import InputError
+
+MASK_KEY = "action_mask"
+
+
+class Percept(NamedTuple):
+    """All that an agent gets from the environment before it acts."""
+
+    observation: PyTree[Array]
+    mask: Bool[Array, "*batch action"] | None = None
+    """True for each action that is allowed."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array of an observation."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    categories: range | None = None
+    """The values of an integer that names something rather than measures it."""
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        return (len(self.categories),) if self.categories else self.shape or (1,)
+
+    def encode(self, raw: Array) -> Array:
+        if self.categories:
+            return jax.nn.one_hot(raw - self.categories.start, len(self.categories), dtype="f4")
+        encoded = raw.astype(jnp.float32)
+        if self.dtype == np.uint8 and len(self.shape) >= 2:
+            return encoded / 255
+        return encoded if self.shape else encoded[..., None]
+
+
+@dataclass(frozen=True)
+class DiscreteActions:
+    size: int
+
+    def for_env(self, action: Any) -> Any:
+        return action
+
+
+@dataclass(frozen=True, eq=False)
+class ContinuousActions:
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return self.low.size
+
+    def for_env(self, action: Any) -> Any:
+        """Shape and clip a flat draw of the policy. Learning uses the draw itself."""
+        shaped = action.reshape(action.shape[:-1] + self.low.shape)
+        return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
+
+
+@dataclass(frozen=True)
+class Spaces:
+    observation: PyTree[Field]
+    actions: DiscreteActions | ContinuousActions
+    masked: bool = False
+
+    def encode(self, observation: PyTree[Array]) -> PyTree[Array]:
+        """Make raw observations, with any leading axes, into float32 features."""
+        return jax.tree.map(Field.encode, self.observation, observation)
+
+    @property
+    def feature_count(self) -> int:
+        return sum(math.prod(field.encoded_shape) for field in jax.tree.leaves(self.observation))
+
+    def percept_shapes(self, *leading: int) -> Percept:
+        observation = jax.tree.map(
+            lambda field: jax.ShapeDtypeStruct((*leading, *field.shape), field.dtype),
+            self.observation,
+        )
+        mask: Any = jax.ShapeDtypeStruct((*leading, self.actions.size), bool)
+        return Percept(observation, mask if self.masked else None)
+
+
+def describe_observation(sample: PyTree[Any], space: Any) -> PyTree[Field]:
+    """Trust a real observation for shapes and dtypes, which declared spaces often get wrong.
+
+    `space`, from gymnax or Gymnasium, only tells which integers are categories.
+    """
+    parts = getattr(space, "spaces", None)
+    if isinstance(sample, Mapping):
+        parts = parts if isinstance(parts, Mapping) else {}
+        return {key: describe_observation(part, parts.get(key)) for key, part in sample.items()}
+    if type(sample) in (tuple, list) and parts is not None:
+        return type(sample)(map(describe_observation, sample, parts))
+
+    def describe(leaf: Any) -> Field:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        if leaf.shape == () and dtype.kind in "iu" and hasattr(space, "n"):
+            start = int(getattr(space, "start", 0))
+            return Field((), dtype, range(start, start + int(space.n)))
+        return Field(tuple(leaf.shape), dtype)
+
+    return jax.tree.map(describe, sample)
+
+
+def describe_actions(space: Any) -> DiscreteActions | ContinuousActions:
+    """Translate a Discrete or Box space of gymnax or Gymnasium."""
+    if hasattr(space, "n") and not getattr(space, "shape", ()):
+        return DiscreteActions(int(space.n))
+    if hasattr(space, "low") and jnp.issubdtype(space.dtype, jnp.floating):
+        low, high = (
+            np.broadcast_to(np.asarray(end, np.float32), space.shape)
+            for end in (space.low, space.high)
+        )
+        return ContinuousActions(low, high)
+    raise InputError(
+        f"The action space is a {type(space).__name__}; "
+        "jaxrl needs a Discrete or a Box of floating-point numbers."
+    )

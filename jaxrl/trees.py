@@ -1,0 +1,79 @@
+"""Small operations on pytrees of arrays that share their leading axes."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+Tree = TypeVar("Tree")
+
+
+def select(condition: Bool[Array, "*leading"], chosen: Tree, otherwise: Tree) -> Tree:
+    """`where` for each leaf, with `condition` matched to its leading axes."""
+
+    def pick(first: Array, second: Array) -> Array:
+        trailing = (1,) * (jnp.ndim(first) - condition.ndim)
+        return jnp.where(condition.reshape(condition.shape + trailing), first, second)
+
+    return jax.tree.map(pick, chosen, otherwise)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def row(tree: Tree, index: Array) -> Tree:
+    """`take` for a traced index that is known not to be negative."""
+    return take(slice_rows(tree, index, 1), 0)
+
+
+def put_row(buffers: Tree, index: Array, row: Tree) -> Tree:
+    """Overwrite row `index` of each leaf, in place when inside a loop."""
+
+    def put(buffer: Array, leaf: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(
+            buffer, leaf, index, 0, allow_negative_indices=False
+        )
+
+    return jax.tree.map(put, buffers, row)
+
+
+def zeros(rows: int, row: Tree) -> Tree:
+    """Room for `rows` rows shaped like `row`."""
+    return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), row)
+
+
+def merge_leading_axes(tree: Tree) -> Tree:
+    """Turn [time, observer, ...] into [time * observer, ...]."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
+def swap_leading_axes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
+
+
+def row_count(tree: Any) -> int:
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def byte_count(tree: Any) -> int:
+    return sum(int(leaf.size) * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(tree))
+
+
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool))
+
+
+def even_block(rows: int, largest: int) -> int:
+    """The block size, up to `largest`, that covers `rows` with the least overlap."""
+    return -(-rows // -(-rows // largest))
+
+
+def slice_rows(tree: Tree, start: Array, size: int) -> Tree:
+    def rows(leaf: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False)
+
+    return jax.tree.map(rows, tree)
