@@ -41,7 +41,7 @@ def plot_run(path: str | PathLike[str]) -> Figure:
 
 def summary_html(path: str | PathLike[str]) -> str:
     """Return an HTML fragment with the run's main facts and its curve. It loads nothing else."""
-    manifest = read_manifest(path)
+    manifest = read_manifest(Path(path))
     facts = {
         "Run": Path(path),
         "Status": manifest.get("status"),

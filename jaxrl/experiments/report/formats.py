@@ -1,0 +1,93 @@
+"""The tables as Markdown, LaTeX and CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl.experiments.report.grouping import SCORES, Group, differing_keys, show_value
+from jaxrl.experiments.report.tables import UNFINISHED, Table
+from jaxrl.experiments.report.text import for_latex, for_markdown, for_spreadsheet
+
+
+def to_markdown(table: Table) -> str:
+    rows = [[for_markdown(cell) for cell in row] for row in (table.header, *table.rows)]
+    columns = []
+    for index, cells in enumerate(zip(*rows, strict=True)):
+        width = max(3, *map(len, cells))
+        is_text = index < table.text_columns
+        heading, *body = (cell.ljust(width) if is_text else cell.rjust(width) for cell in cells)
+        columns.append([heading, "-" * (width - 1) + ("-" if is_text else ":"), *body])
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
+    return f"## {table.title}\n\n{lines}\n{table.caption}\n"
+
+
+def to_latex(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return "    " + " & ".join(map(for_latex, cells)) + r" \\"
+
+    alignment = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
+    lines = [
+        r"\begin{table}",
+        r"  \centering",
+        rf"  \caption{{{for_latex(f'{table.title}. {table.caption}')}}}",
+        r"  \medskip",
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"  \begin{{tabular}}{{{alignment}}}",
+        r"    \toprule",
+        line(table.header),
+        r"    \midrule",
+        *map(line, table.rows),
+        r"    \bottomrule",
+        r"  \end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def groups_csv(groups: Sequence[Group]) -> str:
+    """A row for each group, with unrounded numbers."""
+    keys = differing_keys(groups)
+    rows = []
+    for group in groups:
+        row = _identify(group, keys) | {"seeds": len(group.runs)}
+        row |= {status: group.count(status) for status in UNFINISHED}
+        for name in SCORES:
+            score = group.scores.get(name)
+            row[f"{name}_seeds"] = score.seeds if score else 0
+            for kind in ("mean", "iqm"):
+                for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
+                    row[f"{name}_{kind}{suffix}"] = score and getattr(getattr(score, kind), part)
+        rows.append(row | {"solved": group.solved, "steps_to_solve": group.steps_to_solve})
+    return _to_csv(rows)
+
+
+def runs_csv(groups: Sequence[Group]) -> str:
+    keys = differing_keys(groups)
+    rows = [
+        _identify(group, keys)
+        | {"path": str(run.path), "seed": run.seed, "status": run.status}
+        | {"counted": int(run not in group.repeats), "steps": run.steps, "seconds": run.seconds}
+        | {name: run.scores.get(name) for name in SCORES}
+        | {"solved_at_step": run.solved_at_step, "error": run.error}
+        for group in groups
+        for run in group.runs + group.repeats
+    ]
+    return _to_csv(rows)
+
+
+def _identify(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"env": group.env, "group": group.label}
+    for key in keys:
+        value = group.settings.get(key, "")
+        row[f"config/{key}"] = value if type(value) in (int, float) else show_value(value)
+    return row
+
+
+def _to_csv(rows: Sequence[dict[str, Any]]) -> str:
+    buffer = io.StringIO()
+    # Quoted text stays in one cell even where the spreadsheet's separator is a semicolon.
+    writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    for cells in (list(rows[0]), *(list(row.values()) for row in rows)):
+        writer.writerow(for_spreadsheet(c) if isinstance(c, str) else c for c in cells)
+    return buffer.getvalue()

@@ -1,0 +1,163 @@
+"""The report's figures. Each environment has panels of its own, as returns do not compare."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxrl.experiments.report.curves import MeanCurve, device_curve, learning_curve
+from jaxrl.experiments.report.grouping import Group, by_env
+from jaxrl.experiments.report.legend import OTHERS, Style, add_legend, choose_styles, wrap
+from jaxrl.runs import figures
+
+_WIDTH = 6.5  # Inches: a page's line, so that text prints at the size it was set in.
+_MARKS: dict[str, Style] = {
+    "Seed stopped": {"marker": "|", "markersize": 6, "linestyle": ""},
+    "Seed failed": {"marker": "x", "markersize": 6, "markeredgewidth": 1.5, "linestyle": ""},
+}
+_BAND = (
+    "Lines are means across seeds, with 95% bootstrap intervals. A seed that stopped or failed "
+    "keeps its last value."
+)
+_LEARNING = {
+    "steps": f"Training return against steps. {_BAND}",
+    "time": f"Training return against running time. {_BAND}",
+    "evaluation": f"Evaluation return against steps. {_BAND}",
+}
+_DEVICES = {
+    "utilization": {
+        "gpu/utilization_percent": "GPU utilisation (%)",
+        "gpu/power_watts": "GPU power (W)",
+        "host/cpu_percent": "Host CPU (%)",
+    },
+    "memory": {
+        "gpu/jax_live_gib": "JAX arrays on GPU (GiB)",
+        "gpu/memory_used_gib": "Allocated on GPU (GiB)",
+        "host/process_memory_gib": "Host process (GiB)",
+    },
+}
+_DEVICE_CAPTIONS = {
+    "utilization": "Utilisation, averaged over the runs that were going at each moment.",
+    "memory": "Memory, averaged over the runs that were going at each moment.",
+}
+PLOT_NAMES = (*(f"return_{axis}" for axis in _LEARNING), *_DEVICES)
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    figure: Figure
+
+
+def draw_plots(groups: Sequence[Group]) -> Iterator[Plot]:
+    """Yield the two learning curves, and then each other figure that the runs have data for."""
+    styles = choose_styles(groups)
+    curves = [(name, curve) for g in groups for run in g.runs for name, curve in run.curves.items()]
+    evaluated_often = any(name == "evaluation" and len(curve.x) > 1 for name, curve in curves)
+    for axis, caption in _LEARNING.items():
+        if axis != "evaluation" or evaluated_often:
+            yield Plot(f"return_{axis}", caption, _learning_figure(groups, styles, axis))
+    logged = {name for name, _ in curves}
+    for name, panels in _DEVICES.items():
+        if present := {curve: label for curve, label in panels.items() if curve in logged}:
+            has_gpu = any(curve.startswith("gpu/") for curve in present)
+            caption = _DEVICE_CAPTIONS[name] + ("" if has_gpu else " No GPU was sampled.")
+            yield Plot(name, caption, _device_figure(groups, styles, present))
+
+
+def _learning_figure(groups: Sequence[Group], styles: Mapping[str, Style], axis: str) -> Figure:
+    envs = by_env(groups)
+    columns = 1 if len(envs) == 1 else 2 if len(envs) in (2, 4) else 3
+    rows = math.ceil(len(envs) / columns)
+    figure = figures.new_figure(max(_WIDTH, 3 * columns), 3.5 if len(envs) == 1 else 2.7 * rows)
+    marks: set[str] = set()
+    for index, (env, peers) in enumerate(envs.items(), start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        unit, x_label = _time_unit(peers, axis) if axis == "time" else (1, "Steps")
+        for group in _having(peers, axis):
+            style = styles.get(group.label, OTHERS)
+            curves = [run.curves[axis] for run in group.runs if axis in run.curves]
+            _draw(axes, learning_curve(curves, hold_first=axis == "time"), unit, style)
+            marks |= _mark_ends(axes, group, axis, unit, style)
+        y_label = "Evaluation return" if axis == "evaluation" else "Training return"
+        figures.style_axes(axes, x_label, y_label)
+        _title(axes, env)
+        if not axes.lines:
+            figures.say_empty(axes, "Nothing was logged")
+        elif axis != "time":
+            figures.count_steps(axes)
+    keys = {name: _MARKS[name] | {"color": figures.GREY} for name in _MARKS if name in marks}
+    add_legend(figure, _having(groups, axis), styles, keys)
+    return figure
+
+
+def _mark_ends(axes: Axes, group: Group, axis: str, unit: float, style: Style) -> set[str]:
+    """Show where seeds stop adding to the mean, and a failed seed's own curve. Name the marks."""
+    runs = [run for run in group.runs if axis in run.curves]
+    colour, marks = style["color"], set()
+    for curve in (run.curves[axis] for run in runs if run.status == "failed"):
+        axes.plot(curve.x / unit, curve.y, color=colour, linewidth=0.6, alpha=0.5)
+        axes.plot(curve.x[-1] / unit, curve.y[-1], color=colour, zorder=3, **_MARKS["Seed failed"])
+        marks.add("Seed failed")
+    last = max(run.curves[axis].x[-1] for run in runs)
+    ends = [run.curves[axis].x[-1] for run in runs if run.status != "failed"]
+    early = [end / unit for end in ends if end < 0.98 * last]
+    if early and style is not OTHERS:
+        axes.plot(
+            early,
+            [0.016] * len(early),
+            transform=axes.get_xaxis_transform(),
+            color=colour,
+            **_MARKS["Seed stopped"],
+        )
+        marks.add("Seed stopped")
+    return marks
+
+
+def _device_figure(
+    groups: Sequence[Group], styles: Mapping[str, Style], panels: Mapping[str, str]
+) -> Figure:
+    envs = by_env(groups)
+    figure = figures.new_figure(_WIDTH, 2.4 * len(envs))
+    grid = figure.subplots(len(envs), len(panels), squeeze=False, gridspec_kw={"wspace": 0.08})
+    for row, (env, peers) in zip(grid, envs.items(), strict=True):
+        unit, x_label = _time_unit(peers, *panels)
+        for axes, (name, y_label) in zip(row, panels.items(), strict=True):
+            for group in _having(peers, name):
+                curves = [run.curves[name] for run in group.runs if name in run.curves]
+                _draw(axes, device_curve(curves), unit, styles.get(group.label, OTHERS))
+            axes.update_datalim([(0, 0), (0, 100 if name.endswith("percent") else 0)])
+            figures.style_axes(axes, x_label, y_label)
+            axes.set_ylim(bottom=0)
+            if not axes.lines:
+                figures.say_empty(axes, "No samples")
+        _title(row[len(row) // 2], env)
+    add_legend(figure, _having(groups, *panels), styles)
+    return figure
+
+
+def _draw(axes: Axes, curve: MeanCurve, unit: float, style: Style) -> None:
+    x = curve.x / unit
+    axes.plot(x, curve.mean, marker="o" if len(x) == 1 else "", markersize=4, **style)
+    if curve.band is None or style is OTHERS:
+        return
+    if len(x) == 1:
+        axes.vlines(x, *curve.band, color=style["color"], linewidth=1)
+    else:
+        axes.fill_between(x, *curve.band, color=style["color"], alpha=0.16, linewidth=0)
+
+
+def _having(groups: Sequence[Group], *curves: str) -> list[Group]:
+    return [g for g in groups if any(name in run.curves for run in g.runs for name in curves)]
+
+
+def _time_unit(groups: Sequence[Group], *curves: str) -> tuple[float, str]:
+    ends = [r.curves[c].x[-1] for g in groups for r in g.runs for c in curves if c in r.curves]
+    return figures.time_unit(max(ends, default=0))
+
+
+def _title(axes: Axes, env: str) -> None:
+    axes.set_title(wrap(env, 36), fontsize=10, parse_math=False)

@@ -1,0 +1,190 @@
+"""Find run folders and reduce each to what a report needs. Nothing a config names is imported."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxrl.config.loading import flatten
+from jaxrl.errors import InputError
+from jaxrl.runs.folder import read_manifest, read_stored_config
+from jaxrl.runs.tables import read_metrics, read_system
+
+LAST_EPISODES = 100
+_POINTS = 200  # Of a curve. More add only noise to a printed figure.
+
+# How each device curve combines the columns of several GPUs or machines.
+_DEVICE_CURVES = {
+    "gpu/utilization_percent": "mean",
+    "gpu/power_watts": "mean",
+    "gpu/memory_used_gib": "max",
+    "gpu/jax_live_gib": "max",
+    "host/cpu_percent": "mean",
+    "host/process_memory_gib": "max",
+}
+
+
+@dataclass(frozen=True)
+class Curve:
+    x: Float[np.ndarray, " point"]
+    y: Float[np.ndarray, " point"]
+
+
+@dataclass(frozen=True, eq=False)
+class RunResult:
+    path: Path
+    settings: dict[str, Any]
+    seed: int | None
+    status: str
+    error: str | None
+    damage: list[str]
+    """What could not be read of the logs."""
+    steps: int
+    seconds: float | None
+    solved_at_step: int | None
+    scores: dict[str, float]
+    """Those of `final`, `best` and `training` that the run has."""
+    curves: dict[str, Curve]
+    """Those of `steps`, `time`, `evaluation` and the device curves that the run has."""
+
+
+def find_runs(paths: Iterable[str | PathLike[str]]) -> list[Path]:
+    """Return the run folders at or below `paths`, each once."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            raise InputError(
+                f"{path} is not a folder. Give run folders, or folders that hold them."
+            )
+        runs = list(_runs_below(path))
+        if not runs:
+            raise InputError(f"{path} holds no run: there is no run.json in it or below it.")
+        for run in runs:
+            found.setdefault(run.resolve(), run)
+    if not found:
+        raise InputError("A report needs at least one run folder.")
+    return list(found.values())
+
+
+def _runs_below(top: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    seen = set()
+    for name, folders, files in os.walk(top, onerror=refuse, followlinks=True):
+        folder = Path(name)
+        is_run = "run.json" in files
+        if is_run:
+            yield folder
+        stop = is_run or folder.resolve() in seen  # A link can lead back up.
+        seen.add(folder.resolve())
+        folders[:] = [] if stop else sorted(f for f in folders if not f.startswith("."))
+
+
+def read_run(path: Path) -> RunResult:
+    manifest = read_manifest(path)
+    has_config = (path / "config.yaml").exists()  # A run can die before it has written one.
+    settings = flatten(read_stored_config(path)) if has_config else {}
+    damage, tables = [], []
+    for read in (read_metrics, read_system):
+        try:
+            tables.append(read(path))
+        except InputError as error:
+            damage.append(str(error))
+            tables.append(pd.DataFrame())
+    metrics, system = tables
+    seed, solved_at = settings.get("seed"), _number(manifest.get("solved_at_step"))
+    # run.json lags behind the logs of a run that is going on or was killed.
+    steps = np.nanmax(_column(metrics, "step"), initial=_number(manifest.get("steps")) or 0)
+    seconds = np.nanmax(_column(metrics, "time"), initial=_number(manifest.get("seconds")) or 0)
+    return RunResult(
+        path=path,
+        settings=settings,
+        seed=seed if isinstance(seed, int) else None,
+        status=str(manifest.get("status", "running")),
+        error=str(manifest["error"]) if manifest.get("error") else None,
+        damage=damage,
+        steps=int(steps),
+        seconds=float(seconds) or None,
+        solved_at_step=None if solved_at is None else int(solved_at),
+        scores=_scores(manifest, metrics),
+        curves=_curves(metrics, system),
+    )
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _column(table: pd.DataFrame, name: str) -> Float[np.ndarray, " row"]:
+    if name not in table:
+        return np.full(len(table), np.nan)
+    return pd.to_numeric(table[name], errors="coerce").to_numpy(np.float64)
+
+
+def _episode_counts(metrics: pd.DataFrame) -> Float[np.ndarray, " row"]:
+    return np.fmax(_column(metrics, "episode/count"), 1)
+
+
+def _scores(manifest: dict[str, Any], metrics: pd.DataFrame) -> dict[str, float]:
+    stored = manifest.get("evaluation")
+    stored = stored if isinstance(stored, dict) else {}
+    scores = {name: _number(stored.get(name)) for name in ("final", "best")}
+    evaluations = _column(metrics, "eval/return_mean")
+    evaluations = evaluations[np.isfinite(evaluations)]
+    if len(evaluations) and (manifest.get("status") != "finished" or not stored):
+        scores = {"final": float(evaluations[-1]), "best": float(evaluations.max())}
+    returns = _column(metrics, "episode/return_mean")
+    finite = np.isfinite(returns)
+    if finite.any():
+        returns, counts = returns[finite][::-1], _episode_counts(metrics)[finite][::-1]
+        windows = np.searchsorted(counts.cumsum(), LAST_EPISODES) + 1
+        scores["training"] = float(np.average(returns[:windows], weights=counts[:windows]))
+    return {name: score for name, score in scores.items() if score is not None}
+
+
+def _curves(metrics: pd.DataFrame, system: pd.DataFrame) -> dict[str, Curve]:
+    steps, returns = _column(metrics, "step"), _column(metrics, "episode/return_mean")
+    counts = _episode_counts(metrics)
+    curves = {
+        "steps": _condense(steps, returns, counts),
+        "time": _condense(_column(metrics, "time"), returns, counts),
+        "evaluation": _condense(steps, _column(metrics, "eval/return_mean"), np.ones(len(steps))),
+    }
+    for name, combine in _DEVICE_CURVES.items():
+        if columns := _device_columns(system, name):
+            values = pd.DataFrame({column: _column(system, column) for column in columns})
+            # Each machine samples on its own clock, so a row holds only that machine's columns.
+            values = values.ffill(limit_area="inside") if len(columns) > 1 else values
+            combined = values.agg(combine, axis="columns").to_numpy()
+            curves[name] = _condense(_column(system, "time"), combined, np.ones(len(system)))
+    return {name: curve for name, curve in curves.items() if len(curve.x)}
+
+
+def _device_columns(system: pd.DataFrame, name: str) -> list[str]:
+    kind, reading = name.split("/")
+    columns = [c for c in system if c.endswith(f"/{reading}") and f"{kind}/" in c]
+    # Idle GPUs beside the ones that trained would dilute the curve.
+    trained = [c for c in columns if c.removesuffix(reading) + "jax_live_gib" in system]
+    return trained or columns
+
+
+def _condense(
+    x: Float[np.ndarray, " row"], y: Float[np.ndarray, " row"], weights: Float[np.ndarray, " row"]
+) -> Curve:
+    """Average a long log within equal spans of x. A short one is kept as it is."""
+    rows = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+    rows = rows[np.argsort(x[rows], kind="stable")]
+    x, y, weights = x[rows], y[rows], weights[rows]
+    if len(x) <= _POINTS:
+        return Curve(x, y)
+    starts = np.unique(np.searchsorted(x, np.linspace(x[0], x[-1], _POINTS, endpoint=False)))
+    means = np.add.reduceat(y * weights, starts) / np.add.reduceat(weights, starts)
+    return Curve(x[np.append(starts[1:], len(x)) - 1], means)  # Like a window, placed at its end.

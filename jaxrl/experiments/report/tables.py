@@ -1,0 +1,138 @@
+"""What the report's tables say, whatever format they are written in."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from jaxrl.experiments.report.grouping import SCORES, Group, by_env, differing_keys, show_value
+from jaxrl.experiments.report.reading import LAST_EPISODES
+from jaxrl.experiments.statistics import Estimate
+
+MISSING = "\N{EN DASH}"
+UNFINISHED = ("failed", "interrupted", "running")
+
+_MEANINGS = {
+    "final": "Mean return in each seed's last evaluation.",
+    "best": "Mean return in each seed's best evaluation, which luck inflates.",
+    "training": f"Mean return of each seed's last {LAST_EPISODES} or more training episodes.",
+}
+_INTERVALS = "Brackets hold 95% bootstrap intervals across seeds. IQM is the interquartile mean."
+_SOLVING = "Steps to solve is the median over all seeds, so it needs more than half to solve."
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int
+    """How many columns, from the left, hold words. The rest hold numbers."""
+    flagged: frozenset[int] = frozenset()
+    """The rows with a run that did not finish."""
+
+
+def score_tables(groups: Sequence[Group]) -> list[Table]:
+    """A table for each kind of score that any run has. The first also says how fast they solved."""
+    names = [name for name in SCORES if any(name in group.scores for group in groups)] or ["final"]
+    has_target = any(g.solved or g.settings.get("stop_at_return") is not None for g in groups)
+    return [_score_table(groups, name, has_target and name == names[0]) for name in names]
+
+
+def settings_table(groups: Sequence[Group]) -> Table | None:
+    keys = [key for key in differing_keys(groups) if key != "env.id"]
+    if not keys:
+        return None
+    header, names = _names(groups)
+    rows = [
+        [*name, *(show_value(group.settings.get(key, MISSING)) for key in keys)]
+        for name, group in zip(names, groups, strict=True)
+    ]
+    caption = "Every setting that differs between the groups."
+    return Table("Settings", caption, header + keys, rows, len(header) + len(keys))
+
+
+def runs_table(groups: Sequence[Group]) -> Table:
+    header, names = _names(groups)
+    header += ["Folder", "Status"]
+    scales = {score: _scales(groups, score) for score in SCORES}
+    rows: list[list[str]] = []
+    flagged = set()
+    for name, group in zip(names, groups, strict=True):
+        for run in group.runs + group.repeats:
+            if run.status != "finished":
+                flagged.add(len(rows))
+            status = f"{run.status}, not counted" if run in group.repeats else run.status
+            counts = [_count(run.steps), _count(run.solved_at_step)]
+            scores = [_number(run.scores.get(score), scales[score][group.env]) for score in SCORES]
+            seed = MISSING if run.seed is None else str(run.seed)
+            rows.append([*name, str(run.path), status, seed, *counts, *scores])
+    numbers = ["Seed", "Steps", "Solved at", "Final", "Best", "Training"]
+    caption = "Every run that was found."
+    return Table("Runs", caption, header + numbers, rows, len(header), frozenset(flagged))
+
+
+def _score_table(groups: Sequence[Group], name: str, with_solving: bool) -> Table:
+    header, names = _names(groups)
+    scales = _scales(groups, name)
+    rows = []
+    for cells, group in zip(names, groups, strict=True):
+        score = group.scores.get(name)
+        row = [*cells, _seeds(group, score.seeds if score else 0)]
+        if score:
+            row += [_estimate(value, scales[group.env]) for value in (score.mean, score.iqm)]
+        else:
+            row += [MISSING, MISSING]
+        if with_solving:
+            has_target = group.solved or group.settings.get("stop_at_return") is not None
+            solved = f"{group.solved}/{len(group.runs)}" if has_target else MISSING
+            row += [solved, _count(group.steps_to_solve)]
+        rows.append(row)
+    numbers = ["Seeds", "Mean", "IQM", *(["Solved", "Steps to solve"] if with_solving else [])]
+    caption = " ".join([_MEANINGS[name], _INTERVALS, *([_SOLVING] if with_solving else [])])
+    flagged = frozenset(i for i, g in enumerate(groups) if g.count("finished") < len(g.runs))
+    return Table(SCORES[name], caption, header + numbers, rows, len(header), flagged)
+
+
+def _names(groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:
+    if len(by_env(groups)) == 1:
+        return ["Group"], [[group.label] for group in groups]
+    return ["Environment", "Group"], [[group.env, group.label] for group in groups]
+
+
+def _seeds(group: Group, scored: int) -> str:
+    count = str(scored) if scored == len(group.runs) else f"{scored} of {len(group.runs)}"
+    unfinished = [f"{group.count(status)} {status}" for status in UNFINISHED if group.count(status)]
+    return f"{count} ({', '.join(unfinished)})" if unfinished else count
+
+
+def _scales(groups: Sequence[Group], name: str) -> dict[str, float]:
+    """The typical size of a score in each environment. One diverged group must not set it."""
+    sizes = {
+        env: [abs(group.scores[name].iqm.value) for group in peers if name in group.scores]
+        for env, peers in by_env(groups).items()
+    }
+    return {env: median(filter(None, found)) if any(found) else 0 for env, found in sizes.items()}
+
+
+def _estimate(estimate: Estimate, scale: float) -> str:
+    value = _number(estimate.value, scale)
+    if estimate.low is None:
+        return value
+    return f"{value} [{_number(estimate.low, scale)}, {_number(estimate.high, scale)}]"
+
+
+def _number(value: float | None, scale: float) -> str:
+    """Give the decimals that show four digits of `scale`, so that a column lines up."""
+    if value is None:
+        return MISSING
+    if not 1e-4 <= (scale or 1) < 1e7 or abs(value) >= 1e7:
+        text = f"{value:z.4g}"
+    else:
+        text = f"{value:z.{max(3 - math.floor(math.log10(scale or 1)), 0)}f}"
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def _count(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"
