@@ -133,6 +133,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def run_metadata(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The part of `run.json` that sinks are told about."""
+    keys = ("created", "versions", "devices", "command", "git_commit")
+    return {key: manifest[key] for key in keys if key in manifest}
+
+
 def read_stored_config(path: Path) -> dict[str, Any]:
     """The run's `config.yaml` as plain data. Nothing that it names is imported."""
     from ruamel.yaml import YAML, YAMLError

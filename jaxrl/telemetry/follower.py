@@ -9,7 +9,7 @@ from jaxrl.messages import warn
 from jaxrl.telemetry.cursor import Cursor
 from jaxrl.telemetry.logs import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
 from jaxrl.telemetry.records import RunInfo
-from jaxrl.telemetry.redaction import redact
+from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import Dashboard, Sink
 from jaxrl.telemetry.sinks.registry import sink_name
 
@@ -82,7 +82,7 @@ class Follower:
         try:
             work()
         except BaseException as error:  # Even sys.exit() in a sink ends only that sink.
-            self.error = self.error or redact(f"{type(error).__name__}: {error}")
+            self.error = self.error or describe_error(error)
             self.warn_once(f"failed ({self.error})")
             return False
         finally:

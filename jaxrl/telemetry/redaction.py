@@ -1,33 +1,32 @@
-"""Keep keys and passwords out of free text: command lines and other libraries' errors."""
+"""Keep keys and passwords out of command lines and of other libraries' errors."""
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
 
-_MASK = "***"
-_SECRET_NAME = (
-    r"(?:(?:api|access|private|secret|[_.-]|\b)key|token|secret|passw(?:or)?d|credentials?"
-    r"|authorization|\bauth|webhook(?:_url)?)"
-)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_ASSIGNMENT = rf"(?i)({_SECRET_NAME}['\"]?\s*[=:]\s*)"
+from jaxrl.config.secrets import HIDDEN, is_secret, redact
+
+_SHORTEST_SECRET = 8  # Hiding a value such as "1" would garble every message.
 
 
-def redact(text: str) -> str:
-    """Mask credentials in URLs, values of secret-looking names, and secrets of the environment."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and re.search(rf"(?i){_SECRET_NAME}$", name):
-            text = text.replace(value, _MASK)
-    text = _URL_CREDENTIALS.sub(_MASK, text)
-    return re.sub(_ASSIGNMENT + r"(?:Bearer |Basic )?\S+", rf"\1{_MASK}", text)
+def describe_error(error: BaseException) -> str:
+    return _redact(f"{type(error).__name__}: {error}")
 
 
 def redact_command(arguments: Sequence[str]) -> str:
-    safe = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if re.fullmatch(rf"(?i)-[\w.-]*{_SECRET_NAME}", previous):
-            safe.append(_MASK)
-        else:
-            safe.append(redact(re.sub(_ASSIGNMENT + r"(?s:.+)", rf"\1{_MASK}", argument)))
-    return shlex.join(safe)
+    return shlex.join(
+        HIDDEN if _is_secret_flag(previous) else _redact(argument)
+        for previous, argument in zip(["", *arguments], arguments, strict=False)
+    )
+
+
+def _is_secret_flag(argument: str) -> bool:
+    return argument.startswith("--") and "=" not in argument and is_secret(argument)
+
+
+def _redact(text: str) -> str:
+    for name, value in os.environ.copy().items():
+        # PWD is the shell's working folder, not a password.
+        if len(value) >= _SHORTEST_SECRET and value in text and name != "PWD" and is_secret(name):
+            text = text.replace(value, HIDDEN)
+    return redact(text)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import import_object
-from jaxrl.telemetry.redaction import redact
+from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import Sink
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _make_sink(name: str, logging: LoggingConfig) -> Sink:
         return kind(**logging.options.get(key, {}))
     except Exception as error:
         raise InputError(
-            f"logging.sinks: cannot create {name!r} ({redact(f'{type(error).__name__}: {error}')})."
+            f"logging.sinks: cannot create {name!r} ({describe_error(error)})."
             f" Its arguments go in logging.options.{key}."
         ) from error
 
@@ -68,7 +68,7 @@ def _load_registered(name: str) -> Any:
     try:
         return _registered()[name].load()
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
+        cause = describe_error(error)
         raise InputError(f"logging.sinks: cannot load {name!r} ({cause}).") from error
 
 

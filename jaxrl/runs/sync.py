@@ -1,0 +1,93 @@
+"""Replay run folders into sinks."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.loading import load_config
+from jaxrl.config.secrets import redact
+from jaxrl.config.settings import flatten
+from jaxrl.config.telemetry import LoggingConfig
+from jaxrl.errors import InputError
+from jaxrl.runs.folder import (
+    MANIFEST,
+    STUDY,
+    RunFolder,
+    read_manifest,
+    read_stored_config,
+    run_metadata,
+)
+from jaxrl.telemetry.dispatcher import describe_loss
+from jaxrl.telemetry.follower import Follower
+from jaxrl.telemetry.logs import EPISODES, measure_logs
+from jaxrl.telemetry.records import RunInfo
+from jaxrl.telemetry.sinks.registry import prepare_sinks
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The run at `path`, or every member of the study there."""
+    if not (path / STUDY).exists():
+        read_manifest(path)
+        return [path]
+    if members := sorted(manifest.parent for manifest in path.rglob(MANIFEST)):
+        return members
+    raise InputError(f"The study in {path} holds no runs yet.")
+
+
+def sync_run(
+    path: Path, sinks: Sequence[str], overrides: Mapping[str, Any] | None = None
+) -> list[str]:
+    """Send a run to the named sinks, however long they take, and say what any of them missed."""
+    manifest, config = read_manifest(path), read_stored_config(path)
+    stored = manifest.get("logging") or config.get("logging") or {}  # A Logger's is in run.json.
+    prepared = prepare_sinks(_options(stored, sinks, overrides or {}))
+    with ExitStack() as stack:
+        status = manifest.get("status", "failed")
+        if status == "running":  # Either it is, and the lock refuses us, or it was killed.
+            stack.callback(RunFolder.reopen(path).close)
+            status = "interrupted"
+        lengths = measure_logs(path)
+        if not lengths[EPISODES]:
+            raise InputError(f"{path} cannot be sent: its {EPISODES} is missing or empty.")
+        info = RunInfo(
+            path=path,
+            id=manifest["id"],
+            name=manifest["name"],
+            config=config,
+            metadata=run_metadata(manifest),
+            total_steps=manifest.get("total_steps", config.get("total_steps")),
+            group=manifest.get("group"),
+        )
+        followers = [Follower(sink, info, lambda: lengths, lengths) for sink in prepared]
+        for follower in followers:
+            stack.callback(follower.abandon)
+            follower.finish(status)
+            follower.thread.start()
+        for follower in followers:
+            follower.thread.join()
+    return [report for follower in followers if (report := describe_loss(follower, info))]
+
+
+def _options(
+    stored: Mapping[str, Any], sinks: Sequence[str], overrides: Mapping[str, Any]
+) -> LoggingConfig:
+    """The run's own options for its sinks, but only the sinks that the user named."""
+    given = flatten(overrides)
+    if foreign := [key for key in given if not key.startswith("logging.")]:
+        raise InputError(f"{foreign[0]}: only logging keys apply to sync.")
+    blocks = {key: dict(stored[key]) for key in (*sinks, "options") if key in stored}
+    # A run made offline is now to be sent.
+    blocks.get("wandb", {}).pop("mode", None)
+    uri = blocks.get("mlflow", {}).pop("tracking_uri", None)
+    if uri and not os.environ.get("MLFLOW_TRACKING_URI"):
+        # The run may be someone else's, and the user's MLflow credentials go to the server.
+        if not uri.startswith("sqlite:///") and "logging.mlflow.tracking_uri" not in given:
+            raise InputError(
+                "sync contacts only a server that you name. To use the one in this run's config,"
+                f" add logging.mlflow.tracking_uri={redact(uri)}"
+            )
+        blocks["mlflow"]["tracking_uri"] = uri
+    logging = load_config({"logging": blocks}, overrides).logging
+    return logging.model_copy(update={"sinks": tuple(sinks)})

@@ -1,0 +1,198 @@
+"""MLflow, on a local store or a tracking server."""
+
+import json
+import math
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.secrets import redact
+from jaxrl.config.telemetry import MlflowConfig
+from jaxrl.errors import InputError
+from jaxrl.imports import import_extra, missing_extra
+from jaxrl.telemetry.records import (
+    Episodes,
+    Histogram,
+    Image,
+    Metrics,
+    Record,
+    RunInfo,
+    SystemSample,
+)
+from jaxrl.telemetry.sink import Dashboard
+from jaxrl.telemetry.sinks.series import Milliseconds, episode_points, flat_settings
+
+_BATCH_METRICS = 1_000
+_LONGEST_KEY, _LONGEST_VALUE = 250, 6_000
+_STATUSES = {"finished": "FINISHED", "interrupted": "KILLED"}
+_SQLITE = "sqlite:///"
+# A study's sinks would race to create the store and the experiment, and SQLite has one writer.
+_one_at_a_time = threading.Lock()
+
+
+class MlflowSink(Dashboard):
+    """Tags on the MLflow run hold its jaxrl id and its bookmark, so each store knows its own."""
+
+    patience_seconds = 40.0
+
+    def __init__(self, options: MlflowConfig) -> None:
+        if find_spec("mlflow") is None:
+            raise missing_extra("mlflow", "mlflow-skinny", "sqlalchemy", "alembic")
+        self._uri = _tracking_uri(options)
+        self._turn: AbstractContextManager[Any] = nullcontext()
+        if self._uri.startswith(_SQLITE):
+            if find_spec("sqlalchemy") is None or find_spec("alembic") is None:
+                raise missing_extra("mlflow", "sqlalchemy", "alembic")
+            self._turn = _one_at_a_time
+        elif self._uri.startswith(("http://", "https://")):
+            _require_login(self._uri)
+        self.episodes_per_second = options.episodes_per_second
+        self._experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "jaxrl"
+        self._metrics: list[Any] = []
+        self._histograms: dict[str, list[dict[str, Any]]] = {}
+        self._milliseconds = Milliseconds()
+        self._seconds = 0.0
+
+    def open(self, info: RunInfo) -> None:
+        self._started = info.metadata.get("created", time.time())
+        with _one_at_a_time:
+            mlflow = import_extra("mlflow", "mlflow")
+            self._entities, self._client = mlflow.entities, mlflow.MlflowClient(self._uri)
+            run = self._find_or_create_run(info)
+        self._id = run.info.run_id
+        self._bookmark = json.loads(run.data.tags.get("jaxrl.bookmark", "{}"))
+
+        params, tags = [], _texts(flat_settings(info.metadata, "jaxrl."))
+        if info.group is not None:
+            tags["jaxrl.group"] = info.group
+        for key, value in _texts(flat_settings(info.config)).items():
+            if key not in run.data.params:
+                params.append(self._entities.Param(key, value))
+            elif run.data.params[key] != value:  # MLflow refuses to change a parameter.
+                tags[_key(f"jaxrl.resumed_with.{key}")] = value
+        with self._turn:
+            self._client.update_run(self._id, status="RUNNING")
+            self._send(params=params, tags=[self._entities.RunTag(*tag) for tag in tags.items()])
+
+    def load_bookmark(self) -> dict[str, int]:
+        return self._bookmark
+
+    def write(self, record: Record) -> None:
+        match record:
+            case Metrics():
+                self._seconds = record.time
+                self._add(record.values, record.step, record.time)
+            case SystemSample():
+                self._add(record.values, self._milliseconds.of(record), record.time)
+            case Episodes():
+                for step, values in episode_points(record):
+                    self._add(values, step, self._seconds)
+            case Histogram():
+                bins = {"edges": record.edges.tolist(), "counts": record.counts.tolist()}
+                self._histograms.setdefault(record.name, []).append({"step": record.step, **bins})
+            case Image():
+                with self._turn:
+                    self._client.log_artifact(self._id, str(record.path), "images")
+        if len(self._metrics) >= _BATCH_METRICS:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._turn:
+            if self._metrics:
+                self._send(metrics=self._metrics)
+            # MLflow has no histograms, so each batch of them is one JSON artifact.
+            for name, batch in self._histograms.items():
+                file = f"histograms/{_key(name)}/{batch[0]['step']}-{batch[-1]['step']}.json"
+                self._client.log_text(self._id, json.dumps(batch), file)
+        self._metrics, self._histograms = [], {}
+
+    def save_bookmark(self, lines: dict[str, int]) -> None:
+        with self._turn:
+            self._send(tags=[self._entities.RunTag("jaxrl.bookmark", json.dumps(lines))])
+
+    def close(self, status: str) -> None:
+        with self._turn:
+            self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
+
+    def _add(self, values: Mapping[str, float], step: int, seconds: float) -> None:
+        timestamp, metric = round((self._started + seconds) * 1000), self._entities.Metric
+        for key, value in values.items():
+            # A SQL store would turn infinity into the largest float.
+            number = float(value) if math.isfinite(value) else math.nan
+            self._metrics.append(metric(_key(key), number, timestamp, step))
+
+    def _send(self, **batch: list[Any]) -> None:
+        self._client.log_batch(self._id, synchronous=True, **batch)
+
+    def _find_or_create_run(self, info: RunInfo) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        client = self._client
+        if (experiment := client.get_experiment_by_name(self._experiment)) is None:
+            try:
+                client.create_experiment(self._experiment)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
+                    raise
+            experiment = client.get_experiment_by_name(self._experiment)
+        tag = re.sub(r"[^\w-]", "_", info.id)  # It goes into a query.
+        if found := client.search_runs([experiment.experiment_id], f"tags.`jaxrl.id` = '{tag}'"):
+            return found[0]
+        started = round(self._started * 1000)
+        return client.create_run(experiment.experiment_id, started, {"jaxrl.id": tag}, info.name)
+
+
+def _tracking_uri(options: MlflowConfig) -> str:
+    uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri and "mlflow" in sys.modules:
+        mlflow = import_extra("mlflow", "mlflow")
+        uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    uri = uri or f"{_SQLITE}mlflow.db"
+    if uri.startswith(_SQLITE):  # MLflow caches a store by its URI, whatever the current folder.
+        return f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).absolute()}"
+    return uri
+
+
+@cache
+def _require_login(uri: str) -> None:
+    """Only a refusal stops the run. A server that is down may be back in time, or synced later."""
+    import_extra("mlflow", "mlflow")
+    from mlflow.exceptions import MlflowException
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    try:
+        response = http_request(
+            get_default_host_creds(uri),
+            "/api/2.0/mlflow/experiments/search",
+            "POST",
+            json={"max_results": 1},
+            max_retries=0,
+            timeout=3,
+        )
+    except MlflowException:
+        return
+    if response.status_code in (401, 403):
+        raise InputError(
+            f"The MLflow server at {redact(uri)} needs a login. Set MLFLOW_TRACKING_TOKEN, or"
+            " MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+        )
+
+
+@cache
+def _key(name: str) -> str:
+    """The nearest name that MLflow accepts."""
+    parts = re.sub(r"[^\w ./-]", "_", name[:_LONGEST_KEY]).split("/")
+    return "/".join(re.sub(r"^\.+", "_", part) for part in parts if part) or "_"
+
+
+def _texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {_key(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}

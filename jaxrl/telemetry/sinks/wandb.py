@@ -1,0 +1,181 @@
+"""Weights & Biases, online or offline."""
+
+import netrc
+import os
+import re
+import threading
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from jaxrl.config.telemetry import WandbConfig
+from jaxrl.errors import InputError
+from jaxrl.imports import import_extra, missing_extra
+from jaxrl.telemetry.logs import MEDIA, METRICS, SYSTEM
+from jaxrl.telemetry.records import (
+    Episodes,
+    Histogram,
+    Image,
+    Metrics,
+    Record,
+    RunInfo,
+    SystemSample,
+)
+from jaxrl.telemetry.redaction import describe_error
+from jaxrl.telemetry.sink import Dashboard
+from jaxrl.telemetry.sinks.series import episode_points
+
+# The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
+# rows of W&B's history, then the lines of each of these logs.
+_BOOKMARKED = (METRICS, SYSTEM, MEDIA)
+_BOOKMARK_KEY = "jaxrl_bookmark"
+_BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+),(\d+),(\d+),(\d+);")
+_TAIL_BYTES = 1 << 24
+_OFFLINE_MODES = ("offline", "dryrun", "disabled")
+_starting = threading.Lock()  # wandb.init changes state that all of a process's runs share.
+
+
+class WandbSink(Dashboard):
+    """W&B's own step only counts rows. Charts use `step` or `time`, so neither drops the other."""
+
+    patience_seconds = 40.0
+
+    def __init__(self, options: WandbConfig) -> None:
+        if find_spec("wandb") is None:
+            raise missing_extra("wandb", "wandb")
+        _require_login(options.mode)
+        self.episodes_per_second = options.episodes_per_second
+        self._options = options
+        self._timed_keys: set[str] = set()
+
+    def open(self, info: RunInfo) -> None:
+        options, folder = self._options, Path(os.environ.get("WANDB_DIR") or info.path).absolute()
+        offline_bookmark = _offline_bookmark(folder, info.id) if info.resumed else []
+        with _starting:
+            self._wandb = wandb = import_extra("wandb", "wandb")
+            is_offline = (options.mode or wandb.setup().settings.mode) in _OFFLINE_MODES
+            self._run = run = wandb.init(
+                id=info.id,
+                name=info.name,
+                group=info.group,
+                project=options.project or os.environ.get("WANDB_PROJECT") or "jaxrl",
+                entity=options.entity,
+                tags=options.tags or None,
+                mode=options.mode,
+                dir=folder,
+                config={"metadata": info.metadata} | info.config,
+                allow_val_change=True,
+                resume=None if is_offline else "allow",
+                reinit="create_new",
+                settings=self._settings(),
+            )
+        run.define_metric("step", hidden=True)
+        run.define_metric("time", hidden=True)
+        run.define_metric("*", step_metric="step", step_sync=False)
+        if is_offline:
+            self._rows, *self._held = offline_bookmark or [0]
+        else:
+            stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
+            rows, *lines = _last_bookmark(stored.encode()) or [0]
+            # The summary can reach the server before the history does.
+            self._rows, self._held = run.step, lines if rows <= run.step else []
+
+    def load_bookmark(self) -> dict[str, int]:
+        return dict(zip(_BOOKMARKED, self._held, strict=False))
+
+    def write(self, record: Record) -> None:
+        match record:
+            case Metrics():
+                self._log({"step": record.step, "time": record.time, **record.values})
+            case SystemSample():
+                for key in record.values.keys() - self._timed_keys:
+                    self._run.define_metric(key, step_metric="time", step_sync=False)
+                    self._timed_keys.add(key)
+                self._log({"time": record.time, **record.values})
+            case Episodes():
+                for step, values in episode_points(record):
+                    self._log({"step": step, **values})
+            case Histogram():
+                histogram = self._wandb.Histogram(np_histogram=(record.counts, record.edges))
+                self._log({"step": record.step, f"{record.name}/histogram": histogram})
+            case Image():
+                image = self._wandb.Image(str(record.path))
+                # W&B names the file after the key.
+                name = re.sub(r"[^\w/-]+", "_", record.name).strip("/")
+                self._log({"step": record.step, f"{name}/image": image})
+
+    def save_bookmark(self, lines: dict[str, int]) -> None:
+        numbers = [self._rows, *(lines[log] for log in _BOOKMARKED)]
+        self._run.summary[_BOOKMARK_KEY] = f"jaxrl-bookmark:{','.join(map(str, numbers))};"
+
+    def close(self, status: str) -> None:
+        self._run.finish(exit_code={"finished": 0, "interrupted": 255}.get(status, 1))
+
+    def _log(self, row: Mapping[str, Any]) -> None:
+        self._run.log(row, step=self._rows, commit=True)
+        self._rows += 1
+
+    def _settings(self) -> Any:
+        settings: dict[str, Any] = {
+            "console": "off",
+            "quiet": True,
+            "x_disable_stats": True,  # The monitor does this.
+            # These would copy the raw command line and git remote, which may hold a secret.
+            "x_disable_meta": True,
+            "disable_git": True,
+            "x_save_requirements": False,
+        }
+        # Without a limit, W&B's exit hook waits for an unreachable server for ever.
+        if "finish_timeout" in self._wandb.Settings.model_fields:
+            settings |= {"finish_timeout": self.patience_seconds - 5, "finish_timeout_raises": True}
+        return self._wandb.Settings(**settings)
+
+
+def _require_login(mode: str | None) -> None:
+    """Refuse now what W&B would refuse, or prompt for, on the sink's thread. No server is asked."""
+    if (mode or os.environ.get("WANDB_MODE")) in _OFFLINE_MODES or os.environ.get("WANDB_API_KEY"):
+        return
+    wandb = import_extra("wandb", "wandb")
+    try:
+        settings = wandb.setup().settings
+    except Exception as error:
+        raise InputError(f"W&B cannot start ({describe_error(error)}).") from error
+    if (
+        (mode or settings.mode) in _OFFLINE_MODES
+        or settings.api_key
+        or settings.identity_token_file
+    ):
+        return
+    if not _is_in_netrc(settings.base_url):
+        raise InputError(
+            "The wandb sink needs a login. Run `wandb login`, or set WANDB_API_KEY, or work"
+            " offline with logging.wandb.mode=offline."
+        )
+
+
+def _is_in_netrc(url: str) -> bool:
+    address = urlsplit(url)
+    for file in filter(None, [os.environ.get("NETRC"), "~/.netrc", "~/_netrc"]):
+        try:
+            entries = netrc.netrc(str(Path(file).expanduser()))
+        except (OSError, netrc.NetrcParseError):
+            continue
+        return any(map(entries.authenticators, [address.netloc, address.hostname or ""]))
+    return False
+
+
+def _offline_bookmark(folder: Path, run_id: str) -> list[int]:
+    """The furthest bookmark that reached the disk, in the append-only files of earlier attempts."""
+    bookmarks = []
+    for path in folder.glob(f"*wandb/offline-run-*/run-{run_id}.wandb"):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            bookmarks.append(_last_bookmark(file.read()))
+    return max(bookmarks, default=[])
+
+
+def _last_bookmark(data: bytes) -> list[int]:
+    found = _BOOKMARK.findall(data)
+    return [int(number) for number in found[-1]] if found else []
