@@ -41,23 +41,24 @@ def plot_run(path: str | PathLike[str]) -> Figure:
 
 def summary_html(path: str | PathLike[str]) -> str:
     """Return an HTML fragment with the run's main facts and its curve. It loads nothing else."""
-    manifest = read_manifest(Path(path))
+    manifest, metrics = read_manifest(Path(path)), read_metrics(path)
     facts = {
         "Run": Path(path),
         "Status": manifest.get("status"),
-        "Steps": manifest.get("steps"),
+        # run.json lags behind the logs of a run that is going on or was killed.
+        "Steps": max([manifest.get("steps") or 0, *metrics["step"].tail(1)]),
         "Solved at step": manifest.get("solved_at_step"),
         "Seconds": manifest.get("seconds"),
         "Final evaluation": (manifest.get("evaluation") or {}).get("final"),
         "Error": manifest.get("error"),
     }
-    cell = 'style="text-align:left"'
+    cell = 'style="text-align:left;padding:.2em .6em"'
     rows = "".join(
         f"<tr><th {cell}>{name}</th><td {cell}>{escape(_show(value))}</td></tr>"
         for name, value in facts.items()
         if value is not None
     )
-    curve = figures.data_uri(figures.to_png(_curve_figure(read_metrics(path), 4.8, 2.6), dpi=130))
+    curve = figures.data_uri(figures.to_png(_curve_figure(metrics, 4.8, 2.6), dpi=130))
     return (
         # The classes keep a notebook's MathJax away from dollar signs in a path or an error.
         '<div class="tex2jax_ignore mathjax_ignore" '

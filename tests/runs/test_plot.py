@@ -17,7 +17,7 @@ def write_lines(file, rows):
 
 @pytest.fixture
 def run(tmp_path):
-    manifest = {"format_version": 1, "status": "failed", "steps": 2**33, "error": "<b>NaN</b>"}
+    manifest = {"format_version": 1, "status": "failed", "steps": 0, "error": "<b>NaN</b>"}
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     metrics = [
         {"step": 100, "episode/return_mean": 20},

@@ -1,9 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
 from jaxrl.runs.tables import read_episodes, read_metrics, read_system
+from jaxrl.telemetry.logbook import Logbook
 
 HEADER = "step,update,observer,episode,return,length,terminated,truncated"
 EPISODES = f"{HEADER}\n20,1,0,0,-1.5,20,1,0\n{2**53 + 1},2,1,0,500,500,0,1\n"
@@ -20,6 +22,15 @@ def test_episodes_keep_their_types_and_huge_steps(tmp_path):
     assert episodes["step"].tolist() == [20, 2**53 + 1]
     assert episodes["return"].tolist() == [-1.5, 500]
     assert episodes[episodes["truncated"]]["observer"].tolist() == [1]
+
+
+def test_returns_come_back_as_the_logbook_got_them(tmp_path):
+    generator = np.random.default_rng(0)
+    returns = (generator.normal(size=500) * 10.0 ** generator.integers(-30, 30, 500)).astype("f4")
+    returns[:3] = np.nan, np.inf, -np.inf
+    columns = dict.fromkeys(HEADER.split(","), np.ones(500, int))
+    Logbook(tmp_path).add_episodes(columns | {"return": returns})
+    np.testing.assert_array_equal(read_episodes(tmp_path)["return"].astype("f4"), returns)
 
 
 def test_null_and_absent_metrics_are_nan(tmp_path):
