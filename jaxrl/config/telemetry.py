@@ -17,7 +17,9 @@ class DashboardConfig(Section):
     """Thin the series of single episodes to this rate. 0 leaves the series out."""
 
 
-class WandbConfig(DashboardConfig):
+class WandbConfig(Section):
+    episodes_per_second: NonNegative = 20.0
+    """Thin the series of single episodes to this rate. W&B's client is slow for each row."""
     project: str | None = None
     """Null: `WANDB_PROJECT`, or else `jaxrl`."""
     entity: str | None = None

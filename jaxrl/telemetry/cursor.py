@@ -90,11 +90,8 @@ class Cursor:
             return
         end = end_of_window(log, start, length, row["step"])
         shown = self._budget.grant(int(count), row["time"])
-        if is_new and end > start:
-            lines = (
-                log.blocks(start, end) if shown >= count else spread_lines(log, start, end, shown)
-            )
-            yield from map(self._episodes, lines)
+        if is_new and shown and end > start:
+            yield from map(self._episodes, spread_lines(log, start, end, count, shown))
         self.offsets[EPISODES] = end
 
     def _episodes(self, block: bytes) -> Episodes:

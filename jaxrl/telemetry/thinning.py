@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from jaxrl.telemetry.logs import Log
 
-# Episodes allowed beyond the rate, so that short runs stay whole. A window may draw only a
-# share of what is left, so the series thins gradually.
-_RESERVE = 2_000
+# A run starts with this many seconds' worth of episodes in reserve, so that short runs stay
+# whole. A window may draw only a share of what is left, so the series thins gradually.
+_RESERVE_SECONDS = 40
 _RESERVE_SHARE = 32
 _LINES_AT_ONCE = 4_096
 
@@ -20,15 +20,17 @@ class Budget:
 
     def __init__(self, per_second: float) -> None:
         self._per_second = per_second
-        self._reserve = _RESERVE
+        self._reserve = _RESERVE_SECONDS * per_second
+        self._fraction = 0.5
         self._time = 0.0
 
     def grant(self, count: int, time: float) -> int:
-        earned = max(1, round(min(count, self._per_second * (time - self._time))))
-        drawn = min(count - earned, self._reserve // _RESERVE_SHARE)
+        due = min(count, self._per_second * max(0, time - self._time))
+        earned, self._fraction = divmod(self._fraction + due, 1)
+        drawn = min(count - earned, self._reserve / _RESERVE_SHARE) // 1
         self._reserve -= drawn
         self._time = time
-        return earned + drawn
+        return int(earned + drawn)
 
 
 def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
@@ -49,18 +51,22 @@ def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
     return episodes.line_after(low, end)[0]
 
 
-def spread_lines(episodes: Log, start: int, end: int, count: int) -> Iterator[bytes]:
-    """Up to `count` lines at even distances through `start:end`, in blocks."""
-    lines: dict[int, bytes] = {}
+def spread_lines(episodes: Log, start: int, end: int, count: int, shown: int) -> Iterator[bytes]:
+    """Of the `count` lines in `start:end`, up to `shown` at even distances, in blocks."""
+    if shown >= count:
+        yield from episodes.blocks(start, end)
+        return
+    lines: list[bytes] = []
     latest = -1
-    for index in range(count):
-        # Not from the window's very start, where the shortest episodes of an update gather.
-        offset = start - 1 + (end - start) * (2 * index + 1) // (2 * count + 1)
-        position, line = episodes.line_after(offset, end)
+    for index in range(shown):
+        # The middle of each stretch: at a window's start gather an update's shortest episodes.
+        share = (index + 0.5) / shown - 1 / count
+        position, line = episodes.line_after(start - 1 + max(0, int((end - start) * share)), end)
         if line and position > latest:
-            lines[position], latest = line, position
+            lines.append(line)
+            latest = position
         if len(lines) == _LINES_AT_ONCE:
-            yield b"".join(lines.values())
+            yield b"".join(lines)
             lines.clear()
     if lines:
-        yield b"".join(lines.values())
+        yield b"".join(lines)

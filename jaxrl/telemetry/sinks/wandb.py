@@ -74,13 +74,9 @@ class WandbSink(Dashboard):
         run.define_metric("step", hidden=True)
         run.define_metric("time", hidden=True)
         run.define_metric("*", step_metric="step", step_sync=False)
-        if is_offline:
-            self._rows, *self._held = offline_bookmark or [0]
-        else:
-            stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
-            rows, *lines = _last_bookmark(stored.encode()) or [0]
-            # The summary can reach the server before the history does.
-            self._rows, self._held = run.step, lines if rows <= run.step else []
+        stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
+        bookmark = offline_bookmark if is_offline else _last_bookmark(stored.encode())
+        self._rows, *self._held = bookmark or [0]
 
     def load_bookmark(self) -> dict[str, int]:
         return dict(zip(_BOOKMARKED, self._held, strict=False))
@@ -114,7 +110,8 @@ class WandbSink(Dashboard):
         self._run.finish(exit_code={"finished": 0, "interrupted": 255}.get(status, 1))
 
     def _log(self, row: Mapping[str, Any]) -> None:
-        self._run.log(row, step=self._rows, commit=True)
+        # Offline, W&B would number each attempt from 0. Online, it knows best.
+        self._run.log(row, step=self._rows if self._run.offline else None, commit=True)
         self._rows += 1
 
     def _settings(self) -> Any:

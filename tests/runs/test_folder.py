@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxrl.errors import InputError
+from jaxrl.runs.folder import RunFolder, next_free_folder, read_manifest, read_stored_config
+
+
+def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["jaxrl", "train", "a.api_key=hunter2"])
+    folder = RunFolder.create(tmp_path / "a" / "b", "demo")
+    folder.write_config("seed: 3\n")
+    folder.update(steps=np.int64(2**40), evaluation={"final": float("nan")})
+    folder.close()
+    reopened = RunFolder.reopen(folder.path)
+    reopened.close()
+    manifest = reopened.manifest
+    assert manifest == folder.manifest == json.loads((folder.path / "run.json").read_text())
+    assert (manifest["format_version"], manifest["status"]) == (1, "running")
+    assert (manifest["steps"], manifest["evaluation"]) == (2**40, {"final": None})
+    assert manifest["versions"]["numpy"] == np.__version__
+    assert manifest["command"] == "jaxrl train 'a.api_key=***'"
+    assert read_stored_config(folder.path) == {"seed": 3}
+
+
+def test_free_folders_are_numbered_on_and_never_shared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert next_free_folder("a.b") == Path("runs/a.b-001")
+    Path("runs/a.b-007").mkdir()
+    Path("runs/axb-500").mkdir()
+    with ThreadPoolExecutor(8) as pool:
+        names = sorted(path.name for path in pool.map(next_free_folder, ["a.b"] * 16))
+    assert names == [f"a.b-{number:03}" for number in range(8, 24)]
+
+
+@pytest.mark.parametrize("name", ["run.json", "study.json", "config.yaml", "episodes.csv"])
+def test_nothing_is_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match="another folder"):
+        RunFolder.create(tmp_path, "demo")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_a_file_is_no_run_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Cannot write a run"):
+        RunFolder.create(tmp_path / "file" / "run", "demo")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "no run.json"),
+        ("{", "Cannot read"),
+        ("[]", "not a run"),
+        ('{"format_version": 2}', "newer"),
+    ],
+)
+def test_what_is_not_a_readable_run_is_refused(tmp_path, text, message):
+    if text:
+        (tmp_path / "run.json").write_text(text)
+    for read in (read_manifest, RunFolder.reopen):
+        with pytest.raises(InputError, match=message):
+            read(tmp_path)
+    assert not (tmp_path / ".lock").exists()
+
+
+def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path):
+    script = """
+import sys
+from jaxrl.runs.folder import RunFolder
+folder = RunFolder.create(sys.argv[1], "demo")
+print(flush=True)
+input()
+"""
+    command = [sys.executable, "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        with pytest.raises(InputError, match="in use"):
+            RunFolder.reopen(tmp_path)
+        first.kill()
+    RunFolder.reopen(tmp_path).close()

@@ -1,0 +1,126 @@
+"""A made-up run to log, and a sink that keeps what it is given."""
+
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+
+from jaxrl.config.telemetry import LoggingConfig
+from jaxrl.runs.folder import RunFolder, run_metadata
+from jaxrl.telemetry.dispatcher import Dispatcher
+from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.records import Episodes, Metrics, RunInfo
+from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.registry import prepare_sinks
+
+CONFIG = {"total_steps": 1000, "algorithm": {"gamma": 0.5}, "network": {"hidden": [4, 8]}}
+PICTURE = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
+
+
+def episodes_at(steps, update=1):
+    """Episodes that end at these steps. Each one's return is half of its step."""
+    steps = np.asarray(steps, np.int64)
+    return {
+        "step": steps,
+        "update": np.full_like(steps, update),
+        "observer": steps % 4,
+        "episode": steps // 4,
+        "return": (steps / 2).astype(np.float32),
+        "length": steps % 7 + 1,
+        "terminated": steps % 2 == 0,
+        "truncated": steps % 2 == 1,
+    }
+
+
+def add_window(logbook, update, episodes=2, steps=100, seconds=1.0):
+    """Window number `update`, whose episodes end on its last steps."""
+    step = update * steps
+    logbook.add_episodes(episodes_at(np.arange(step - episodes, step) + 1, update))
+    row = {"step": step, "update": update, "time": update * seconds, "train/loss": 1 / update}
+    logbook.add_metrics([row | {"episode/count": episodes}])
+
+
+def add_samples(logbook, count, start=0):
+    """Samples 10 ms apart, whose utilisation counts them."""
+    numbers = range(start, start + count)
+    logbook.add_system(
+        [{"time": n / 100, "step": 0, "gpu/0/utilization_percent": n} for n in numbers]
+    )
+
+
+def make_run(path, config_text="total_steps: 1000\n", windows=3, **manifest):
+    """A finished run that no sink followed."""
+    folder = RunFolder.create(path, "demo")
+    folder.write_config(config_text)
+    logbook = Logbook(path)
+    for update in range(1, windows + 1):
+        add_window(logbook, update)
+    add_samples(logbook, 5)
+    folder.update(**{"status": "finished", **manifest})
+    folder.close()
+    return run_metadata(folder.manifest)
+
+
+def start(path, sinks, lengths=None, options=None, **info):
+    """A logbook and its started dispatcher. `lengths` makes it a resume."""
+    logging = LoggingConfig(sinks=[s for s in sinks if isinstance(s, str)], **(options or {}))
+    sinks = prepare_sinks(logging, [s for s in sinks if not isinstance(s, str)])
+    logbook = Logbook(path, lengths)
+    fields = {"id": "abc123", "name": "demo", "config": CONFIG, "total_steps": 1000}
+    fields["metadata"] = {"devices": ["Test GPU"], "created": 1.7e9}
+    dispatcher = Dispatcher(
+        sinks, RunInfo(path, resumed=lengths is not None, **fields | info), logbook
+    )
+    dispatcher.start()
+    return logbook, dispatcher
+
+
+class Recorder(Sink):
+    def __init__(self, rate=None):
+        self.episodes_per_second = rate
+        self.records, self.info, self.status = [], None, None
+        self.flushed = threading.Event()
+
+    def open(self, info):
+        self.info = info
+
+    def write(self, record):
+        self.records.append(record)
+
+    def flush(self):
+        self.flushed.set()
+
+    def close(self, status):
+        self.status = status
+
+    def of(self, kind):
+        return [record for record in self.records if isinstance(record, kind)]
+
+    def steps(self):
+        return [record.step for record in self.of(Metrics)]
+
+    def column(self, name):
+        return [value for record in self.of(Episodes) for value in record.columns[name].tolist()]
+
+
+@contextmanager
+def serving(handler):
+    """The address of a local HTTP server."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def refusing_server():
+    class Refuse(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_error(401)
+
+        do_GET = do_POST
+
+    return serving(Refuse)

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+from jaxrl.telemetry import logs
+from jaxrl.telemetry.cursor import Cursor
+from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.logs import EPISODES, Log
+from jaxrl.telemetry.records import Episodes
+from jaxrl.telemetry.thinning import end_of_window
+from tests.telemetry.recording import add_window, episodes_at
+
+
+def shown_steps(cursor, logbook):
+    steps = []
+    while cursor.is_behind(logbook.lengths()):
+        for record in cursor.advance(logbook.lengths()):
+            if isinstance(record, Episodes):
+                assert np.array_equal(record.columns["return"], record.columns["step"] / 2)
+                steps += record.columns["step"].tolist()
+    return steps
+
+
+@pytest.mark.parametrize("block_bytes", [16, 256, 1 << 18])
+def test_a_window_ends_where_a_scan_of_every_line_says(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(logs, "BLOCK_BYTES", block_bytes)
+    steps = np.sort(np.random.default_rng(0).integers(5, 200, 400))
+    Logbook(tmp_path).add_episodes(episodes_at(steps))
+    lines = (tmp_path / EPISODES).read_bytes().splitlines(True)
+    ends = np.cumsum([len(line) for line in lines]).tolist()
+    log = Log(tmp_path / EPISODES)
+    for step in range(0, 205, 3):
+        assert end_of_window(log, ends[0], ends[-1], step) == ends[(steps <= step).sum()]
+    assert list(b"".join(log.blocks(0, ends[-1])).splitlines(True)) == lines
+
+
+def test_a_short_run_is_shown_whole(tmp_path):
+    logbook = Logbook(tmp_path)
+    for update in range(1, 61):
+        add_window(logbook, update, episodes=16, steps=16, seconds=0.002)
+    assert shown_steps(Cursor(tmp_path, 50, {}), logbook) == list(range(1, 961))
+
+
+def test_a_fast_run_is_thinned_evenly_to_the_rate_and_replays_alike(tmp_path):
+    logbook = Logbook(tmp_path)
+    cursor, live = Cursor(tmp_path, 50, {}), []
+    for update in range(1, 201):
+        add_window(logbook, update, episodes=1000, steps=1000, seconds=0.2)
+        live += shown_steps(cursor, logbook)
+    assert live == shown_steps(Cursor(tmp_path, 50, {}), logbook)
+    assert live == sorted(set(live))
+    assert len(live) <= 50 * 40 + 2000
+    settled = [step for step in live if step > 180_000]
+    assert len(settled) == 50 * 4
+    assert 80 < np.diff(settled).min() <= np.diff(settled).max() < 120
+
+
+def test_no_episodes_at_rate_zero_and_all_without_a_rate(tmp_path):
+    logbook = Logbook(tmp_path)
+    add_window(logbook, 1, episodes=30_000, steps=30_000)
+    assert shown_steps(Cursor(tmp_path, 0, {}), logbook) == []
+    assert shown_steps(Cursor(tmp_path, None, {}), logbook) == list(range(1, 30_001))
