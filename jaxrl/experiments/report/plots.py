@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -23,7 +24,7 @@ _BAND = (
 )
 _LEARNING = {
     "steps": f"Training return against steps. {_BAND}",
-    "time": f"Training return against running time. {_BAND}",
+    "time": f"Training return against time, without start-up and compiling. {_BAND}",
     "evaluation": f"Evaluation return against steps. {_BAND}",
 }
 _DEVICES = {
@@ -80,8 +81,9 @@ def _learning_figure(groups: Sequence[Group], styles: Mapping[str, Style], axis:
         for group in _having(peers, axis):
             style = styles.get(group.label, OTHERS)
             curves = [run.curves[axis] for run in group.runs if axis in run.curves]
-            _draw(axes, learning_curve(curves, hold_first=axis == "time"), unit, style)
+            _draw(axes, learning_curve(curves), unit, style)
             marks |= _mark_ends(axes, group, axis, unit, style)
+        x_label = x_label.replace("Time", "Training time")
         y_label = "Evaluation return" if axis == "evaluation" else "Training return"
         figures.style_axes(axes, x_label, y_label)
         _title(axes, env)
@@ -141,7 +143,9 @@ def _device_figure(
 
 def _draw(axes: Axes, curve: MeanCurve, unit: float, style: Style) -> None:
     x = curve.x / unit
-    axes.plot(x, curve.mean, marker="o" if len(x) == 1 else "", markersize=4, **style)
+    drawn = np.pad(np.isfinite(curve.mean), 1)
+    alone = drawn[1:-1] & ~drawn[:-2] & ~drawn[2:]  # No line reaches these points.
+    axes.plot(x, curve.mean, marker="o", markevery=alone, markersize=3, **style)
     if curve.band is None or style is OTHERS:
         return
     if len(x) == 1:

@@ -155,7 +155,7 @@ def _curves(metrics: pd.DataFrame, system: pd.DataFrame) -> dict[str, Curve]:
     counts = _episode_counts(metrics)
     curves = {
         "steps": _condense(steps, returns, counts),
-        "time": _condense(_column(metrics, "time"), returns, counts),
+        "time": _condense(_training_time(metrics), returns, counts),
         "evaluation": _condense(steps, _column(metrics, "eval/return_mean"), np.ones(len(steps))),
     }
     for name, combine in _DEVICE_CURVES.items():
@@ -166,6 +166,17 @@ def _curves(metrics: pd.DataFrame, system: pd.DataFrame) -> dict[str, Curve]:
             combined = values.agg(combine, axis="columns").to_numpy()
             curves[name] = _condense(_column(system, "time"), combined, np.ones(len(system)))
     return {name: curve for name, curve in curves.items() if len(curve.x)}
+
+
+def _training_time(metrics: pd.DataFrame) -> Float[np.ndarray, " row"]:
+    """Leave out start-up and compiling, which fall on whichever run found the caches cold."""
+    steps, times = _column(metrics, "step"), _column(metrics, "time")
+    timed = np.flatnonzero(np.isfinite(steps + times))
+    if len(timed) < 2 or steps[timed[-1]] <= steps[timed[0]]:
+        return times
+    first, last = timed[0], timed[-1]
+    pace = (times[last] - times[first]) / (steps[last] - steps[first])
+    return times - max(times[first] - pace * steps[first], 0)
 
 
 def _device_columns(system: pd.DataFrame, name: str) -> list[str]:

@@ -25,10 +25,9 @@ def test_the_mean_does_not_fall_when_the_best_seed_stops():
     assert result.band[:, -1].tolist() == [200, 500]
 
 
-def test_where_a_curve_starts():
+def test_a_curve_starts_once_every_seed_has_a_value():
     curves = [curve({1: 10, 2: 90}), curve({20: 10, 21: 90})]
     assert points(learning_curve(curves)) == {20: 50, 21: 90}
-    assert points(learning_curve(curves, hold_first=True)) == {1: 10, 2: 50, 20: 50, 21: 90}
 
 
 def test_one_seed_has_no_band():
@@ -37,7 +36,9 @@ def test_one_seed_has_no_band():
 
 def test_a_finished_run_uses_no_device():
     result = device_curve([curve({0: 100, 1: 100}), curve({0: 20, 9: 20})])
-    assert points(result) == {0: 60, 1: 60, 9: 20}
+    assert points(result) == {0: 60, 0.5: 60, 1: 60, 5: 20, 9: 20}
+    apart = device_curve([curve({0: 100, 1: 100}), curve({7: 20, 9: 20})])
+    assert np.isnan(points(apart)[4])
 
 
 def test_the_figure_shows_the_mean_and_where_a_seed_failed(tmp_path):

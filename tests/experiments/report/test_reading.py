@@ -55,6 +55,13 @@ def test_a_long_noisy_log_is_averaged_rather_than_sampled(tmp_path):
     assert curve.x[-1] == 2000
 
 
+@pytest.mark.parametrize("compiling", [0, 12])
+def test_a_cold_cache_does_not_shift_the_time_axis(tmp_path, compiling):
+    metrics = [{"step": 50 * n, "time": compiling + n, "episode/return_mean": 0} for n in (1, 2, 4)]
+    curve = read_run(make_run(tmp_path, metrics=metrics)).curves["time"]
+    assert curve.x.tolist() == pytest.approx([1, 2, 4])
+
+
 def test_device_curves_combine_machines_and_skip_idle_gpus(tmp_path):
     def sample(time, node, busy, live):
         readings = {"0/utilization_percent": busy, "0/jax_live_gib": live}
