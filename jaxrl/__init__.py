@@ -11,16 +11,23 @@ if TYPE_CHECKING:
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
     from jaxrl.runs.run import Run, load_run
+    from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, RunInfo, SystemSample
     from jaxrl.telemetry.sink import Sink
     from jaxrl.training.callbacks import batched, with_trajectory
     from jaxrl.training.fit import fit
 
 __all__ = [
+    "Episodes",
+    "Histogram",
+    "Image",
     "InputError",
     "Logger",
+    "Metrics",
     "Run",
+    "RunInfo",
     "Sink",
     "StopTraining",
+    "SystemSample",
     "TrainingError",
     "batched",
     "discounted_returns",
@@ -38,6 +45,7 @@ _HOMES = {
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),
     "runs.run": ("Run", "load_run"),
+    "telemetry.records": ("Episodes", "Histogram", "Image", "Metrics", "RunInfo", "SystemSample"),
     "telemetry.sink": ("Sink",),
     "training.callbacks": ("batched", "with_trajectory"),
     "training.fit": ("fit",),

@@ -7,7 +7,8 @@ from contextlib import suppress
 def say(message: str) -> None:
     # A closed pipe or terminal must not end training.
     with suppress(OSError, ValueError):
-        sys.stderr.write(message + "\n")
+        over_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+        sys.stderr.write(f"{over_progress_bar}{message}\n")
         sys.stderr.flush()
 
 

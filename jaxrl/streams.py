@@ -1,18 +1,21 @@
-"""Random streams, addressed by seed, purpose, update and observer, so none is ever stored.
+"""Random numbers addressed by seed, purpose, update, observer and tick, so none is ever stored.
 
-Ours are Philox, which on a CPU compiles and runs several times faster than JAX's default.
-Environments get the default kind of key, because some samplers (Poisson) take no other.
+Each number is one Philox-4x32-10 block (Salmon et al., 2011) with its address as the counter.
+Reaching the same address through a chain of `jax.random.fold_in` calls takes several times as
+long to compile, because XLA copies the whole chain into every kernel that uses it.
 """
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, Key, UInt32
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
 
-_OWN = "philox4x32"
+_MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 class Purpose(IntEnum):
@@ -30,39 +33,54 @@ class Draw(IntEnum):
     DROPOUT = 3
 
 
-def root(seed: ArrayLike, purpose: Purpose = Purpose.PARAMETERS) -> Key[Array, ""]:
-    # Philox is a cipher: any two different keys give unrelated streams, with no hashing first.
-    return own_keys(jnp.stack([jnp.asarray(seed, jnp.uint32), jnp.uint32(purpose)]))
+class Stream(NamedTuple):
+    seed: ArrayLike
+    purpose: Purpose
+    update: ArrayLike = 0
+
+    def bits(
+        self, what: Draw, ticks: Int[Array, " time"], observers: Int[Array, " observer"], lanes: int
+    ) -> UInt32[Array, "time observer lane"]:
+        shape = (len(ticks), len(observers), lanes)
+        address = (self.update, ticks[:, None, None], observers[None, :, None], np.arange(lanes))
+        counter = [jnp.broadcast_to(jnp.asarray(part, jnp.uint32), shape) for part in address]
+        key = jnp.uint32(self.seed), jnp.uint32(self.purpose * len(Draw) + what)
+        return philox(*key, *counter)[0]
+
+    def key(self, shard: ArrayLike = 0) -> Key[Array, ""]:
+        """A key for libraries that want one."""
+        bits = self.bits(Draw.ACTION, jnp.zeros(1, "i4"), jnp.reshape(shard, 1), 1)
+        # The barrier is what stops XLA from copying the cipher into each user of the key.
+        return library_keys(lax.optimization_barrier(bits[0, 0]))
 
 
-def for_update(seed: ArrayLike, purpose: Purpose, update: ArrayLike) -> Key[Array, ""]:
-    return jax.random.fold_in(root(seed, purpose), update)
+@jax.jit
+def philox(k0: Array, k1: Array, x0: Array, x1: Array, x2: Array, x3: Array) -> tuple[Array, ...]:
+    first, second = _MULTIPLIERS
+    for round_ in range(10):
+        key0, key1 = (
+            lax.add(word, np.uint32(step * round_ % 2**32))
+            for word, step in zip((k0, k1), _KEY_STEPS, strict=True)
+        )
+        x0, x1, x2, x3 = (
+            lax.bitwise_xor(lax.bitwise_xor(lax.mulhi(second, x2), x1), key0),
+            lax.mul(second, x2),
+            lax.bitwise_xor(lax.bitwise_xor(lax.mulhi(first, x0), x3), key1),
+            lax.mul(first, x0),
+        )
+    return x0, x1, x2, x3
 
 
-def draw(
-    key: Key[Array, ""],
-    observers: Int[Array, " observer"],
-    what: Draw,
-    sampler: Callable[..., Any],
-    shape: tuple[int, ...],
-) -> Array:
-    """Draw [time, observer, ...] for a `shape` of [time, ...], each observer from its own stream."""
-
-    def for_one(observer: Array) -> Array:
-        return sampler(jax.random.fold_in(key, observer * len(Draw) + what), shape)
-
-    return jax.vmap(for_one, out_axes=1)(observers.astype(jnp.uint32))
+def to_uniform(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Strictly between 0 and 1."""
+    return ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def key_bits(
-    key: Key[Array, ""], observers: Int[Array, " observer"], what: Draw, ticks: int
-) -> UInt32[Array, "time observer 2"]:
-    return draw(key, observers, what, lambda key, shape: jax.random.bits(key, shape, "u4"), (ticks, 2))
-
-
-def own_keys(bits: UInt32[Array, "*batch 2"]) -> Key[Array, "*batch"]:
-    return jax.random.wrap_key_data(bits, impl=_OWN)
+def library_keys(bits: UInt32[Array, "*batch 1"]) -> Key[Array, "*batch"]:
+    """The kind of key that is quickest to compile and to draw from."""
+    return jax.random.wrap_key_data(bits, impl="philox2x32")
 
 
 def env_keys(bits: UInt32[Array, "*batch 2"]) -> Key[Array, "*batch"]:
+    """JAX's default kind of key, because some samplers (Poisson) take no other."""
     return jax.random.wrap_key_data(bits, impl="threefry2x32")

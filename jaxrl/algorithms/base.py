@@ -65,7 +65,7 @@ class Algorithm(ABC, Generic[ConfigT]):
     def heads(config: ConfigT) -> Heads:
         """What the network must estimate."""
 
-    @classmethod  # noqa: B027
+    @classmethod
     def check(cls, config: ConfigT, network: Network, observers: int) -> None:
         """Raise `InputError` if this cannot train with `observers` on each device."""
 

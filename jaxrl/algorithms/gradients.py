@@ -29,7 +29,9 @@ StepLoss = Callable[[Params, Samples], dict[str, Float[Array, "*step"]]]
 """Gives each step's `loss`, and any other terms to log."""
 
 
-def to_samples(network: Network, batch: Batch, advantage: Any = None, target: Any = None) -> Samples:
+def to_samples(
+    network: Network, batch: Batch, advantage: Any = None, target: Any = None
+) -> Samples:
     samples = Samples(batch.inputs, batch.action, batch.log_prob, batch.valid, advantage, target)
     return (trees.swap_leading_axes if network.recurrent else trees.merge_leading_axes)(samples)
 

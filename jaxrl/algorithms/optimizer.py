@@ -25,11 +25,11 @@ def initial_learner(params: Params) -> Learner:
 
 
 def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:
-    remaining = {
-        "constant": lambda: 1.0,
-        "linear": lambda: 1 - progress,
-        "cosine": lambda: (1 + jnp.cos(jnp.pi * progress)) / 2,
-    }[config.schedule]()
+    remaining: Any = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2,
+    }[config.schedule]
     return jnp.asarray(config.learning_rate * remaining)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from jaxrl import __version__
+from jaxrl.cli import process
 from jaxrl.errors import InputError, Terminated, TrainingError
 from jaxrl.messages import say
 
@@ -53,4 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(argv: Sequence[str] | None = None) -> None:
-    raise SystemExit(main(argv))
+    """Be the whole process."""
+    process.collect_garbage_less_often()
+    process.use_compilation_cache()
+    process.leave(main(argv))

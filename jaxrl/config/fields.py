@@ -35,3 +35,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True
     )
+
+    def __getitem__(self, key: str) -> Any:
+        return self.__dict__[key]

@@ -31,7 +31,7 @@ class Decision(NamedTuple):
     memory: PyTree[Array]
 
 
-Actor = Callable[[Percept, PyTree[Array], Array, UInt32[Array, "observer 2"] | None], Decision]
+Actor = Callable[[Percept, PyTree[Array], Array, UInt32[Array, "observer 1"] | None], Decision]
 """Decides from percepts, memory, action noise and dropout bits."""
 
 Manner = Literal["sampled", "greedy", "random"]
@@ -59,6 +59,10 @@ class Agent:
     def time_limit_is_terminal(self) -> bool:
         chosen = self.config.env.time_limit_is_terminal
         return self.env.horizon_is_task if chosen is None else chosen
+
+    @property
+    def evaluation_manner(self) -> Manner:
+        return "greedy" if self.config.evaluation.greedy else "sampled"
 
     def algorithm(self, settings: Settings) -> Algorithm[Any]:
         config = self.config.algorithm.model_copy(update=settings.algorithm)
@@ -128,7 +132,7 @@ class Agent:
             allowed = True if percept.mask is None else percept.mask
             return jnp.argmax(jnp.where(allowed, noise, -jnp.inf), axis=-1).astype(jnp.int32)
         low, high = actions.low.reshape(1, -1), actions.high.reshape(1, -1)
-        uniform = low + (high - low) * jax.scipy.special.ndtr(noise)
+        uniform = low + (high - low) * (1 + jax.lax.erf(noise / 2**0.5)) / 2
         return jnp.where(jnp.isfinite(uniform), uniform, noise)
 
 

@@ -25,7 +25,11 @@ def without_padding(
     time = jnp.arange(ticks, dtype=jnp.int32)[:, None]
     last = jnp.where(rollout.done, time, ticks - 1).min(axis=0, keepdims=True)
     valid = time <= last
-    return trees.select(valid, rollout, jax.tree.map(jnp.zeros_like, rollout)), valid, last.max() + 1
+    return (
+        trees.select(valid, rollout, jax.tree.map(jnp.zeros_like, rollout)),
+        valid,
+        last.max() + 1,
+    )
 
 
 def to_batch(

@@ -20,10 +20,10 @@ _TRANSITION_BYTES = 2**23
 
 
 class Orders(NamedTuple):
-    updates: Int[Array, ""]
-    """Make at most this many updates..."""
+    steps: Int[Array, ""]
+    """Start no update once the chunk has taken this many steps..."""
     pause_at: counter.Steps
-    """...and none once this many steps are done."""
+    """...or the run has taken this many."""
 
 
 @struct.dataclass
@@ -64,7 +64,8 @@ def run_chunk(
         return (
             (progress.status == Status.RUNNING)
             & counter.below(progress.steps, orders.pause_at)
-            & (report.updates < jnp.minimum(orders.updates, len(report.steps)))
+            & (report.steps.sum() < orders.steps)
+            & (report.updates < len(report.steps))
             & (whole.max(report.episode_count) <= room)
         )
 

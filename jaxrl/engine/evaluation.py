@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Int
 
 from jaxrl import trees
 from jaxrl.engine.agent import Actor
 from jaxrl.engine.rollout import Stage, Tick, draw_ticks
 from jaxrl.engine.state import Observers
+from jaxrl.streams import Stream
 
 LONGEST_EPISODE = 100_000
 """Where evaluation cuts off an episode of an environment with no time limit."""
@@ -21,22 +21,20 @@ class Scores(NamedTuple):
 
 
 def evaluation_tick(
-    stage: Stage, actor: Actor, key: Key[Array, ""], index: Array, observers: Observers
+    stage: Stage, actor: Actor, stream: Stream, index: Array, observers: Observers
 ) -> tuple[Observers, Tick]:
-    draws = draw_ticks(stage.agent, jax.random.fold_in(key, index), stage.indices, 1)
+    draws = draw_ticks(stage.agent, stream, index[None], stage.indices)
     return stage.advance(actor, observers, trees.take(draws._replace(dropout=None), 0))
 
 
-def play_evaluation(stage: Stage, actor: Actor, key: Key[Array, ""]) -> Scores:
-    start_key, key = jax.random.split(key)
-
+def play_evaluation(stage: Stage, actor: Actor, stream: Stream) -> Scores:
     def play(index: Array, alive: Array, carry: tuple[Observers, Scores]) -> tuple[Array, Any]:
         observers, (returns, lengths) = carry
-        observers, tick = evaluation_tick(stage, actor, key, index, observers)
+        observers, tick = evaluation_tick(stage, actor, stream, index, observers)
         scores = Scores(returns + jnp.where(alive, tick.reward, 0), lengths + alive)
         return tick.done, (observers, scores)
 
-    start = (stage.start(start_key), no_scores(len(stage.indices)))
+    start = (stage.start(stream), no_scores(len(stage.indices)))
     return stage.until_all_end(play, start, stage.env.limit or LONGEST_EPISODE)[1]
 
 

@@ -27,8 +27,8 @@ def choose_devices(wanted: int | str) -> list[Any]:
         if wanted not in (1, "all", jax.device_count()):
             raise InputError("devices: several processes use all their devices; set it to all.")
         return jax.devices()
-    if wanted == 1 and isinstance(jax.config.jax_default_device, jax.Device):
-        return [jax.config.jax_default_device]
+    if wanted == 1 and isinstance(jax.default_device.value, jax.Device):
+        return [jax.default_device.value]
     available = jax.devices()
     if isinstance(wanted, str):
         return available
@@ -42,6 +42,7 @@ class Layout:
         self, devices: Sequence[Any], members: int, observers: int, tuning: Tuning | None = None
     ) -> None:
         self.devices = list(devices)
+        self.local_devices = [d for d in devices if d.process_index == jax.process_index()]
         self.members = members
         self.tuning = tuning or tuning_for(devices[0].platform)
         # Members are independent, so splitting them needs no communication.
@@ -78,14 +79,18 @@ class Layout:
 
     def compiler_options(self, deterministic: bool) -> dict[str, Any]:
         """Options for our programs alone; the user's own are compiled as before."""
-        if deterministic and self.devices[0].platform == "gpu":
+        platform = self.devices[0].platform
+        if platform == "cpu":
+            # Higher levels take twice as long to compile and run no faster.
+            return {"xla_backend_optimization_level": 1}
+        if deterministic and platform == "gpu":
             return {"xla_gpu_deterministic_ops": True}
         return {}
 
     def shardings(self, axes: Any) -> Any:
-        if self._mesh is None:
+        if (mesh := self._mesh) is None:
             return jax.tree.map(lambda _: self.everywhere, axes)
-        return jax.tree.map(lambda axis: NamedSharding(self._mesh, self._spec(axis)), axes)
+        return jax.tree.map(lambda axis: NamedSharding(mesh, self._spec(axis)), axes)
 
     @property
     def everywhere(self) -> Any:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrl import streams
 from jaxrl.engine import stopping
 from jaxrl.engine.agent import Actor, Agent, Manner
 from jaxrl.engine.chunk import Orders, Report, run_chunk
@@ -18,7 +17,7 @@ from jaxrl.engine.layout import SHARED, Layout
 from jaxrl.engine.rollout import Stage, Tick, Wanted
 from jaxrl.engine.state import Progress, Settings, State, Status, Tally, Unfinished
 from jaxrl.engine.update import Summary, learn
-from jaxrl.streams import Purpose
+from jaxrl.streams import Purpose, Stream
 
 _axes: Any = SHARED, 0, 1, 2
 _NONE, _FIRST, _SECOND, _THIRD = _axes
@@ -46,20 +45,7 @@ class Program:
         pool.shutdown(wait=False)
         return list(self._compiled.values())
 
-    def start(self, settings: Settings) -> State:
-        return self._run("start", settings)
-
-    def chunk(self, state: State, settings: Settings, orders: Orders) -> tuple[State, Report]:
-        """Return at once, with arrays still being computed. `state` is used up."""
-        return self._run("chunk", state, settings, self.layout.place(orders))
-
-    def evaluate(self, state: State, settings: Settings, due: np.ndarray) -> Scores:
-        return jax.device_get(self._run("evaluate", state, settings, self.layout.place(due)))
-
-    def close(self) -> None:
-        """Release whatever training held outside the state."""
-
-    def _run(self, name: str, *arguments: Any) -> Any:
+    def run(self, name: str, *arguments: Any) -> Any:
         return self._compiled[name].result()(*arguments)
 
     def _trace(self) -> dict[str, Any]:
@@ -104,12 +90,12 @@ class Program:
         state = self._fresh_state(settings)
         if self.agent.plays_whole_episodes:
             return state
-        observers = self._stage(settings).start(streams.root(settings.seed, Purpose.FIRST_EPISODES))
+        observers = self._stage(settings).start(Stream(settings.seed, Purpose.FIRST_EPISODES))
         return state._replace(unfinished=state.unfinished._replace(observers=observers))
 
     def _fresh_state(self, settings: Settings) -> State:
         agent, config = self.agent, self.agent.config
-        params = agent.network.init(streams.root(settings.seed, Purpose.PARAMETERS))
+        params = agent.network.init(Stream(settings.seed, Purpose.PARAMETERS).key())
         standing = stopping.initial_standing(
             config.stop_rule, config.num_observers, agent.plays_whole_episodes
         )
@@ -135,10 +121,10 @@ class Program:
     def _chunk(self, state: State, settings: Settings, orders: Orders) -> tuple[State, Report]:
         def update(state: State) -> tuple[State, Summary]:
             stage, actor = self._stage(settings), self._actor(state, settings)
-            key = streams.for_update(settings.seed, Purpose.TRAINING, state.progress.updates)
+            stream = Stream(settings.seed, Purpose.TRAINING, state.progress.updates)
             if state.unfinished.observers is None:
-                return self._learn(state, settings, stage.play_episodes(actor, key))
-            observers, rollout = stage.play_ticks(actor, state.unfinished.observers, key)
+                return self._learn(state, settings, stage.play_episodes(actor, stream))
+            observers, rollout = stage.play_ticks(actor, state.unfinished.observers, stream)
             state = state._replace(unfinished=state.unfinished._replace(observers=observers))
             return self._learn(state, settings, rollout)
 
@@ -147,8 +133,8 @@ class Program:
     def _evaluate(self, state: State, settings: Settings, due: Bool[Array, ""]) -> Scores:
         config = self.agent.config.evaluation
         stage = Stage(self.agent, settings.env, jnp.arange(config.episodes), self.layout.tuning)
-        actor = self._actor(state, settings, "greedy" if config.greedy else "sampled")
-        key = streams.for_update(settings.seed, Purpose.EVALUATION, state.progress.updates)
+        actor = self._actor(state, settings, self.agent.evaluation_manner)
+        stream = Stream(settings.seed, Purpose.EVALUATION, state.progress.updates)
         return jax.lax.cond(
-            due, lambda: play_evaluation(stage, actor, key), lambda: no_scores(config.episodes)
+            due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(config.episodes)
         )

@@ -1,12 +1,12 @@
 """Observers acting: a fixed number of ticks, or one whole episode each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl import streams, trees
 from jaxrl.engine.agent import Actor, Agent
@@ -15,7 +15,7 @@ from jaxrl.engine.tuning import Tuning
 from jaxrl.envs.interface import JaxEnvironment, Numbers
 from jaxrl.envs.spaces import Percept
 from jaxrl.networks.distributions import Distribution
-from jaxrl.streams import Draw
+from jaxrl.streams import Draw, Stream
 
 
 class Wanted(NamedTuple):
@@ -30,7 +30,7 @@ class Tick(NamedTuple):
 
     percept: Percept
     memory: PyTree[Array]
-    dropout: UInt32[Array, "*time observer 2"] | None
+    dropout: UInt32[Array, "*time observer 1"] | None
     action: Array
     behaviour: Distribution
     value: Float[Array, "*time observer"] | None
@@ -49,20 +49,20 @@ class Draws(NamedTuple):
     """The randomness of a rollout. Drawing it in bulk is much faster than tick by tick."""
 
     noise: Float[Array, "time observer action"]
-    dropout: UInt32[Array, "time observer 2"] | None
+    dropout: UInt32[Array, "time observer 1"] | None
     step: UInt32[Array, "time observer 2"]
     reset: UInt32[Array, "time observer 2"]
 
 
 def draw_ticks(
-    agent: Agent, key: Key[Array, ""], indices: Int[Array, " observer"], ticks: int
+    agent: Agent, stream: Stream, ticks: Int[Array, " time"], observers: Int[Array, " observer"]
 ) -> Draws:
-    shape = (ticks, agent.env.spaces.actions.size)
+    action_bits = stream.bits(Draw.ACTION, ticks, observers, agent.env.spaces.actions.size)
     return Draws(
-        streams.draw(key, indices, Draw.ACTION, agent.network.noise, shape),
-        streams.key_bits(key, indices, Draw.DROPOUT, ticks) if agent.network.has_dropout else None,
-        streams.key_bits(key, indices, Draw.STEP, ticks),
-        streams.key_bits(key, indices, Draw.RESET, ticks),
+        agent.network.noise(streams.to_uniform(action_bits)),
+        stream.bits(Draw.DROPOUT, ticks, observers, 1) if agent.network.has_dropout else None,
+        stream.bits(Draw.STEP, ticks, observers, 2),
+        stream.bits(Draw.RESET, ticks, observers, 2),
     )
 
 
@@ -75,15 +75,15 @@ class Stage:
     indices: Int[Array, " observer"]
     """Among all the run's observers, so that streams do not depend on the devices."""
     tuning: Tuning
-    wanted: Wanted = Wanted()
+    wanted: Wanted = field(default_factory=Wanted)
 
     @property
     def env(self) -> JaxEnvironment:
         assert isinstance(self.agent.env, JaxEnvironment)
         return self.agent.env
 
-    def start(self, key: Key[Array, ""]) -> Observers:
-        return self._reset(streams.key_bits(key, self.indices, Draw.RESET, 1)[0])
+    def start(self, stream: Stream) -> Observers:
+        return self._reset(stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, 2)[0])
 
     def advance(self, actor: Actor, observers: Observers, draws: Draws) -> tuple[Observers, Tick]:
         """Take one step with every observer, starting no new episode."""
@@ -113,7 +113,7 @@ class Stage:
         return Observers(outcome.state, outcome.percept, decision.memory, length), tick
 
     def play_ticks(
-        self, actor: Actor, observers: Observers, key: Key[Array, ""]
+        self, actor: Actor, observers: Observers, stream: Stream
     ) -> tuple[Observers, Tick]:
         def play(observers: Observers, draws: Draws) -> tuple[Observers, Tick]:
             observers, tick = self.advance(actor, observers, draws)
@@ -125,13 +125,13 @@ class Stage:
                 return jax.lax.cond(tick.done.any(), restart, lambda same: same, observers), tick
             return restart(observers), tick
 
-        draws = draw_ticks(self.agent, key, self.indices, self.agent.ticks)
+        draws = draw_ticks(self.agent, stream, jnp.arange(self.agent.ticks), self.indices)
         return jax.lax.scan(play, observers, draws)
 
-    def play_episodes(self, actor: Actor, key: Key[Array, ""]) -> Tick:
+    def play_episodes(self, actor: Actor, stream: Stream) -> Tick:
         """Rows after an observer's first `done` hold anything at all, NaN included."""
         ticks = self.agent.ticks
-        draws = draw_ticks(self.agent, key, self.indices, ticks)
+        draws = draw_ticks(self.agent, stream, jnp.arange(ticks), self.indices)
         advance = jax.jit(lambda observers, draws: self.advance(actor, observers, draws))
 
         def play(index: Array, alive: Array, carry: tuple[Observers, Tick]) -> tuple[Array, Any]:
@@ -139,7 +139,7 @@ class Stage:
             observers, tick = advance(observers, trees.row(draws, index))
             return tick.done, (observers, trees.put_row(rollout, index, tick))
 
-        observers = self.start(key)
+        observers = self.start(stream)
         _, tick_shapes = jax.eval_shape(advance, observers, trees.take(draws, 0))
         return self.until_all_end(play, (observers, trees.zeros(ticks, tick_shapes)), ticks)[1]
 

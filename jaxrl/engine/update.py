@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxrl import streams, trees
+from jaxrl import trees
 from jaxrl.algorithms.base import Context
 from jaxrl.algorithms.optimizer import Metrics
 from jaxrl.engine import counter, stopping
@@ -17,6 +17,7 @@ from jaxrl.engine.state import Normalizers, Progress, Settings, State, Status, T
 from jaxrl.engine.tuning import Tuning
 from jaxrl.networks.normalizers import discounted_so_far
 from jaxrl.reductions import WholeBatch
+from jaxrl.streams import Purpose, Stream
 
 
 class Endings(NamedTuple):
@@ -76,8 +77,8 @@ def learn(
         returns = normalizers.returns.including(discounted, valid, whole)
         normalizers = normalizers._replace(returns=returns)
 
-    key = streams.for_update(settings.seed, streams.Purpose.SHUFFLING, state.progress.updates)
-    key = key if whole.axis is None else jax.random.fold_in(key, whole.shard_index())
+    stream = Stream(settings.seed, Purpose.SHUFFLING, state.progress.updates)
+    key = stream.key(whole.shard_index())
     context = Context(key, settings.share_done(state.progress), whole, ticks, tuning.block)
     batch = to_batch(agent, state.learner.params, normalizers, rollout, valid, context)
     learner, metrics = algorithm.update(state.learner, batch, context)

@@ -64,14 +64,25 @@ class GymnaxEnvironment(JaxEnvironment):
     def _reset(self, key: Array, numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         params = self.params(numbers)
         observation, state = (self.env.reset_env if self._bare else self.env.reset)(key, params)
-        return state, self._percept(observation, state, params)
+        self._key_kinds = [
+            jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in jax.tree.leaves(state)
+        ]
+        return _without_keys(state), self._percept(observation, state, params)
+
+    def _with_keys(self, state: Any) -> Any:
+        leaves, structure = jax.tree.flatten(state)
+        restored = [
+            leaf if kind is None else jax.random.wrap_key_data(leaf, impl=kind)
+            for leaf, kind in zip(leaves, self._key_kinds, strict=True)
+        ]
+        return jax.tree.unflatten(structure, restored)
 
     def _step(
         self, key: Array, state: Any, action: Array, length: Array, numbers: Numbers
     ) -> Outcome:
         params = self.params(numbers)
         step = self.env.step_env if self._bare else self.env.step
-        observation, state, reward, *flags, info = step(key, state, action, params)
+        observation, state, reward, *flags, info = step(key, self._with_keys(state), action, params)
         terminated, truncated = (jnp.asarray(flags[i], bool).reshape(()) for i in (0, -1))
         if not self._bare and "final_observation" in info:
             observation = select(terminated | truncated, info["final_observation"], observation)
@@ -82,13 +93,13 @@ class GymnaxEnvironment(JaxEnvironment):
             # The older interface folds the time limit into `done`. It can be told apart, but
             # bootstrapping also needs the final observation, which an auto-reset hides.
             visible = self._bare or "final_observation" in info
-            known = visible and self._own_limit is not None
-            truncated = length >= self._own_limit if known else jnp.asarray(False)
+            limit = self._own_limit if visible else None
+            truncated = jnp.asarray(False) if limit is None else length >= limit
             terminated &= ~truncated
         if self.limit is not None:
             truncated |= length >= self.limit
         return Outcome(
-            state,
+            _without_keys(state),
             self._percept(observation, state, params),
             jnp.asarray(reward, jnp.float32).reshape(()),
             terminated,
@@ -165,6 +176,15 @@ def _has_plain_auto_reset(env_type: type) -> bool:
     return True
 
 
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(state: Any) -> Any:
+    """Keys in a state travel as plain integers, which a checkpoint can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
 def _replace(params: Any, changes: Mapping[str, Any]) -> Any:
     return dataclasses.replace(params, **changes) if changes else params
 
@@ -173,7 +193,9 @@ def _common(first: Any, second: Any) -> jax.ShapeDtypeStruct:
     if first.shape != second.shape:
         raise ValueError(f"an array of shape {first.shape} after reset is {second.shape} later")
     same = first.dtype == second.dtype
-    return jax.ShapeDtypeStruct(first.shape, first.dtype if same else jnp.result_type(first, second))
+    return jax.ShapeDtypeStruct(
+        first.shape, first.dtype if same else jnp.result_type(first, second)
+    )
 
 
 def _cast(tree: Any, shapes: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that a forbidden action's 0 * log(0) is 0 in the entropy and in its gradient.
 FORBIDDEN = -1e30
@@ -21,8 +21,8 @@ class Categorical(NamedTuple):
         return cls(logits if mask is None else jnp.where(mask, logits, FORBIDDEN))
 
     @staticmethod
-    def noise(key: Key[Array, ""], shape: tuple[int, ...]) -> Float[Array, "*batch action"]:
-        return jax.random.gumbel(key, shape, jnp.float32)
+    def noise(uniform: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
+        return -jnp.log(-jnp.log(uniform))  # Gumbel
 
     def sample(self, noise: Float[Array, "*batch action"]) -> Int[Array, "*batch"]:
         return Categorical(self.logits + noise).mode()
@@ -43,8 +43,8 @@ class Gaussian(NamedTuple):
     log_std: Float[Array, "*batch action"]
 
     @staticmethod
-    def noise(key: Key[Array, ""], shape: tuple[int, ...]) -> Float[Array, "*batch action"]:
-        return jax.random.normal(key, shape, jnp.float32)
+    def noise(uniform: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
+        return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
 
     def sample(self, noise: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
         return self.mean + jnp.exp(self.log_std) * noise

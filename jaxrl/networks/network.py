@@ -8,6 +8,7 @@ import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PyTree, UInt32
 
 from jaxrl import streams, trees
@@ -23,7 +24,7 @@ class Inputs(NamedTuple):
     mask: Bool[Array, "batch action"] | None
     memory: PyTree[Array]
     """The memory before this step; empty for a network without one."""
-    dropout: UInt32[Array, "batch 2"] | None = None
+    dropout: UInt32[Array, "batch 1"] | None = None
     """Fixes each step's dropout mask, so that learning sees the network that acted."""
     fresh: Bool[Array, " batch"] | None = None
     """Where a replay takes up the stored `memory`: at the start of a rollout or an episode."""
@@ -53,7 +54,7 @@ class Network:
         self._torso_names = ("policy",) if shared else self._towers
         # Acting does not need a critic with a torso of its own, and one large batch is faster.
         self.value_can_wait = len(self._torso_names) > 1 and not self.recurrent
-        self.width, self.has_dropout = self._inspect()
+        self._inspect()
 
     def init(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 4))
@@ -75,7 +76,8 @@ class Network:
 
     def step(self, params: Params, inputs: Inputs) -> Outputs:
         """Apply the network to a batch of single steps."""
-        memory, scores = {}, {}
+        memory: dict[str, Any] = {}
+        scores: dict[str, Any] = {}
         for tower in self._towers:
             if tower in self._torso_names:
                 state, features = self._features(params[f"{tower}_torso"], inputs, tower)
@@ -87,7 +89,9 @@ class Network:
             log_std = jnp.broadcast_to(params["log_std"], mean.shape)
             return Outputs(Gaussian(mean, log_std), value, memory)
         policy = Categorical.masked(scores["policy"], inputs.mask)
-        return Outputs(policy, policy.logits.max(-1) if self.heads == "action_values" else value, memory)
+        return Outputs(
+            policy, policy.logits.max(-1) if self.heads == "action_values" else value, memory
+        )
 
     def replay(self, params: Params, inputs: Inputs) -> Outputs:
         """Apply the network to [step] inputs or, if it has memory, to [observer, time] ones."""
@@ -115,7 +119,7 @@ class Network:
             return self._call(self._torso.apply, {"params": params}, state, features, rngs)
 
         def apply_to_one(state: Any, features: Any, bits: Array) -> tuple[Any, Array]:
-            key = jax.random.fold_in(streams.own_keys(bits), self._towers.index(tower))
+            key = jax.random.fold_in(streams.library_keys(bits), self._towers.index(tower))
             state, features = trees.take((state, features), None)
             return trees.take(apply(state, features, {"dropout": key}), 0)
 
@@ -149,15 +153,17 @@ class Network:
 
         return self._call(init, key, *self._example(), {})[1]
 
-    def _inspect(self) -> tuple[int, bool]:
-        """Trace the torso to find how wide it is, and whether it draws dropout masks."""
-        has_dropout = False
+    def _inspect(self) -> None:
+        """Trace the torso to find how large it is, and whether it draws dropout masks."""
+        self.has_dropout = False
 
         def features(key: Array) -> Array:
-            nonlocal has_dropout
             variables = self._init_torso(key)
             if others := sorted(variables.keys() - {"params"}):
                 raise ValueError(f"it keeps {others[0]}, and only parameters are trained")
+
+            torso_size = sum(leaf.size for leaf in jax.tree.leaves(variables))
+            self.parameter_count = torso_size * len(self._torso_names)
 
             def train(rngs: dict[str, Array]) -> Array:
                 return self._call(self._torso.apply, variables, *self._example(), rngs)[1]
@@ -165,8 +171,10 @@ class Network:
             try:
                 return train({"unused": key})
             except flax.errors.InvalidRngError:
-                has_dropout = True
+                self.has_dropout = True
                 return train({"dropout": key})
 
-        shape = jax.eval_shape(features, jax.eval_shape(streams.root, 0)).shape
-        return math.prod(shape[1:]), has_dropout
+        shape = jax.eval_shape(
+            features, jax.eval_shape(streams.library_keys, np.zeros(1, "u4"))
+        ).shape
+        self.width = math.prod(shape[1:])

@@ -15,7 +15,7 @@ _TINY = 1e-8
 class Moments(NamedTuple):
     """The mean and variance of everything seen so far."""
 
-    count: Float[Array, ""]
+    seen: Float[Array, ""]
     mean: Float[Array, "*feature"]
     variance: Float[Array, "*feature"]
 
@@ -31,10 +31,10 @@ class Moments(NamedTuple):
     ) -> "Moments":
         """Merge in a batch by Chan's formula."""
         count, mean, variance = whole.moments(values, valid)
-        share = count / (self.count + count)
+        share = count / (self.seen + count)
         shift = mean - self.mean
         merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
-        return Moments(self.count + count, self.mean + share * shift, merged)
+        return Moments(self.seen + count, self.mean + share * shift, merged)
 
     def standardize(self, values: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         leading = tuple(range(values.ndim - self.mean.ndim))

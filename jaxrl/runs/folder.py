@@ -44,11 +44,11 @@ class RunFolder:
         """Start a run in `run_dir`, or else in the next free `runs/<name>-001`."""
         path = next_free_folder(name) if run_dir is None else Path(run_dir).expanduser()
         with _claiming(path):
-            _refuse_if_taken(path)
+            refuse_if_taken(path)
             path.mkdir(parents=True, exist_ok=True)
         folder = cls(path)
         with folder._closed_on_error():
-            _refuse_if_taken(path)  # Another process may have got there before the lock.
+            refuse_if_taken(path)  # Another process may have got there before the lock.
             folder.update(
                 format_version=FORMAT_VERSION,
                 id=os.urandom(8).hex(),
@@ -165,7 +165,7 @@ def write_atomically(path: Path, text: str) -> None:
         raise TrainingError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _refuse_if_taken(path: Path) -> None:
+def refuse_if_taken(path: Path) -> None:
     if holds_run(path) or (path / STUDY).exists():
         kind = "run" if holds_run(path) else "study"
         raise InputError(

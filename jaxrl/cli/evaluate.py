@@ -1,0 +1,80 @@
+"""`jaxrl evaluate`."""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl.runs.evaluation import Evaluation
+    from jaxrl.runs.trained import Trained
+
+
+def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {examples}")
+    parser.add_argument("--checkpoint", choices=["last", "best"], default="last")
+    parser.add_argument(
+        "--allow-imports", action="store_true", help="import the modules that its config names"
+    )
+
+
+def load_policy(arguments: Namespace) -> "Trained":
+    from jaxrl.config.loading import parse_overrides
+    from jaxrl.runs.run import load_run
+
+    stored = load_run(arguments.run, allow_imports=arguments.allow_imports)
+    return stored._trained(arguments.checkpoint, parse_overrides(arguments.overrides))
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy_arguments(parser, "env.params.gravity=12, evaluation.greedy=false or seed=1")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="default: 100")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--gif", type=Path, metavar="FILE", help="also draw the first episode")
+
+
+def run(arguments: Namespace) -> None:
+    from jaxrl.runs.run import checked_episodes
+
+    episodes = checked_episodes(arguments.episodes)
+    trained = load_policy(arguments)
+
+    from jaxrl.runs.evaluation import evaluate
+
+    if arguments.gif:
+        _draw(trained, arguments.gif)
+    manner = trained.agent.evaluation_manner
+    policy, random = evaluate(trained, episodes, manner), evaluate(trained, episodes, "random")
+    if arguments.json:
+        setting = {"checkpoint": arguments.checkpoint, "step": trained.steps, "episodes": episodes}
+        figures = _figures(policy) | {"greedy": manner == "greedy", "random": _figures(random)}
+        print(json.dumps(setting | figures))
+        return
+    print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
+    print(f"  {_sentence(policy)}  {manner} policy at step {trained.steps:,}")
+    print(f"  {_sentence(random)}  random policy")
+
+
+def _draw(trained: "Trained", path: Path) -> None:
+    from jaxrl.envs.drawing import frame_rate, write_gif
+    from jaxrl.messages import say
+    from jaxrl.runs.filming import check_filmable, film
+
+    check_filmable(trained.agent)
+    write_gif(path, film(trained), frame_rate(trained.agent.config.env.id))
+    say(f"Wrote {path}.")
+
+
+def _figures(evaluation: "Evaluation") -> dict[str, Any]:
+    mean, low, high = (
+        value if math.isfinite(value) else None for value in (evaluation.mean, *evaluation.interval)
+    )
+    return {"mean": mean, "interval": [low, high], "length_mean": float(evaluation.lengths.mean())}
+
+
+def _sentence(evaluation: "Evaluation") -> str:
+    low, high = evaluation.interval
+    interval = "" if math.isnan(low) else f"({low:.5g} to {high:.5g})"
+    return f"{evaluation.mean:>9.5g} {interval:<22}"

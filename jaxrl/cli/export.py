@@ -1,0 +1,22 @@
+"""`jaxrl export`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from jaxrl.cli.evaluate import add_policy_arguments, load_policy
+from jaxrl.imports import import_extra
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy_arguments(parser, "env.id=my_module:MyEnv")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+
+
+def run(arguments: Namespace) -> None:
+    import_extra("onnx", "onnx")
+    trained = load_policy(arguments)
+
+    from jaxrl.runs.export import export_onnx
+
+    inputs, outputs = export_onnx(trained, arguments.output)
+    print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")

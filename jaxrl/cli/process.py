@@ -1,0 +1,45 @@
+"""Settings of the whole process, which only a command may make, and only where the user has not."""
+
+import gc
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+
+def use_compilation_cache() -> None:
+    """Call before importing JAX."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            folder = _user_cache() / "jaxrl" / "xla"
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # No home, or a read-only one.
+            return
+        if not os.access(folder, os.W_OK):
+            return
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def collect_garbage_less_often() -> None:
+    """Importing JAX and gymnax makes millions of lasting objects; scanning them takes a second."""
+    gc.set_threshold(200_000, 50, 50)
+
+
+def leave(status: int) -> NoReturn:
+    gc.freeze()  # Spares the last collection, which would scan them all once more.
+    if status and any(thread.name.startswith("jaxrl-compile") for thread in threading.enumerate()):
+        # XLA cannot be interrupted, and a normal exit would wait for it. The logs are closed.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    raise SystemExit(status)
+
+
+def _user_cache() -> Path:
+    if chosen := os.environ.get("XDG_CACHE_HOME"):
+        return Path(chosen)
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches"
+    return Path(os.environ.get("LOCALAPPDATA") or Path.home() / ".cache")

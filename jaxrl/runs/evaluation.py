@@ -1,0 +1,63 @@
+"""Scoring a stored policy."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxrl.engine.agent import Manner
+from jaxrl.engine.evaluation import Scores, play_evaluation
+from jaxrl.engine.rollout import Stage
+from jaxrl.engine.tuning import tuning_for
+from jaxrl.runs.trained import Trained
+from jaxrl.streams import Purpose, Stream
+
+# No update has this number, so these episodes never helped to choose the best checkpoint.
+_AFTER_TRAINING = np.uint32(2**32 - 1)
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    returns: Float[np.ndarray, " episode"]
+    """Raw and undiscounted."""
+    lengths: Int[np.ndarray, " episode"]
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean(dtype=np.float64))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% confidence interval for the mean; NaN for a single episode."""
+        from scipy.special import stdtrit
+
+        count = len(self.returns)
+        if count < 2:
+            return math.nan, math.nan
+        error = self.returns.std(ddof=1, dtype=np.float64) / math.sqrt(count)
+        margin = float(stdtrit(count - 1, 0.975) * error)
+        return self.mean - margin, self.mean + margin
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)})"
+
+
+def evaluation_stream(trained: Trained) -> Stream:
+    return Stream(trained.settings.seed, Purpose.EVALUATION, _AFTER_TRAINING)
+
+
+def evaluation_stage(trained: Trained, episodes: int) -> Stage:
+    tuning = tuning_for(jax.default_backend())
+    return Stage(trained.agent, trained.settings.env, jnp.arange(episodes), tuning)
+
+
+def evaluate(trained: Trained, episodes: int, manner: Manner) -> Evaluation:
+    def play() -> Scores:
+        stage = evaluation_stage(trained, episodes)
+        return play_evaluation(stage, trained.actor(manner), evaluation_stream(trained))
+
+    returns, lengths = jax.jit(play)()
+    return Evaluation(np.asarray(returns), np.asarray(lengths))

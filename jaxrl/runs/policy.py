@@ -1,0 +1,78 @@
+"""A trained policy as a function from raw observations to greedy actions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxrl import trees
+from jaxrl.envs.spaces import MASK_KEY, Field, Percept
+from jaxrl.errors import InputError
+from jaxrl.runs.trained import Trained
+
+
+class Policy:
+    """Takes one observation or a batch, and returns NumPy actions ready for the environment."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._network = trained.agent.network
+        self._act = jax.jit(lambda memory, percept: act_greedily(trained, memory, percept))
+
+    def __call__(self, observations: Any, *, mask: Any = None) -> Any:
+        if self._network.recurrent:
+            raise InputError(
+                "This policy has memory. Start from state = policy.initial_state(n), "
+                "and call state, actions = policy.step(state, observations)."
+            )
+        return self.step({}, observations, mask=mask)[1]
+
+    def initial_state(self, n: int = 1) -> PyTree[Array]:
+        """The memory of `n` observers at the start of an episode."""
+        return self._network.initial_memory(n)
+
+    def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Return `(state, actions)`."""
+        percept, is_batch = self._percept(observations, mask)
+        size = trees.row_count(percept)
+        if self._network.recurrent and trees.row_count(state) != size:
+            raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
+        state, actions = self._act(state, percept)
+        return state, np.asarray(actions) if is_batch else np.asarray(actions)[0]
+
+    def _percept(self, observations: Any, mask: Any) -> tuple[Percept, bool]:
+        spaces, leading = self._network.spaces, set()
+
+        def as_batch(field: Field, part: Any) -> np.ndarray:
+            array = np.asarray(part)
+            extra = array.ndim - len(field.shape)
+            if extra not in (0, 1) or array.shape[extra:] != field.shape:
+                raise InputError(
+                    f"Expected an observation of shape {list(field.shape)}, or a batch of them, "
+                    f"and got shape {list(array.shape)}."
+                )
+            leading.add(array.shape[:extra])
+            return array if extra else array[None]
+
+        if isinstance(observations, Mapping):
+            observations = dict(observations)
+            mask = observations.get(MASK_KEY) if mask is None else mask
+        batch = jax.tree.map(as_batch, spaces.observation, observations)
+        if len(leading) > 1:
+            raise InputError("The parts of the observation have different batch sizes.")
+        if mask is not None:
+            mask = np.asarray(mask, bool)
+            if not self._network.discrete or mask.shape[-1:] != (spaces.actions.size,):
+                raise InputError("A mask needs discrete actions, and one entry for each.")
+            mask = np.broadcast_to(mask, (trees.row_count(batch), spaces.actions.size))
+        return Percept(batch, mask), leading != {()}
+
+
+def act_greedily(
+    trained: Trained, memory: PyTree[Array], percept: Percept
+) -> tuple[PyTree[Array], Array]:
+    agent = trained.agent
+    inputs = agent.inputs(trained.normalizers, percept, memory)
+    policy, _, memory = agent.network.step(trained.params, inputs)
+    return memory, agent.env.spaces.actions.for_env(policy.mode())

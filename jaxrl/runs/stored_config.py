@@ -1,0 +1,38 @@
+"""A run's own config, and the modules that using it would import."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config.loading import load_config
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError
+from jaxrl.imports import GIVEN
+from jaxrl.runs.folder import CONFIG, read_manifest
+
+
+def stored_config(run: Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    # The manifest first: a newer format is refused as such, not for the keys that it added.
+    if read_manifest(run).get("kind") == "logger":
+        raise InputError(f"{run} was written by jaxrl.Logger: it has logs, but no agent.")
+    return load_config(run / CONFIG, overrides)
+
+
+def named_code(config: Config) -> dict[str, str]:
+    """The config's references to Python modules, by key."""
+    # Gymnasium imports the module in an id such as `my_module:MyEnv-v0`.
+    env = config.env.id
+    env = env.partition(":")[2] if env.startswith(("gymnasium:", "brax:")) else env
+    references = {
+        "env.id": [env],
+        "network.kind": [config.network.kind],
+        "logging.sinks": config.logging.sinks,
+        "callbacks.on_episode": config.callbacks.on_episode,
+        "callbacks.on_step": config.callbacks.on_step,
+    }
+    return {
+        key: name
+        for key, names in references.items()
+        for name in names
+        if ":" in name and not name.startswith(GIVEN)
+    }

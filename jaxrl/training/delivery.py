@@ -1,0 +1,146 @@
+"""Calling a run's callbacks, in order, with what a chunk brought back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from jaxrl import trees
+from jaxrl.engine.update import Transitions
+from jaxrl.training.callbacks import Callback, Callbacks, Episode, Step
+from jaxrl.training.decoding import Happened
+
+_AXES = ("step", "update", "time")
+_STEP_FIELDS = [field.name for field in fields(Step)]
+
+Columns = dict[str, Any]
+
+
+class Delivery:
+    def __init__(
+        self,
+        callbacks: Callbacks,
+        episodes: Int[np.ndarray, " observer"],
+        lengths: Int[np.ndarray, " observer"],
+    ) -> None:
+        """Each observer has finished `episodes`, and is `lengths` steps into the next."""
+        self._callbacks = callbacks
+        self._episodes, self._lengths = episodes.astype(np.int64), lengths.astype(np.int64)
+        self._unfinished: dict[int, list[Columns]] = defaultdict(list)
+
+    def deliver(self, happened: Happened, extras: dict[int, list[dict[str, float]]]) -> None:
+        """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
+        for update in range(len(happened.steps)):
+
+            def call(callback: Callback, argument: Any, update: int = update) -> None:
+                if (metrics := callback.function(argument)) is not None:
+                    extras.setdefault(update, []).append(_checked(metrics))
+
+            self._deliver_update(happened, update, call)
+
+    def _deliver_update(
+        self, happened: Happened, update: int, call: Callable[[Callback, Any], None]
+    ) -> None:
+        rows = slice(*happened.episode_edges[update : update + 2])
+        episodes: Columns = trees.take(happened.episodes | {"info": happened.episode_info}, rows)
+        episodes["total_reward"] = episodes.pop("return")
+        count = len(episodes["step"])
+        steps, trajectories = None, [None] * count
+        if happened.transitions is not None:
+            steps = self._real_steps(trees.take(happened.transitions, update))
+            if self._callbacks.want_trajectories:
+                trajectories = self._trajectories(steps)
+
+        on_step, on_episode = self._callbacks.on_step, self._callbacks.on_episode
+        for callback in on_step:
+            if callback.takes_batches and steps is not None:
+                call(callback, Step(**steps))
+        each_step = [callback for callback in on_step if not callback.takes_batches]
+        each_episode = [callback for callback in on_episode if not callback.takes_batches]
+        ended = zip(_rows(episodes, Episode) if each_episode else (), trajectories, strict=False)
+
+        def announce(episode: Episode, trajectory: Any) -> None:
+            for callback in each_episode:
+                wanted = callback.wants_trajectory
+                call(callback, replace(episode, trajectory=trajectory) if wanted else episode)
+
+        # Steps are in order of tick and then observer, which is the episodes' order too.
+        for step in _rows(steps, Step) if steps is not None and each_step else ():
+            for callback in each_step:
+                call(callback, step)
+            if each_episode and (step.terminated or step.truncated):
+                announce(*next(ended))
+        for episode, trajectory in ended:
+            announce(episode, trajectory)
+        for callback in on_episode:
+            if callback.takes_batches and count:
+                wanted = trajectories if callback.wants_trajectory else None
+                call(callback, Episode(**episodes, trajectory=wanted))
+
+    def _real_steps(self, transitions: Transitions) -> Columns:
+        done = np.asarray(transitions.terminated | transitions.truncated)
+        valid = np.asarray(transitions.valid)
+        ticks, observers = done.shape
+        next_tick = np.arange(1, ticks + 1)[:, None]
+        starts = np.vstack([-self._lengths, np.where(done, next_tick, -self._lengths)])
+        starts = np.maximum.accumulate(starts)
+        grid = transitions._asdict() | {
+            "observer": np.broadcast_to(np.arange(observers), done.shape),
+            "episode": self._episodes + done.cumsum(axis=0) - done,
+            "index": next_tick - 1 - starts[:-1],
+        }
+        self._episodes = self._episodes + done.sum(axis=0)
+        self._lengths = valid.sum(axis=0) - starts[-1]
+        real = np.flatnonzero(valid)
+        flat = trees.merge_leading_axes({name: grid[name] for name in _STEP_FIELDS})
+        return jax.tree.map(lambda column: column.take(real, axis=0), flat)
+
+    def _trajectories(self, steps: Columns) -> list[Any]:
+        """One for each episode that these steps end, in order."""
+        done = steps["terminated"] | steps["truncated"]
+        by_observer = np.argsort(steps["observer"], kind="stable")
+        observers = steps["observer"][by_observer]
+        is_cut = done[by_observer][:-1] | (observers[1:] != observers[:-1])
+        finished = {}
+        for rows in np.split(by_observer, np.flatnonzero(is_cut) + 1):
+            observer = int(steps["observer"][rows[0]])
+            self._unfinished[observer].append(trees.take(steps, rows))
+            if done[rows[-1]]:
+                whole, *more = self._unfinished.pop(observer)
+                if more:
+                    whole = jax.tree.map(lambda *parts: np.concatenate(parts), whole, *more)
+                finished[rows[-1]] = Step(**whole)
+        return [finished[row] for row in sorted(finished)]
+
+
+def _rows(columns: Columns, kind: type) -> Iterator[Any]:
+    names = [field.name for field in fields(kind) if field.name in columns]
+    count = len(columns["observer"])
+    return map(kind, *(_split(columns[name], count) for name in names))
+
+
+def _split(column: Any, count: int) -> Any:
+    """Each row of a pytree of arrays, with single numbers as Python's own."""
+    if isinstance(column, np.ndarray):
+        return column.tolist() if column.ndim == 1 else column
+    leaves, structure = jax.tree.flatten(column)
+    rows = zip(*(_split(leaf, count) for leaf in leaves), strict=True) if leaves else [()] * count
+    return (jax.tree.unflatten(structure, row) for row in rows)
+
+
+def _checked(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"A callback must return a dict of metrics or None, not {metrics!r}.")
+    checked = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name in _AXES or name == "episode/count":
+            raise ValueError(f"A callback cannot name a metric {name!r}.")
+        try:
+            checked[name] = float(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"A callback's metric {name!r} is not a number: {value!r}.") from None
+    return checked

@@ -1,0 +1,141 @@
+"""Training one run."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.config.loading import ConfigSource, config_name, load_config
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError
+from jaxrl.imports import given_name
+from jaxrl.messages import say
+from jaxrl.runs.folder import refuse_if_taken
+from jaxrl.runs.run import Run
+from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.training.callbacks import Function, gather_callbacks
+from jaxrl.training.plan import Plan
+from jaxrl.training.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from jaxrl.training.member import Member
+
+
+def fit(
+    config: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    run_dir: str | PathLike[str] | None = None,
+    resume: bool = False,
+    env: Any = None,
+    network: Any = None,
+    sinks: Sequence[Sink] = (),
+    on_episode: Function | Sequence[Function] | None = None,
+    on_step: Function | Sequence[Function] | None = None,
+) -> Run:
+    """Train an agent and return its run.
+
+    `config` is a preset's name, a file or a mapping, and `overrides` changes its keys, as in
+    `{"algorithm.gamma": 0.98}`. With `resume`, the run in `run_dir` goes on, or starts if there
+    is none. `env` is an environment with gymnax's interface, and `network` a Flax torso.
+
+    On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
+    """
+    loaded = load_config(config, overrides)
+    plan = Plan(
+        naming_given(loaded, env, network),
+        checked_run_dir(run_dir, resume),
+        config_name(config),
+        prepare_sinks(loaded.logging, sinks),
+        gather_callbacks(loaded.callbacks, on_episode, on_step),
+    )
+    quiet = "console" not in loaded.logging.sinks
+    return train_one(plan, resume=resume, env=env, network=network, quiet=quiet)
+
+
+def naming_given(config: Config, env: Any, network: Any) -> Config:
+    """Make the config say so where objects that were passed in take the place of its names."""
+    names = {"env.id": env, "network.kind": network}
+    given = {key: given_name(thing) for key, thing in names.items() if thing is not None}
+    return load_config(config, given) if given else config
+
+
+def checked_run_dir(run_dir: str | PathLike[str] | None, resume: bool) -> Path | None:
+    if run_dir is None:
+        if resume:
+            raise InputError("Resuming needs the run's folder: pass --run-dir, or run_dir to fit.")
+        return None
+    path = Path(run_dir).expanduser()
+    if not resume:
+        refuse_if_taken(path)
+    return path
+
+
+def train_one(
+    plan: Plan,
+    *,
+    resume: bool,
+    env: Any = None,
+    network: Any = None,
+    quiet: bool = False,
+    profile: bool = False,
+) -> Run:
+    stopwatch = Stopwatch()
+    # Only now, so that bad input is answered without the seconds that importing JAX takes.
+    from jaxrl.training.programs import agent_for
+    from jaxrl.training.session import Session
+
+    agent = agent_for(plan.config, env, network)
+    session = Session(agent, [plan], stopwatch, resume, profile)
+    session.train()
+    if not session.members:
+        assert plan.run_dir is not None
+        return Run(plan.run_dir, env, network, allow_imports=True)
+    (member,) = session.members
+    if member.status != "finished":
+        say(_unfinished(member))
+    elif not quiet:
+        print(*session.closing_lines, *_result(member), sep="\n", flush=True)
+    if member.error is not None:
+        raise member.error
+    session.signals.raise_if_received()
+    return Run(member.folder.path, env, network, allow_imports=True)
+
+
+def _result(member: "Member") -> list[str]:
+    config, path = member.config, member.folder.path
+    effort = f"{member.position.steps:,} steps and {member.time():.1f} s"
+    score = "running reward" if config.stop_rule == "smoothed_worst" else "mean return"
+    score = f"{score} {member.score:.5g}" if member.score == member.score else "too few episodes"
+    if member.solved_at_step is not None:
+        verdict = f"Solved after {effort}: {score}."
+    elif member.stop_requested:
+        verdict = f"Stopped by a callback after {effort}: {score}."
+    elif config.stop_at_return is not None:
+        verdict = (
+            f"Not solved after {effort}: {score}, and the target is {config.stop_at_return:g}."
+        )
+    else:
+        verdict = f"Finished after {effort}: {score}."
+    lines = [verdict]
+    if config.evaluation.episodes and "final" in member.evaluation:
+        manner = "greedy" if config.evaluation.greedy else "sampled"
+        episodes = f"{config.evaluation.episodes:,} {manner} episodes"
+        lines.append(f"Evaluation: mean return {member.evaluation['final']:.5g} over {episodes}.")
+    lines.append(f"Run: {path}")
+    if "tensorboard" in config.logging.sinks:
+        lines.append(f"View it: tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}")
+    return lines
+
+
+def _unfinished(member: "Member") -> str:
+    path = str(member.folder.path)
+    where = f"at step {member.position.steps:,}. The run so far is in {path}"
+    if member.error is not None:
+        return f"Failed {where}, with its last good checkpoint if it made one."
+    return (
+        f"Interrupted {where}.\nOpen it with jaxrl.load_run({path!r}), or go on with "
+        f"--run-dir {shlex.quote(path)} --resume (in Python, run_dir={path!r}, resume=True)."
+    )

@@ -1,0 +1,90 @@
+"""What one run writes to its logbook: episodes, a row for each window, and histograms."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.telemetry.logbook import Logbook
+from jaxrl.training.decoding import Happened, Position
+from jaxrl.training.windows import (
+    Extras,
+    ReturnSample,
+    Row,
+    Window,
+    add_updates,
+    axes,
+    rounded,
+    spans,
+)
+
+_MOST_ROWS = 1000
+_WINDOWS_FOR_EACH_HISTOGRAM = 20
+
+
+class Journal:
+    def __init__(self, logbook: Logbook, config: Config, notes: Mapping[str, Any]) -> None:
+        self.logbook = logbook
+        self._config = config
+        self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
+        self._window = Window(**notes.get("window", {}))
+        self._sample = ReturnSample(**notes.get("return_sample", {}))
+        self._rows: list[Row] = []
+
+    def notes(self) -> dict[str, Any]:
+        """What a checkpoint needs to carry on these logs. Call `flush` first."""
+        return {
+            "logs": self.logbook.lengths(),
+            "window": asdict(self._window),
+            "return_sample": vars(self._sample) | {"values": list(self._sample.values)},
+        }
+
+    def skip_time(self, seconds: float) -> None:
+        """Leave start-up out of the open window's speed."""
+        self._window.start_time += seconds
+
+    def add_chunk(self, happened: Happened, extras: Extras, began: float, ended: float) -> None:
+        info = {f"info/{name}": happened.episode_info[name] for name in self._config.logging.info}
+        happened = happened._replace(episodes=happened.episodes | info)
+        self.logbook.add_episodes(happened.episodes)
+        before, after = happened.before, happened.after
+        for updates, closes_window in spans(happened, self._every):
+            add_updates(self._window, happened, updates, extras)
+            first, end = happened.episode_edges[[updates.start, updates.stop]]
+            self._sample.add(happened.episodes["return"][first:end])
+            if self._config.stop_rule == "smoothed_worst":
+                self._window.latest["episode/running_reward"] = float(happened.score[updates[-1]])
+            if closes_window:
+                step = int(happened.steps[updates[-1]])
+                # The device reports no clock, so a chunk's time is shared out by steps.
+                share = (step - before.steps) / (after.steps - before.steps)
+                self._close(step, before.updates + updates.stop, began + share * (ended - began))
+
+    def add_evaluation(self, at: Position, time: float, metrics: Mapping[str, float]) -> None:
+        """Join the row of this update, if there is one still unwritten."""
+        if not self._rows or self._rows[-1]["step"] != at.steps:
+            self._rows.append(axes(at.steps, at.updates, time))
+        self._rows[-1] |= rounded(metrics)
+
+    def close_last_window(self, at: Position, time: float) -> None:
+        if at.steps > self._window.start_step:
+            self._close(at.steps, at.updates, time)
+        self._write_histogram(at.steps)
+
+    def flush(self) -> None:
+        rows, self._rows = self._rows, []
+        self.logbook.add_metrics(rows)
+
+    def _close(self, step: int, update: int, time: float) -> None:
+        period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
+        if step // period > self._window.start_step // period:
+            self._write_histogram(step)
+        self._rows.append(self._window.row(step, update, time))
+        self._window = Window(step, time)
+
+    def _write_histogram(self, step: int) -> None:
+        if self._sample.values:
+            self.logbook.add_histogram("episode/return", step, np.array(self._sample.values))
+            self._sample = ReturnSample()

@@ -1,0 +1,233 @@
+"""The host's side of one run: how far it is, what is due, and how it ends."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.secrets import redact
+from jaxrl.config.writing import to_plain
+from jaxrl.engine.agent import Agent
+from jaxrl.engine.chunk import Report
+from jaxrl.engine.evaluation import Scores
+from jaxrl.engine.state import State, Status
+from jaxrl.errors import StopTraining, TrainingError
+from jaxrl.runs import checkpoints
+from jaxrl.runs.checkpoints import Checkpoint
+from jaxrl.runs.folder import RunFolder, run_metadata
+from jaxrl.runs.state_arrays import from_arrays, to_arrays
+from jaxrl.telemetry.dispatcher import Dispatcher
+from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.records import RunInfo
+from jaxrl.training.decoding import Position, decode
+from jaxrl.training.delivery import Delivery
+from jaxrl.training.journal import Journal
+from jaxrl.training.plan import Plan
+from jaxrl.training.saver import Saver
+from jaxrl.training.stopwatch import Stopwatch
+
+NEVER = 2**64 - 1
+
+
+class Member:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, stopwatch: Stopwatch
+    ) -> None:
+        self.plan, self.config, self.folder = plan, plan.config, folder
+        self._checkpoint, self._stopwatch = checkpoint, stopwatch
+        notes = checkpoint.notes if checkpoint else {}
+        episodes = checkpoint.arrays["episodes"] if checkpoint else None
+        if episodes is None:
+            episodes = np.zeros(self.config.num_observers, np.int64)
+        self.position = Position(notes.get("steps", 0), notes.get("updates", 0), episodes)
+        self._earlier_seconds = notes.get("seconds", 0.0)
+        self.evaluation: dict[str, Any] = notes.get("evaluation", {})
+        self._evaluated_at: int = notes.get("evaluated_at", 0)
+        self._saved_at = self.position.steps
+        self.score: float = notes.get("score", math.nan)
+        self.solved_at_step: int | None = None
+        self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
+        self.error: BaseException | None = None
+        self.diverged = self.concluded = self._is_new_best = False
+        logbook = Logbook(folder.path, notes.get("logs"), self.config.logging.info)
+        self.journal = Journal(logbook, self.config, notes)
+        self._delivery: Delivery | None = None
+
+    def dispatcher(self, resumed: bool) -> Dispatcher:
+        manifest, plan = self.folder.manifest, self.plan
+        info = RunInfo(
+            self.folder.path,
+            manifest["id"],
+            manifest["name"],
+            to_plain(self.config),
+            run_metadata(manifest),
+            self.config.total_steps,
+            plan.group,
+            self.position.steps,
+            resumed,
+        )
+        return Dispatcher(plan.sinks, info, self.journal.logbook)
+
+    def time(self, moment: float | None = None) -> float:
+        """Seconds of running, at a reading of the stopwatch or now."""
+        return self._earlier_seconds + (self._stopwatch.now() if moment is None else moment)
+
+    def starting_state(self, fresh: State) -> State:
+        state = fresh
+        if self._checkpoint is not None:
+            state = from_arrays(self._checkpoint.arrays, fresh)
+            if self._checkpoint.notes["solved_with_target"] == [self.config.stop_at_return]:
+                self.solved_at_step = self.position.steps
+            else:
+                running: Any = np.int32(Status.RUNNING)
+                state = state._replace(progress=state.progress._replace(status=running))
+            self._checkpoint = None
+        if self.plan.callbacks:
+            lengths = np.asarray(state.unfinished.tally.length)
+            self._delivery = Delivery(self.plan.callbacks, self.position.episodes, lengths)
+        self.journal.skip_time(self._stopwatch.now())
+        return state
+
+    @property
+    def is_over(self) -> bool:
+        solved = self.solved_at_step is not None
+        spent = self.position.steps >= self.config.total_steps
+        return solved or spent or self.stop_requested or self.error is not None
+
+    @property
+    def pause_at(self) -> int:
+        """The step count at which the host must see the state."""
+        if self.is_over:
+            return 0
+        return min(self.config.total_steps, self._next_evaluation, self._next_save)
+
+    @property
+    def evaluation_due(self) -> bool:
+        steps = self.position.steps
+        if self.error or not self.config.evaluation.episodes or steps == self._evaluated_at:
+            return False
+        return self.is_over or steps >= self._next_evaluation
+
+    @property
+    def save_due(self) -> bool:
+        return self.is_over or self._is_new_best or self.position.steps >= self._next_save
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.error else "finished" if self.concluded else "interrupted"
+
+    @property
+    def _next_evaluation(self) -> int:
+        config = self.config.evaluation
+        return _next_multiple(self._evaluated_at, config.every_steps if config.episodes else None)
+
+    @property
+    def _next_save(self) -> int:
+        return _next_multiple(self._saved_at, self.config.checkpoint.every_steps)
+
+    def absorb(self, report: Report, agent: Agent, began: float, ended: float) -> None:
+        if report.updates:
+            happened = decode(report, self.position, agent)
+            extras: dict[int, list[dict[str, float]]] = {}
+            if self._delivery is not None and not self.is_over:
+                try:
+                    self._delivery.deliver(happened, extras)
+                except StopTraining:
+                    self.stop_requested = True
+                except Exception as error:
+                    self.error = error
+            self.journal.add_chunk(happened, extras, self.time(began), self.time(ended))
+            self.position, self.score = happened.after, float(happened.score[-1])
+        status = Status(int(report.status))
+        if status == Status.SOLVED:
+            self.solved_at_step = self.position.steps
+        elif status != Status.RUNNING and not self.diverged:
+            self.diverged = True
+            self.error = self.error or TrainingError(
+                f"Update {self.position.updates + 1:,} met a NaN or an infinity in the "
+                f"{status.name.lower()}."
+            )
+        if self.is_over:
+            self.journal.close_last_window(self.position, self.time(ended))
+        if not self.evaluation_due:
+            self.journal.flush()
+
+    def add_evaluation(self, scores: Scores) -> None:
+        returns = np.asarray(scores.returns, np.float64)
+        mean, steps = float(returns.mean()), self.position.steps
+        metrics = {
+            "eval/return_mean": mean,
+            "eval/return_std": float(returns.std()),
+            "eval/length_mean": float(np.mean(scores.lengths)),
+        }
+        self.journal.add_evaluation(self.position, self.time(), metrics)
+        self.journal.flush()
+        self._evaluated_at = steps
+        self.evaluation = self.evaluation | {"final": mean}
+        # Of equal scores the later wins: it has trained for longer.
+        self._is_new_best = mean >= self.evaluation.get("best", -math.inf)
+        if self._is_new_best:
+            self.evaluation |= {"best": mean, "best_step": steps}
+
+    def save(self, state: State, saver: Saver) -> None:
+        """Queue a checkpoint of the state at `position`; a run that is over is then concluded."""
+        self.journal.flush()
+        self.concluded = self.is_over and not self.evaluation_due
+        if self.diverged or not self.position.updates:
+            return
+        solved = self.solved_at_step is not None
+        notes = self.journal.notes() | {
+            "steps": self.position.steps,
+            "updates": self.position.updates,
+            "seconds": self.time(),
+            "score": self.score,
+            "evaluation": self.evaluation,
+            "evaluated_at": self._evaluated_at,
+            "solved_with_target": [self.config.stop_at_return] if solved else [],
+            "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
+        }
+        checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
+        path, keep = self.folder.path, self.config.checkpoint.keep
+        facts = self._facts(self.status if self.concluded else "running")
+
+        def save_latest() -> None:
+            self.journal.logbook.sync()  # A checkpoint must never outlast the lines it counts.
+            checkpoints.save_latest(path, checkpoint, keep)
+            self.folder.update(**facts)
+
+        if self._is_new_best:
+            saver.submit((path, "best"), 1, lambda: checkpoints.save_best(path, checkpoint))
+        saver.submit(path, keep, save_latest)
+        self._saved_at, self._is_new_best = self.position.steps, False
+
+    def close(self) -> None:
+        """Complete the logs and `run.json`. A resume cuts off what this adds to the logs."""
+        try:
+            self.journal.close_last_window(self.position, self.time())
+            self.journal.flush()
+            self.folder.update(**self._facts(self.status))
+        except TrainingError as error:
+            self.error = self.error or error
+            with suppress(TrainingError):
+                self.folder.update(**self._facts(self.status))
+
+    def _facts(self, status: str) -> dict[str, Any]:
+        scores = {
+            name: score
+            for name, score in self.evaluation.items()
+            if name != "final" or status == "finished"
+        }
+        return {
+            "status": status,
+            "steps": self.position.steps,
+            "updates": self.position.updates,
+            "solved_at_step": self.solved_at_step,
+            "seconds": round(self.time(), 3),
+            "evaluation": scores,
+            "error": self.error and redact(f"{type(self.error).__name__}: {self.error}"),
+        }
+
+
+def _next_multiple(steps: int, every: int | None) -> int:
+    return NEVER if every is None else (steps // every + 1) * every

@@ -1,0 +1,84 @@
+"""Building the program for a set of runs, or reusing the one that an earlier call compiled."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jaxrl.config.loading import flatten
+from jaxrl.config.schema import Config
+from jaxrl.engine.agent import Agent, make_agent, traced_keys
+from jaxrl.engine.layout import Layout
+from jaxrl.engine.program import Program
+from jaxrl.engine.rollout import Wanted
+from jaxrl.engine.runner import Runner
+from jaxrl.errors import InputError
+from jaxrl.training.callbacks import Callbacks
+
+T = TypeVar("T")
+
+_NEVER_COMPILED = (
+    "seed",
+    "total_steps",
+    "stop_at_return",
+    "logging.",
+    "monitor.",
+    "checkpoint.",
+    "callbacks.",
+    "evaluation.every_steps",
+    "evaluation.gif",
+)
+_KEPT = 16
+_recent: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
+    """Configs with the same structure can share a program."""
+    traced = {f"algorithm.{key}" for key in traced_keys(config)}
+    traced |= {f"env.params.{name}" for name in env_numbers}
+    compiled = {
+        key: "traced" if key in traced and not isinstance(value, bool | str) else value
+        for key, value in flatten(config.model_dump()).items()
+        if key == "logging.info" or not key.startswith(_NEVER_COMPILED)
+    }
+    return json.dumps(compiled, sort_keys=True, default=repr)
+
+
+def agent_for(config: Config, env: Any = None, network: Any = None) -> Agent:
+    if env is not None or network is not None or ":" in config.env.id + config.network.kind:
+        return make_agent(config, env, network)  # The user's code may have changed since.
+    return _reused(structure(config), lambda: make_agent(config))
+
+
+def program_for(agent: Agent, layout: Layout, callbacks: Callbacks) -> Program:
+    info = tuple(agent.env.info_shapes) if callbacks else agent.config.logging.info
+    wanted = Wanted(callbacks.want_transitions, info)
+
+    def trace() -> Program:
+        try:
+            return Program(agent, layout, wanted)
+        except (TypeError, ValueError, IndexError) as error:
+            if ":" not in agent.config.env.id + agent.config.network.kind:
+                raise
+            raise InputError(
+                f"The environment or the network cannot be compiled: {error}\n"
+                "`jaxrl check-env` explains the usual mistakes in environments."
+            ) from error
+
+    return _reused((agent, tuple(layout.devices), layout.members, layout.tuning, wanted), trace)
+
+
+def runner_for(program: Program, configs: Sequence[Config]) -> Runner:
+    return Runner(program, configs)
+
+
+def _reused(key: Hashable, make: Callable[[], T]) -> T:
+    key = key, jax.enable_x64.value, jax.default_matmul_precision.value
+    if key not in _recent:
+        _recent[key] = make()
+    _recent.move_to_end(key)
+    if len(_recent) > _KEPT:
+        _recent.popitem(last=False)
+    return _recent[key]
