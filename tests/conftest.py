@@ -8,6 +8,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
     MPLBACKEND="Agg",
+    JAX_NUM_CPU_DEVICES="2",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
