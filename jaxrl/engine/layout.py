@@ -126,5 +126,13 @@ class Layout:
         return PartitionSpec(*(None,) * (observer_axis + 1), _AXIS)
 
 
+def study_layout(devices: Sequence[Any], members: int, observers: int) -> Layout:
+    """A study's last or resumed batch may be of any size; rather than fail, leave devices idle."""
+    count = len(devices)
+    while members % count and observers % count and jax.process_count() == 1:
+        count -= 1
+    return Layout(devices[:count], members, observers)
+
+
 def _unchanged(tree: Any) -> Any:
     return tree

@@ -4,33 +4,31 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.config.writing import to_yaml
 from jaxrl.engine.agent import Agent
 from jaxrl.engine.checks import check_trainable
-from jaxrl.engine.layout import Layout, choose_devices
+from jaxrl.engine.layout import Layout, choose_devices, study_layout
 from jaxrl.engine.program import Program
 from jaxrl.engine.state import State
 from jaxrl.errors import TrainingError
 from jaxrl.messages import say, warn
-from jaxrl.runs import checkpoints
 from jaxrl.runs.filming import check_filmable, film
-from jaxrl.runs.folder import RunFolder, holds_run
 from jaxrl.runs.trained import Trained
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.telemetry.summary import describe_devices
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
+from jaxrl.training.opening import open_member, unfinished
 from jaxrl.training.plan import Plan
 from jaxrl.training.profiling import Profiler
 from jaxrl.training.programs import program_for, runner_for
-from jaxrl.training.resuming import Earlier, examine
+from jaxrl.training.resuming import Earlier
 from jaxrl.training.saver import Saver
 from jaxrl.training.signals import Signals
 from jaxrl.training.stopwatch import Stopwatch
@@ -55,11 +53,12 @@ class Session:
     def train(self) -> None:
         """A member's own failure is left in its `error`; what stops them all is raised."""
         with ExitStack() as cleanup:
-            work = self._unfinished(cleanup)
+            work = unfinished(self.plans, self.agent, self.resume, self.announce, cleanup)
             if not work:
                 return
             config = work[0][0].config
-            layout = Layout(choose_devices(config.devices), len(work), config.num_observers)
+            arrange = Layout if self.plans[0].group is None else study_layout
+            layout = arrange(choose_devices(config.devices), len(work), config.num_observers)
             check_trainable(self.agent, layout)
             if config.evaluation.gif:
                 check_filmable(self.agent)
@@ -91,48 +90,13 @@ class Session:
             finally:
                 self._close(monitor, saver, dispatchers)
 
-    def _unfinished(self, cleanup: ExitStack) -> list[tuple[Plan, Earlier | None]]:
-        work = []
-        for plan in self.plans:
-            env = plan.config.env.model_copy(
-                update={"time_limit_is_terminal": self.agent.time_limit_is_terminal}
-            )
-            plan = replace(plan, config=plan.config.model_copy(update={"env": env}))
-            earlier = None
-            if self.resume and plan.run_dir is not None and holds_run(plan.run_dir):
-                folder = RunFolder.reopen(plan.run_dir)
-                cleanup.callback(folder.close)
-                earlier = examine(folder, plan.config)
-                if reason := earlier.reason_to_rest(plan.config):
-                    self.announce(reason)
-                    continue
-            work.append((plan, earlier))
-        return work
-
     def _open(
         self, plan: Plan, earlier: Earlier | None, layout: Layout, cleanup: ExitStack
     ) -> Dispatcher:
-        if earlier is None:
-            folder = RunFolder.create(plan.run_dir, plan.name)
-            cleanup.callback(folder.close)
-        else:
-            folder = earlier.folder
+        if earlier is not None and plan.group is None:  # A study speaks once for all its runs.
             for line in earlier.notices(plan.config):
                 self.announce(line)
-        changes = [
-            {"step": earlier.steps, "key": key, "from": old, "to": new}
-            for key, (old, new) in (earlier.changes.items() if earlier else ())
-            if earlier
-        ]
-        folder.update(
-            status="running",
-            devices=[device.device_kind for device in layout.devices],
-            group=plan.group,
-            changes=folder.manifest.get("changes", []) + changes,
-        )
-        folder.write_config(to_yaml(plan.config))
-        member = Member(plan, folder, earlier.checkpoint if earlier else None, self.stopwatch)
-        checkpoints.set_aside_newer(folder.path, member.position.steps)
+        member = open_member(plan, earlier, layout.devices, self.stopwatch, cleanup)
         self.members.append(member)
         return member.dispatcher(resumed=earlier is not None)
 

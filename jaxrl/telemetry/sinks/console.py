@@ -37,15 +37,8 @@ class ConsoleSink(Sink):
 
     def open(self, info: RunInfo) -> None:
         self._total = info.total_steps
-        self._display: _Lines | _Bar | _Notebook
-        if info.group is not None:  # The members of a study would fight over one bar.
-            self._display = _Lines(f"{info.name}: ")
-        elif _in_notebook():
-            self._display = _Notebook()
-        elif sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-            self._display = _Bar()
-        else:
-            self._display = _Lines("")
+        # The members of a study would fight over one bar.
+        self._display = choose_display() if info.group is None else _Lines(f"{info.name}: ")
 
     def write(self, record: Record) -> None:
         if isinstance(record, Metrics):
@@ -58,11 +51,11 @@ class ConsoleSink(Sink):
         is_due = (
             self._latest is not self._shown and time.monotonic() > self._shown_at + self._interval
         )
-        if is_due or not isinstance(self._display, _Lines):
+        if is_due or self._display.redraws:
             self._show()
 
     def close(self, status: str) -> None:
-        if self._latest is not self._shown or not isinstance(self._display, _Lines):
+        if self._latest is not self._shown or self._display.redraws:
             self._show(is_last=True)
 
     def _show(self, is_last: bool = False) -> None:
@@ -73,7 +66,7 @@ class ConsoleSink(Sink):
         if (speed := self._speed()) > 0:
             parts.append(f"{speed:,.0f} steps/s")
             if self._total and step < self._total and not is_last:
-                parts.append(f"{_clock((self._total - step) / speed)} left")
+                parts.append(f"{clock((self._total - step) / speed)} left")
         text = "  ".join([*parts, *self._gpu_figures()])
         self._display.show(text, min(1, step / self._total) if self._total else None, is_last)
         self._shown, self._shown_at = self._latest, time.monotonic()
@@ -109,6 +102,8 @@ class ConsoleSink(Sink):
 
 
 class _Lines:
+    redraws = False
+
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
 
@@ -118,6 +113,8 @@ class _Lines:
 
 class _Bar:
     """Redraws one line. rich's Live would take over the process's streams and the cursor."""
+
+    redraws = True
 
     def __init__(self) -> None:
         from rich.console import Console
@@ -140,6 +137,8 @@ class _Bar:
 
 
 class _Notebook:
+    redraws = True
+
     def __init__(self) -> None:
         self._handle: Any = None
 
@@ -154,6 +153,14 @@ class _Notebook:
             self._handle.update(content, raw=True)
 
 
+def choose_display() -> _Lines | _Bar | _Notebook:
+    if _in_notebook():
+        return _Notebook()
+    if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        return _Bar()
+    return _Lines("")
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
@@ -163,7 +170,7 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,39 @@
+"""`jaxrl sweep`."""
+
+from argparse import ArgumentParser, Namespace
+
+from jaxrl.cli.train import add_run_arguments, train_study
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="KEY=VALUES",
+        help="such as num_observers=16,64, or in a search algorithm.learning_rate=1e-4..1e-1:log",
+    )
+    add_run_arguments(parser)
+    parser.add_argument("--trials", type=int, help="search with Optuna, for this many trials")
+    parser.add_argument(
+        "--trials-at-once",
+        type=int,
+        default=8,
+        metavar="N",
+        help="how many trials are chosen and trained together (default: 8)",
+    )
+
+
+def run(arguments: Namespace) -> int:
+    from jaxrl.config.loading import parse_grid
+    from jaxrl.experiments.grid import is_range
+
+    overrides, grid = {}, {}
+    for key, values in parse_grid(arguments.settings).items():
+        if len(values) > 1:
+            grid[key] = values
+        elif is_range(values[0]):
+            grid[key] = values[0]
+        else:
+            overrides[key] = values[0]
+    search = None if arguments.trials is None else (arguments.trials, arguments.trials_at_once)
+    return train_study(arguments, overrides, grid, search)

@@ -1,0 +1,180 @@
+"""Training a study's runs, batch after batch."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError, Terminated
+from jaxrl.experiments.grid import MOST_RUNS, Point
+from jaxrl.experiments.progress import Progress
+from jaxrl.experiments.study import Study
+from jaxrl.messages import say, warn
+from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken
+from jaxrl.runs.run import Run
+from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.training.callbacks import gather_callbacks
+from jaxrl.training.plan import Plan
+from jaxrl.training.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from jaxrl.engine.agent import Agent
+    from jaxrl.experiments.batches import Batcher
+
+MOST_LIVE_RUNS = 32
+
+Results = list[tuple[Point, list[Run]]]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a config cannot hold."""
+
+    env: Any = None
+    network: Any = None
+    sinks: Sequence[Callable[[], Sink]] = ()
+    on_episode: Any = None
+    on_step: Any = None
+    profile: bool = False
+
+
+class Trainer:
+    def __init__(self, study: Study, extras: Extras, config: Config, runs: int) -> None:
+        """`config` is any one of the study's, and `runs` how many there will be in all."""
+        if runs > MOST_RUNS:
+            raise InputError(f"The study has {runs:,} runs, and at most {MOST_RUNS:,} are allowed.")
+        if not isinstance(extras.sinks, Sequence) or not all(map(callable, extras.sinks)):
+            raise InputError(
+                "sinks: each run needs its own, so pass a list of classes or of functions that "
+                "make them, as in sinks=[MySink]."
+            )
+        self._study, self._extras, self._runs = study, extras, runs
+        self._quiet = "console" not in config.logging.sinks
+        self._progress = Progress(config, runs)
+        self._stopwatch: Stopwatch | None = Stopwatch()
+        self._said: set[str] = set()
+
+    def check(self, points: Sequence[Point]) -> None:
+        """Refuse points that cannot train, without training them."""
+        self._batcher.divide([point.config for point in points], sinks=0)
+
+    def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
+        """Train every point with every seed, unless that is already done. Failures are kept."""
+        sinks = max(len(self._sinks(point.config)) for point in points)
+        for point in points:
+            gather_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
+        wanted = [(point, _seeded(point.config, seed)) for point in points for seed in seeds]
+        work = [(point, config) for point, config in wanted if self._needs_training(point, config)]
+        batches = self._batcher.divide([config for _, config in work], sinks) if work else []
+        self._study.record(points)
+        self._introduce(points)
+        self._progress.skip(len(wanted) - len(work))
+        try:
+            for agent, indices in batches:
+                self._train_batch(agent, [self._plan(*work[index]) for index in indices])
+        except (KeyboardInterrupt, Terminated):
+            path = str(self._study.path)
+            say(
+                f"Interrupted. The study so far is in {path}. Go on by adding --run-dir "
+                f"{shlex.quote(path)} --resume (in Python, run_dir={path!r}, resume=True)."
+            )
+            raise
+        return [(point, [self._run(point, seed) for seed in seeds]) for point in points]
+
+    def close(self) -> None:
+        self._progress.close()
+
+    @cached_property
+    def _batcher(self) -> "Batcher":
+        # Only now, so that bad input is answered without the seconds that importing JAX takes.
+        from jaxrl.experiments.batches import Batcher
+
+        return Batcher(self._extras.env, self._extras.network)
+
+    def _sinks(self, config: Config) -> list[Sink]:
+        if self._runs > MOST_LIVE_RUNS:
+            return []
+        logging = config.logging.model_copy(update={"sinks": _beyond_console(config)})
+        return prepare_sinks(logging, [make() for make in self._extras.sinks])
+
+    def _needs_training(self, point: Point, config: Config) -> bool:
+        path = self._study.run_dir(point, config.seed)
+        if path is None:
+            return True
+        if not (self._study.resumed and holds_run(path)):
+            refuse_if_taken(path)
+            return True
+        from jaxrl.training.opening import resolved
+        from jaxrl.training.resuming import examine
+
+        config = resolved(config, self._batcher.agent(config))
+        with closing(RunFolder.reopen(path)) as folder:
+            earlier = examine(folder, config)
+        if earlier.reason_to_rest(config):
+            return False
+        for key, (old, new) in earlier.changes.items():
+            self._say_once(f"{key} changes from {old} to {new}.")
+        return True
+
+    def _introduce(self, points: Sequence[Point]) -> None:
+        path, runs = self._study.path, f"{self._runs:,} run{'s' * (self._runs > 1)}"
+        if not self._quiet:
+            self._say_once(f"{'Resuming' if self._study.resumed else 'Starting'} {runs} in {path}.")
+        names = list(dict.fromkeys(name for p in points for name in _beyond_console(p.config)))
+        if self._runs > MOST_LIVE_RUNS and (names or self._extras.sinks):
+            command = shlex.join(["jaxrl", "sync", str(path), "--to", [*names, "SINK"][0]])
+            self._say_once(
+                f"Above {MOST_LIVE_RUNS} runs, only the run folders are written, and no sink. "
+                f"To send them later: {command}"
+            )
+
+    def _plan(self, point: Point, config: Config) -> Plan:
+        study, extras = self._study, self._extras
+        return Plan(
+            config,
+            study.run_dir(point, config.seed),
+            study.run_name(point, config.seed),
+            self._sinks(config),
+            gather_callbacks(config.callbacks, extras.on_episode, extras.on_step),
+            study.group(point),
+        )
+
+    def _train_batch(self, agent: "Agent", plans: list[Plan]) -> None:
+        from jaxrl.training.session import Session
+
+        stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
+        session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
+        session.announce = (lambda line: None) if self._quiet else self._say_once
+        session.on_progress = self._progress.show
+        try:
+            session.train()
+        except Exception as error:
+            if len(session.members) < len(plans):  # They have no folders to record a failure in.
+                raise
+            if not any(member.error for member in session.members):
+                warn(f"After a batch had finished: {error}")
+        finally:
+            self._progress.end_batch(session.members)
+        session.signals.raise_if_received()
+
+    def _run(self, point: Point, seed: int) -> Run:
+        path = self._study.run_dir(point, seed)
+        assert path is not None
+        return Run(path, self._extras.env, self._extras.network, allow_imports=True)
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            say(line)
+
+
+def _seeded(config: Config, seed: int) -> Config:
+    return config.model_copy(update={"seed": seed})
+
+
+def _beyond_console(config: Config) -> tuple[str, ...]:
+    return tuple(name for name in config.logging.sinks if name != "console")

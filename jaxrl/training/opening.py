@@ -1,0 +1,73 @@
+"""From plans to members: claiming new run folders, and taking up earlier ones."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from jaxrl.config.schema import Config
+from jaxrl.config.writing import to_yaml
+from jaxrl.engine.agent import Agent
+from jaxrl.runs import checkpoints
+from jaxrl.runs.folder import RunFolder, holds_run
+from jaxrl.training.member import Member
+from jaxrl.training.plan import Plan
+from jaxrl.training.resuming import Earlier, examine
+from jaxrl.training.stopwatch import Stopwatch
+
+
+def resolved(config: Config, agent: Agent) -> Config:
+    """Fill in the default that only the environment knows."""
+    env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
+    return config.model_copy(update={"env": env})
+
+
+def unfinished(
+    plans: Sequence[Plan],
+    agent: Agent,
+    resume: bool,
+    announce: Callable[[str], None],
+    cleanup: ExitStack,
+) -> list[tuple[Plan, Earlier | None]]:
+    """The plans that have training left to do. Earlier runs are locked, but not changed."""
+    work = []
+    for plan in plans:
+        plan = replace(plan, config=resolved(plan.config, agent))
+        earlier = None
+        if resume and plan.run_dir is not None and holds_run(plan.run_dir):
+            folder = RunFolder.reopen(plan.run_dir)
+            cleanup.callback(folder.close)
+            earlier = examine(folder, plan.config)
+            if reason := earlier.reason_to_rest(plan.config):
+                announce(reason)
+                continue
+        work.append((plan, earlier))
+    return work
+
+
+def open_member(
+    plan: Plan,
+    earlier: Earlier | None,
+    devices: Sequence[Any],
+    stopwatch: Stopwatch,
+    cleanup: ExitStack,
+) -> Member:
+    if earlier is None:
+        folder, checkpoint, changes = RunFolder.create(plan.run_dir, plan.name), None, []
+        cleanup.callback(folder.close)
+    else:
+        folder, checkpoint = earlier.folder, earlier.checkpoint
+        changes = [
+            {"step": earlier.steps, "key": key, "from": old, "to": new}
+            for key, (old, new) in earlier.changes.items()
+        ]
+    folder.update(
+        status="running",
+        devices=[device.device_kind for device in devices],
+        group=plan.group,
+        changes=folder.manifest.get("changes", []) + changes,
+    )
+    folder.write_config(to_yaml(plan.config))
+    member = Member(plan, folder, checkpoint, stopwatch)
+    checkpoints.set_aside_newer(folder.path, member.position.steps)
+    return member
