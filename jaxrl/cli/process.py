@@ -28,13 +28,20 @@ def collect_garbage_less_often() -> None:
 
 
 def leave(status: int) -> NoReturn:
+    _flush_results()
     gc.freeze()  # Spares the last collection, which would scan them all once more.
     if status and any(thread.name.startswith("jaxrl-compile") for thread in threading.enumerate()):
         # XLA cannot be interrupted, and a normal exit would wait for it. The logs are closed.
-        sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
     raise SystemExit(status)
+
+
+def _flush_results() -> None:
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:  # Python would try again as it exits, and change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _user_cache() -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
@@ -49,13 +50,17 @@ def load_latest(run: Path) -> Checkpoint | None:
     for file in files:
         try:
             return _read(file)
-        except FileNotFoundError:  # The run is still going, and has replaced it.
-            return load_latest(run)
         except DamagedCheckpoint as damage:
+            if not os.path.lexists(file):  # The run is still going, and has replaced it.
+                return load_latest(run)
             if file == files[-1]:
                 raise InputError(f"{damage} {run} has no older checkpoint.") from None
             warn(f"{damage} Falling back to the one before.")
     return None
+
+
+def latest_step(run: Path) -> int | None:
+    return next(map(_steps, _newest_first(run)), None)
 
 
 def set_aside_newer(run: Path, steps: int) -> None:
@@ -96,13 +101,11 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
 
 def _read(path: Path) -> Checkpoint:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             if (member := archive.zip.testzip()) is not None:
                 raise ValueError(f"the checksum of {member} is wrong")
             notes = json.loads(archive[_NOTES].tobytes())
             # The archive's own index has no checksum, so the notes list the arrays.
             return Checkpoint({name: archive[name] for name in notes.pop("arrays")}, notes)
-    except FileNotFoundError:
-        raise
     except Exception as error:
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged ({error}).") from error

@@ -46,6 +46,8 @@ class Policy:
 
         def as_batch(field: Field, part: Any) -> np.ndarray:
             array = np.asarray(part)
+            if array.dtype.kind in "OSU":
+                raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
             extra = array.ndim - len(field.shape)
             if extra not in (0, 1) or array.shape[extra:] != field.shape:
                 raise InputError(
@@ -55,7 +57,12 @@ class Policy:
             leading.add(array.shape[:extra])
             return array if extra else array[None]
 
-        if isinstance(observations, Mapping):
+        if isinstance(spaces.observation, dict):
+            if (
+                not isinstance(observations, Mapping)
+                or observations.keys() != spaces.observation.keys()
+            ):
+                raise InputError(f"Expected a dict with the keys {sorted(spaces.observation)}.")
             observations = dict(observations)
             mask = observations.get(MASK_KEY) if mask is None else mask
         batch = jax.tree.map(as_batch, spaces.observation, observations)
@@ -65,7 +72,10 @@ class Policy:
             mask = np.asarray(mask, bool)
             if not self._network.discrete or mask.shape[-1:] != (spaces.actions.size,):
                 raise InputError("A mask needs discrete actions, and one entry for each.")
-            mask = np.broadcast_to(mask, (trees.row_count(batch), spaces.actions.size))
+            size = trees.row_count(batch)
+            if mask.shape[:-1] not in ((), (1,), (size,)):
+                raise InputError(f"Expected one mask or {size}, and got shape {list(mask.shape)}.")
+            mask = np.broadcast_to(mask, (size, spaces.actions.size))
         return Percept(batch, mask), leading != {()}
 
 

@@ -103,7 +103,8 @@ class Run:
         from jaxrl.engine.agent import make_agent
         from jaxrl.runs.trained import Trained
 
-        env, network = (None if key in overrides else given for key, given in self._given.items())
+        changed = flatten(overrides)
+        env, network = (None if key in changed else given for key, given in self._given.items())
         return Trained.from_checkpoint(make_agent(config, env, network), checkpoint)
 
     def _config_with(self, overrides: Mapping[str, Any]) -> Config:

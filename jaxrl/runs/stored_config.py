@@ -21,18 +21,13 @@ def stored_config(run: Path, overrides: Mapping[str, Any] | None = None) -> Conf
 def named_code(config: Config) -> dict[str, str]:
     """The config's references to Python modules, by key."""
     # Gymnasium imports the module in an id such as `my_module:MyEnv-v0`.
-    env = config.env.id
-    env = env.partition(":")[2] if env.startswith(("gymnasium:", "brax:")) else env
+    env, network = config.env.id, config.network.kind
+    in_suite = env.partition(":")[2] if env.startswith(("gymnasium:", "brax:")) else env
     references = {
-        "env.id": [env],
-        "network.kind": [config.network.kind],
+        "env.id": [] if env.startswith(GIVEN) else [in_suite],
+        "network.kind": [] if network.startswith(GIVEN) else [network],
         "logging.sinks": config.logging.sinks,
         "callbacks.on_episode": config.callbacks.on_episode,
         "callbacks.on_step": config.callbacks.on_step,
     }
-    return {
-        key: name
-        for key, names in references.items()
-        for name in names
-        if ":" in name and not name.startswith(GIVEN)
-    }
+    return {key: name for key, names in references.items() for name in names if ":" in name}

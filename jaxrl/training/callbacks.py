@@ -98,7 +98,10 @@ def gather_callbacks(
         given = [] if given is None else given if isinstance(given, Sequence) else [given]
         return tuple(_as_callback(function, key) for function in [*named, *given])
 
-    return Callbacks(gather("on_episode", on_episode), gather("on_step", on_step))
+    callbacks = Callbacks(gather("on_episode", on_episode), gather("on_step", on_step))
+    if any(callback.wants_trajectory for callback in callbacks.on_step):
+        raise InputError("on_step: with_trajectory is only for episode callbacks.")
+    return callbacks
 
 
 def _as_callback(function: Any, key: str) -> Callback:

@@ -14,7 +14,12 @@ from jaxrl.engine.update import Transitions
 from jaxrl.training.callbacks import Callback, Callbacks, Episode, Step
 from jaxrl.training.decoding import Happened
 
-_AXES = ("step", "update", "time")
+_OUR_METRICS = {
+    *("step", "update", "time", "speed/steps_per_second"),
+    *("episode/count", "episode/length_mean", "episode/running_reward"),
+    *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
+    *("eval/return_mean", "eval/return_std", "eval/length_mean"),
+}
 _STEP_FIELDS = [field.name for field in fields(Step)]
 
 Columns = dict[str, Any]
@@ -34,18 +39,21 @@ class Delivery:
 
     def deliver(self, happened: Happened, extras: dict[int, list[dict[str, float]]]) -> None:
         """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
+        taken = _OUR_METRICS | {f"train/{name}" for name in happened.metric_names}
+        taken |= {f"episode/info/{name}_mean" for name in happened.episode_info}
         for update in range(len(happened.steps)):
 
             def call(callback: Callback, argument: Any, update: int = update) -> None:
                 if (metrics := callback.function(argument)) is not None:
-                    extras.setdefault(update, []).append(_checked(metrics))
+                    extras.setdefault(update, []).append(_checked(metrics, taken))
 
             self._deliver_update(happened, update, call)
 
     def _deliver_update(
         self, happened: Happened, update: int, call: Callable[[Callback, Any], None]
     ) -> None:
-        rows = slice(*happened.episode_edges[update : update + 2])
+        # Indexing copies, where a slice would let a callback change what is yet to be logged.
+        rows = np.arange(*happened.episode_edges[update : update + 2])
         episodes: Columns = trees.take(happened.episodes | {"info": happened.episode_info}, rows)
         episodes["total_reward"] = episodes.pop("return")
         count = len(episodes["step"])
@@ -132,13 +140,15 @@ def _split(column: Any, count: int) -> Any:
     return (jax.tree.unflatten(structure, row) for row in rows)
 
 
-def _checked(metrics: Any) -> dict[str, float]:
+def _checked(metrics: Any, taken: set[str]) -> dict[str, float]:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"A callback must return a dict of metrics or None, not {metrics!r}.")
     checked = {}
     for name, value in metrics.items():
-        if not isinstance(name, str) or name in _AXES or name == "episode/count":
-            raise ValueError(f"A callback cannot name a metric {name!r}.")
+        if not isinstance(name, str):
+            raise TypeError(f"A callback's metric must be named by a string, not {name!r}.")
+        if name in taken:
+            raise ValueError(f"A callback cannot name a metric {name!r}, which jaxrl logs itself.")
         try:
             checked[name] = float(value)
         except (TypeError, ValueError):

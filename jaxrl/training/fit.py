@@ -1,7 +1,9 @@
 """Training one run."""
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,7 +99,8 @@ def train_one(
     if member.status != "finished":
         say(_unfinished(member))
     elif not quiet:
-        print(*session.closing_lines, *_result(member), sep="\n", flush=True)
+        with suppress(BrokenPipeError):  # The run is done, whether or not anyone is reading.
+            print(*session.closing_lines, *_result(member), sep="\n", flush=True)
     if member.error is not None:
         raise member.error
     session.signals.raise_if_received()
@@ -108,7 +111,8 @@ def _result(member: "Member") -> list[str]:
     config, path = member.config, member.folder.path
     effort = f"{member.position.steps:,} steps and {member.time():.1f} s"
     score = "running reward" if config.stop_rule == "smoothed_worst" else "mean return"
-    score = f"{score} {member.score:.5g}" if member.score == member.score else "too few episodes"
+    known = not math.isnan(member.score)
+    score = f"{score} {member.score:.5g}" if known else f"too few episodes for a {score}"
     if member.solved_at_step is not None:
         verdict = f"Solved after {effort}: {score}."
     elif member.stop_requested:
@@ -131,10 +135,14 @@ def _result(member: "Member") -> list[str]:
 
 
 def _unfinished(member: "Member") -> str:
+    from jaxrl.runs.checkpoints import latest_step
+
     path = str(member.folder.path)
     where = f"at step {member.position.steps:,}. The run so far is in {path}"
     if member.error is not None:
-        return f"Failed {where}, with its last good checkpoint if it made one."
+        if (saved := latest_step(member.folder.path)) is None:
+            return f"Failed {where}, with no checkpoint."
+        return f"Failed {where}, with its last good checkpoint at step {saved:,}."
     return (
         f"Interrupted {where}.\nOpen it with jaxrl.load_run({path!r}), or go on with "
         f"--run-dir {shlex.quote(path)} --resume (in Python, run_dir={path!r}, resume=True)."

@@ -31,12 +31,13 @@ class Journal:
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
         self._window = Window(**notes.get("window", {}))
         self._sample = ReturnSample(**notes.get("return_sample", {}))
-        self._rows: list[Row] = []
+        self._rows: list[Row] = list(notes.get("rows", []))
 
     def notes(self) -> dict[str, Any]:
-        """What a checkpoint needs to carry on these logs. Call `flush` first."""
+        """What a checkpoint needs to carry on these logs."""
         return {
             "logs": self.logbook.lengths(),
+            "rows": [dict(row) for row in self._rows],
             "window": asdict(self._window),
             "return_sample": vars(self._sample) | {"values": list(self._sample.values)},
         }

@@ -1,5 +1,6 @@
 """The host loop: keep the device one chunk ahead, and stop it only when the state is needed."""
 
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -95,6 +96,8 @@ class Loop:
         for index, member in enumerate(self.members):
             if not member.concluded:
                 member.absorb(trees.take(report, index), self.runner.program.agent, began, ended)
+            if member.take_interruption():
+                self.signals.note(signal.SIGINT)
         self.monitor.check()
         self.saver.check()
         self.after_chunk()

@@ -49,7 +49,7 @@ class Member:
         self.solved_at_step: int | None = None
         self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
         self.error: BaseException | None = None
-        self.diverged = self.concluded = self._is_new_best = False
+        self.diverged = self.concluded = self._is_new_best = self._interrupted = False
         logbook = Logbook(folder.path, notes.get("logs"), self.config.logging.info)
         self.journal = Journal(logbook, self.config, notes)
         self._delivery: Delivery | None = None
@@ -87,6 +87,7 @@ class Member:
             lengths = np.asarray(state.unfinished.tally.length)
             self._delivery = Delivery(self.plan.callbacks, self.position.episodes, lengths)
         self.journal.skip_time(self._stopwatch.now())
+        self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         return state
 
     @property
@@ -135,7 +136,9 @@ class Member:
                     self._delivery.deliver(happened, extras)
                 except StopTraining:
                     self.stop_requested = True
-                except Exception as error:
+                except KeyboardInterrupt:
+                    self._interrupted, self._delivery = True, None
+                except BaseException as error:
                     self.error = error
             self.journal.add_chunk(happened, extras, self.time(began), self.time(ended))
             self.position, self.score = happened.after, float(happened.score[-1])
@@ -152,6 +155,11 @@ class Member:
             self.journal.close_last_window(self.position, self.time(ended))
         if not self.evaluation_due:
             self.journal.flush()
+
+    def take_interruption(self) -> bool:
+        """Whether a callback has just raised `KeyboardInterrupt`, which counts as Ctrl-C."""
+        interrupted, self._interrupted = self._interrupted, False
+        return interrupted
 
     def add_evaluation(self, scores: Scores) -> None:
         returns = np.asarray(scores.returns, np.float64)
@@ -172,7 +180,8 @@ class Member:
 
     def save(self, state: State, saver: Saver) -> None:
         """Queue a checkpoint of the state at `position`; a run that is over is then concluded."""
-        self.journal.flush()
+        if not self.evaluation_due:  # Otherwise its row waits for the scores, in the checkpoint.
+            self.journal.flush()
         self.concluded = self.is_over and not self.evaluation_due
         if self.diverged or not self.position.updates:
             return

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl.messages import say
+from jaxrl.messages import say, warn
 
 _SKIPPED = 2
 _TRACED = 4
@@ -31,3 +31,5 @@ class Profiler:
             self._tracing = False
             jax.profiler.stop_trace()
             say(f"Wrote a profile to {self._folder}; open it with XProf or Perfetto.")
+        if self._chunks < _SKIPPED + _TRACED:
+            warn("The run ended too soon for a whole profile. Raise total_steps.")

@@ -1,5 +1,6 @@
 """Deciding whether, and from where, a run in a folder goes on."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,17 @@ class Earlier:
             return None
         finished = f"{self.folder.path} finished at step {manifest['steps']:,}"
         if manifest["solved_at_step"] is not None:
-            if "stop_at_return" in self.changes and config.total_steps > manifest["steps"]:
+            targets = self.changes.get("stop_at_return", (None, None))
+            old, new = (math.inf if target is None else target for target in targets)
+            if new <= old:
+                return f"{finished}, solved. To train on, raise stop_at_return or set it to null."
+            if config.total_steps > manifest["steps"]:
                 return None
-            return f"{finished}, solved. To train on, raise stop_at_return or set it to null."
         before, _ = self.changes.get("total_steps", (config.total_steps, None))
         if config.total_steps > max(before, manifest["steps"]):
             return None
+        if manifest["solved_at_step"] is None and manifest["steps"] < before:
+            finished += ", stopped by a callback"
         return f"{finished}. To train on, raise total_steps."
 
     def notices(self, config: Config) -> list[str]:
@@ -53,8 +59,10 @@ class Earlier:
         ]
         lines += [f"{key} changes from {old} to {new}." for key, (old, new) in self.changes.items()]
         if "total_steps" in self.changes:
-            share = self.steps / config.total_steps
-            effect = "stays constant" if config.algorithm.schedule == "constant" else "moves to it"
+            share = min(self.steps / config.total_steps, 1)
+            schedule = config.algorithm.schedule
+            effect = f"jumps to that point of its {schedule} schedule"
+            effect = "stays constant" if schedule == "constant" else effect
             lines.append(
                 f"Schedules follow steps done over total_steps, which is now {share:.0%}; "
                 f"the learning rate {effect}."
@@ -78,4 +86,13 @@ def examine(folder: RunFolder, config: Config) -> Earlier:
                 f"{key} cannot change when resuming: {folder.path} has {before}, and this config "
                 f"has {after}. Change it back, or start a new run in another folder."
             )
-    return Earlier(folder, load_latest(folder.path), changes)
+    earlier = Earlier(folder, None, changes)
+    if earlier.reason_to_rest(config):
+        return earlier
+    checkpoint = load_latest(folder.path)
+    if checkpoint is None and folder.manifest["status"] == "finished":
+        raise InputError(
+            f"{folder.path} cannot go on, as its checkpoints are gone, and starting again would "
+            "overwrite its logs. Start a new run in another folder."
+        )
+    return Earlier(folder, checkpoint, changes)

@@ -2,26 +2,31 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
 from jaxrl.errors import Terminated
 
+# Launchers such as `timeout` pass on a signal that the whole process group also gets.
+_ECHO_SECONDS = 0.5
+
 
 class Signals:
-    """While entered, note the first signal. A second Ctrl-C stops at once, unsaved."""
+    """While entered, note the first signal. A later Ctrl-C stops at once, unsaved."""
 
     def __init__(self) -> None:
         self.received: int | None = None
         self.on_first: Callable[[], object] = lambda: None
         self._before: dict[int, Any] = {}
+        self._received_at = 0.0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) is not None:  # None: set outside Python, for good.
-                    self._before[number] = signal.signal(number, self._note)
+                    self._before[number] = signal.signal(number, self.note)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -32,9 +37,9 @@ class Signals:
         if self.received is not None:
             raise KeyboardInterrupt if self.received == signal.SIGINT else Terminated
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
+    def note(self, number: int, _: FrameType | None = None) -> None:
         if self.received is None:
-            self.received = number
+            self.received, self._received_at = number, time.monotonic()
             self.on_first()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt
