@@ -1,0 +1,66 @@
+"""`jaxrl bench`."""
+
+import math
+import signal
+from argparse import ArgumentParser, Namespace
+from typing import NoReturn
+
+from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.messages import say
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="such as network.hidden=[256,256]"
+    )
+    parser.add_argument(
+        "--config", required=True, metavar="PRESET|FILE", help="`jaxrl presets` lists the presets"
+    )
+    parser.add_argument(
+        "--observers", default="64,1024,16384", help="the sizes to try (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=5, help="steady training at each size (default: 5)"
+    )
+
+
+def run(arguments: Namespace) -> None:
+    from jaxrl.config.loading import load_config, parse_overrides
+    from jaxrl.experiments.bench import fastest, run_trial, sized, table
+
+    if not 0 < arguments.seconds < math.inf:
+        raise InputError(f"--seconds must be a positive number, and is {arguments.seconds:g}.")
+    overrides = parse_overrides(arguments.overrides)
+    if "num_observers" in overrides:
+        raise InputError("Give the sizes with --observers, in place of num_observers.")
+    config = load_config(arguments.config, overrides)
+    configs = [sized(config, observers) for observers in _sizes(arguments.observers)]
+
+    trials = []
+    earlier_handler = signal.signal(signal.SIGTERM, _terminate)  # So that the trial is cleared up.
+    try:
+        for config in configs:
+            say(f"Measuring num_observers={config.num_observers}.")
+            trials.append(run_trial(config, arguments.seconds))
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+        if trials:
+            print(*table(trials), sep="\n", flush=True)
+    best = fastest(trials)
+    if best is None:
+        raise TrainingError("None of these sizes could train.")
+    print(f"Fastest: num_observers={best.observers}, at {best.steps_per_second:,.0f} steps/s.")
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        sizes = sorted({int(part) for part in text.split(",")})
+    except ValueError:
+        sizes = []
+    if not sizes or sizes[0] < 1:
+        raise InputError(f"--observers takes positive whole numbers, as in 64,1024; got {text!r}.")
+    return sizes
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
