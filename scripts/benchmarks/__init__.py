@@ -1,0 +1,1 @@
+"""What is behind benchmark.py. Only the workers import JAX."""

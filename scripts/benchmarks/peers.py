@@ -1,0 +1,92 @@
+"""Installing each peer from PyPI into an environment of its own."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Peer:
+    module: str
+    requirements: tuple[str, ...]
+    oldest_python: tuple[int, int] = (3, 11)
+    uses_jax: bool = True
+
+
+PEERS = {
+    "rejax": Peer("rejax", ("rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2")),
+    "ajax": Peer("ajax.agents.PPO.PPO", ("ajax-rl==0.4.0",), oldest_python=(3, 12)),
+    "sb3": Peer("stable_baselines3", ("torch==2.13.0", "stable-baselines3==2.9.2"), uses_jax=False),
+}
+
+
+class Environments:
+    def __init__(self, folder: Path, chosen: Sequence[str], patience: float) -> None:
+        self.chosen = chosen
+        self._folder, self._patience = folder, patience
+        self._problems: dict[str, str | None] = {}
+
+    def python(self, name: str) -> Path:
+        inside = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
+        return self._folder / name / inside
+
+    def problem(self, name: str) -> str | None:
+        """Install the peer unless it is there, and say what prevented that."""
+        if name not in self._problems:
+            self._problems[name] = self._install(name)
+        return self._problems[name]
+
+    def _install(self, name: str) -> str | None:
+        peer, python = PEERS[name], self.python(name)
+        requirements = [*peer.requirements, *(_cuda_requirements() if peer.uses_jax else ())]
+        receipt = self._folder / name / "installed.txt"
+        if python.exists() and receipt.exists() and receipt.read_text().split() == requirements:
+            return None
+        commands: list[list[str | Path]] = [
+            [python, "-m", "pip", "install", *requirements],
+            [python, "-c", f"import {peer.module}"],
+        ]
+        if not python.exists():
+            if (base := _find_python(peer.oldest_python)) is None:
+                return "not installed: it needs Python {}.{} or later".format(*peer.oldest_python)
+            commands.insert(0, [base, "-m", "venv", self._folder / name])
+        print(f"Installing {name} into {self._folder / name}.", file=sys.stderr, flush=True)
+        deadline = time.monotonic() + self._patience
+        for command in commands:
+            try:
+                left = deadline - time.monotonic()
+                done = subprocess.run(command, capture_output=True, text=True, timeout=left)
+            except subprocess.TimeoutExpired:
+                return f"not installed within {self._patience:g} s"
+            if done.returncode:
+                return f"not installed: {last_line(done.stderr or done.stdout)}"
+        receipt.write_text("\n".join(requirements))
+        return None
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2][:200]
+
+
+def _cuda_requirements() -> list[str]:
+    """Peers get the kind of CUDA build that jaxrl has."""
+    return [
+        f"jax[cuda{version}]"
+        for version in (13, 12)
+        if any(metadata.distributions(name=f"jax-cuda{version}-plugin"))
+    ][:1]
+
+
+def _find_python(oldest: tuple[int, int]) -> str | None:
+    on_path = (shutil.which(f"python3.{minor}") for minor in (12, 13))
+    from_pyenv = sorted((Path.home() / ".pyenv" / "versions").glob("3.1[23]*/bin/python"))
+    check = f"import sys; sys.exit(sys.version_info < {oldest})"
+    for python in filter(None, (sys.executable, *on_path, *from_pyenv)):
+        if subprocess.run([python, "-c", check], capture_output=True).returncode == 0:
+            return str(python)
+    return None

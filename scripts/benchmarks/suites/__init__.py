@@ -1,0 +1,1 @@
+"""Each suite has `measure(harness)`, called once for each repeat, and `report(harness)`."""

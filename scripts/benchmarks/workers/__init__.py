@@ -1,0 +1,1 @@
+"""The measured processes. A peer's worker runs in its own environment, without jaxrl."""

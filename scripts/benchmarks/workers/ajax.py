@@ -1,0 +1,64 @@
+"""Ajax's PPO: the function that its `train` compiles, with no logging and no axis of seeds."""
+
+from typing import Any
+
+import gymnax
+import jax
+from ajax.agents.PPO.PPO import PPO
+from ajax.agents.PPO.train_PPO import init_PPO
+
+from benchmarks import workloads
+from benchmarks.workers.compiled import Trainer, time_training, train_until_solved
+from benchmarks.workers.serving import Figures, Job, serve
+
+
+def make(job: Job) -> Trainer:
+    layers = tuple(part for width in workloads.HIDDEN for part in (str(width), "tanh"))
+    agent = PPO(
+        job["env"],
+        actor_architecture=layers,
+        critic_architecture=layers,
+        n_envs=job["observers"],
+        n_steps=job["ticks"],
+        n_epochs=job["epochs"],
+        num_minibatches=job["minibatches"],
+        actor_learning_rate=job["learning_rate"],
+        critic_learning_rate=job["learning_rate"],
+        gamma=workloads.GAMMA,
+        gae_lambda=workloads.GAE_LAMBDA,
+        clip_range=workloads.CLIP,
+        max_grad_norm=workloads.MAX_GRAD_NORM,
+        ent_coef=workloads.ENTROPY_WEIGHT,
+        vf_coef=workloads.VALUE_WEIGHT,
+    )
+    parts = agent.env_args, agent.actor_optimizer_args, agent.critic_optimizer_args
+    parts = *parts, agent.network_args
+    train = agent.get_make_train()(
+        *parts, agent.agent_config, total_timesteps=job["block"], num_episode_test=0
+    )
+
+    def advance(state: Any) -> Any:
+        return train(jax.random.PRNGKey(0), 0, initial_state=state, resume_from_state=True)[0]
+
+    def act(actor: Any, observation: Any, key: Any) -> Any:
+        return actor.apply(actor.params, observation.reshape(1, -1)).sample(seed=key).reshape(())
+
+    return Trainer(
+        lambda key: init_PPO(key, *parts),
+        advance,
+        lambda state: state.actor_state,
+        act,
+        *gymnax.make(job["env"]),
+    )
+
+
+def ppo(job: Job) -> Figures:
+    return time_training(make, job)
+
+
+def solve(job: Job) -> Figures:
+    return train_until_solved(make, job)
+
+
+if __name__ == "__main__":
+    serve(ppo, solve, packages=("ajax-rl", "jax", "gymnax"))
