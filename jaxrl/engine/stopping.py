@@ -18,11 +18,12 @@ class Standing(NamedTuple):
     counts: Int[Array, " update"]
     """Entry k counts the episodes of the latest k + 1 updates that ended any."""
     sums: Float[Array, " update"]
+    """Their returns. With `smoothed_worst`, one entry: the weight of episodes in the score."""
 
 
 def initial_standing(rule: str, observers: int, whole_episodes: bool) -> Standing:
     if rule == "smoothed_worst":
-        return Standing(jnp.float32(0), jnp.zeros(0, "i4"), jnp.zeros(0, "f4"))
+        return Standing(jnp.float32(0), jnp.zeros(0, "i4"), jnp.zeros(1, "f4"))
     needed = max(FEWEST_EPISODES, observers)
     depth = -(-needed // observers) if whole_episodes else needed
     return Standing(jnp.float32(jnp.nan), jnp.zeros(depth, "i4"), jnp.zeros(depth, "f4"))
@@ -38,7 +39,10 @@ def after_update(
     count, total = whole.add((ended.sum(dtype="i4"), jnp.where(ended, returns, 0).sum()))
     if rule == "smoothed_worst":
         worst = -whole.max(jnp.where(ended, -returns, -jnp.inf))
-        updated = standing._replace(score=SMOOTHING * worst + (1 - SMOOTHING) * standing.score)
+        updated = standing._replace(
+            score=SMOOTHING * worst + (1 - SMOOTHING) * standing.score,
+            sums=SMOOTHING + (1 - SMOOTHING) * standing.sums,
+        )
     else:
         counts = jnp.pad(standing.counts[:-1], (1, 0)) + count
         sums = jnp.pad(standing.sums[:-1], (1, 0)) + total
@@ -52,6 +56,6 @@ def after_update(
 
 def is_solved(standing: Standing, rule: str, target: Float[Array, ""]) -> Bool[Array, ""]:
     if rule == "smoothed_worst":
-        # Starting from 0, it would otherwise pass a negative target before any episode had.
-        return (standing.score > target) & (standing.score != 0)
+        # The score starts from 0, above any negative target, so the episodes alone must pass too.
+        return (standing.score > target) & (standing.score > target * standing.sums[0])
     return standing.score >= target

@@ -1,0 +1,116 @@
+"""The real compiled programs, driven with no run folder or host loop."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxrl import trees
+from jaxrl.config.loading import load_config
+from jaxrl.engine import counter
+from jaxrl.engine.agent import make_agent
+from jaxrl.engine.chunk import Orders
+from jaxrl.engine.layout import Layout
+from jaxrl.engine.program import Program
+from jaxrl.engine.rollout import Wanted
+from jaxrl.engine.runner import Runner
+from tests.tiny_envs import Ruler, RulerParams
+
+
+def make_config(keys):
+    return load_config({}, {"evaluation.episodes": 0, "network.hidden": []} | keys)
+
+
+def make_program(keys, env=None, network=None, *, members=1, tuning=None, transitions=False):
+    """Trace, and compile nothing. `keys` are dotted."""
+    config = make_config(keys)
+    layout = Layout(jax.devices()[:1], members, config.num_observers, tuning)
+    return Program(make_agent(config, env, network), layout, Wanted(transitions))
+
+
+def orders(until, members=1):
+    return Orders(np.full(members, 2**30, np.int32), counter.to_words([until] * members))
+
+
+class Training:
+    """One member of `program`, started afresh. `changes` may only touch traced keys."""
+
+    def __init__(self, program, changes=None):
+        program.compile()
+        self.agent = program.agent
+        self.config = load_config(self.agent.config, changes)
+        self.runner = Runner(program, [self.config])
+        self.runner.start()
+        self.reports = []
+
+    def until(self, steps=None):
+        """Train to `steps`, or to the budget."""
+        while True:
+            report = self.runner.chunk(orders(steps or self.config.total_steps))
+            self.last_report = trees.take(jax.device_get(report), 0)
+            if not self.last_report.updates:
+                return self
+            self.reports.append(self.last_report)
+
+    @property
+    def state(self):
+        return trees.take(self.runner.snapshot(), 0)
+
+    def each_update(self, column):
+        return np.concatenate([column(report)[: report.updates] for report in self.reports])
+
+    def metric(self, name):
+        return self.each_update(lambda r: r.metrics.values[:, r.metrics.names.index(name)])
+
+    def transitions(self, field):
+        """[time, observer, ...] over the whole training."""
+        by_update = self.each_update(lambda report: getattr(report.transitions, field))
+        return by_update.reshape(-1, *by_update.shape[2:])
+
+    def episodes(self, field, observer=None):
+        """Observer by observer, each one's in order."""
+        observers = range(self.config.num_observers) if observer is None else [observer]
+        return [
+            value
+            for one in observers
+            for report in self.reports
+            for value in getattr(report.episodes, field)[: report.episode_count[one], one].tolist()
+        ]
+
+    def outputs(self, percept):
+        state = self.state
+        inputs = self.agent.inputs(state.normalizers, percept, {})
+        return jax.jit(self.agent.network.step)(state.learner.params, inputs)
+
+    def evaluate(self):
+        return trees.take(self.runner.evaluate(np.ones(1, bool)), 0)
+
+
+# Named in the config, so that they are traced and one program serves every case.
+_RULER = {f"env.params.{name}": value for name, value in dataclasses.asdict(RulerParams()).items()}
+
+
+def ruler_rollouts(**options):
+    """PPO with 4 observers and rollouts of 4, which makes 16 steps an update."""
+    keys = {
+        "num_observers": 4,
+        "algorithm": {"name": "ppo", "rollout_steps": 4, "schedule": "linear"},
+        "normalize": {"observations": True, "rewards": True},
+    }
+    return make_program(keys | _RULER, Ruler(), **options)
+
+
+def ruler_episodes(evaluation=1000, **options):
+    """REINFORCE with a value baseline, in which 8 observers each play an episode an update."""
+    keys = {
+        "num_observers": 8,
+        "algorithm.baseline": "value",
+        "normalize": {"observations": True, "rewards": True},
+        "evaluation.episodes": evaluation,
+    }
+    return make_program(keys | _RULER, Ruler(), **options)
+
+
+def ruler_training(program, keys=None, **params):
+    changes = {f"env.params.{name}": float(value) for name, value in params.items()}
+    return Training(program, changes | (keys or {}))
