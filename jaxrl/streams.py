@@ -41,11 +41,13 @@ class Stream(NamedTuple):
     def bits(
         self, what: Draw, ticks: Int[Array, " time"], observers: Int[Array, " observer"], lanes: int
     ) -> UInt32[Array, "time observer lane"]:
-        shape = (len(ticks), len(observers), lanes)
-        address = (self.update, ticks[:, None, None], observers[None, :, None], np.arange(lanes))
+        # Lanes share an axis with observers, as XLA vectorises along the last axis alone.
+        columns = jnp.repeat(observers, lanes), jnp.tile(jnp.arange(lanes), len(observers))
+        address = (self.update, ticks[:, None], *columns)
+        shape = (len(ticks), len(observers) * lanes)
         counter = [jnp.broadcast_to(jnp.asarray(part, jnp.uint32), shape) for part in address]
         key = jnp.uint32(self.seed), jnp.uint32(self.purpose * len(Draw) + what)
-        return philox(*key, *counter)[0]
+        return philox(*key, *counter)[0].reshape(len(ticks), len(observers), lanes)
 
     def key(self, shard: ArrayLike = 0) -> Key[Array, ""]:
         """A key for libraries that want one."""

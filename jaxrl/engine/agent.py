@@ -17,7 +17,7 @@ from jaxrl.engine.state import Normalizers, Settings
 from jaxrl.envs.interface import Environment
 from jaxrl.envs.making import make_env
 from jaxrl.envs.spaces import Percept
-from jaxrl.networks.distributions import Distribution
+from jaxrl.networks.distributions import Categorical, Distribution
 from jaxrl.networks.making import make_network
 from jaxrl.networks.network import Inputs, Network, Params
 from jaxrl.networks.normalizers import Moments
@@ -129,8 +129,8 @@ class Agent:
     def _at_random(self, percept: Percept, noise: Array) -> Array:
         actions: Any = self.env.spaces.actions
         if self.network.discrete:
-            allowed = True if percept.mask is None else percept.mask
-            return jnp.argmax(jnp.where(allowed, noise, -jnp.inf), axis=-1).astype(jnp.int32)
+            equal = jnp.zeros((len(noise), actions.size), jnp.float32)
+            return Categorical.masked(equal, percept.mask).sample(noise)
         low, high = actions.low.reshape(1, -1), actions.high.reshape(1, -1)
         uniform = low + (high - low) * (1 + jax.lax.erf(noise / 2**0.5)) / 2
         return jnp.where(jnp.isfinite(uniform), uniform, noise)

@@ -48,7 +48,7 @@ class Tick(NamedTuple):
 class Draws(NamedTuple):
     """The randomness of a rollout. Drawing it in bulk is much faster than tick by tick."""
 
-    noise: Float[Array, "time observer action"]
+    noise: Float[Array, "time observer noise"]
     dropout: UInt32[Array, "time observer 1"] | None
     step: UInt32[Array, "time observer 2"]
     reset: UInt32[Array, "time observer 2"]
@@ -57,7 +57,7 @@ class Draws(NamedTuple):
 def draw_ticks(
     agent: Agent, stream: Stream, ticks: Int[Array, " time"], observers: Int[Array, " observer"]
 ) -> Draws:
-    action_bits = stream.bits(Draw.ACTION, ticks, observers, agent.env.spaces.actions.size)
+    action_bits = stream.bits(Draw.ACTION, ticks, observers, agent.network.noise_size)
     return Draws(
         agent.network.noise(streams.to_uniform(action_bits)),
         stream.bits(Draw.DROPOUT, ticks, observers, 1) if agent.network.has_dropout else None,

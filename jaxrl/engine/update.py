@@ -15,6 +15,7 @@ from jaxrl.engine.batching import to_batch, without_padding
 from jaxrl.engine.rollout import Tick, Wanted
 from jaxrl.engine.state import Normalizers, Progress, Settings, State, Status, Tally
 from jaxrl.engine.tuning import Tuning
+from jaxrl.networks.network import Params
 from jaxrl.networks.normalizers import discounted_so_far
 from jaxrl.reductions import WholeBatch
 from jaxrl.streams import Purpose, Stream
@@ -90,16 +91,8 @@ def learn(
     standing = stopping.after_update(
         state.progress.standing, rule, endings.total_reward, ended, whole
     )
-    suspects = {
-        Status.OBSERVATION: rollout.percept.observation,
-        Status.REWARD: rollout.reward,
-        Status.LOSS: metrics["loss"],
-        Status.GRADIENT: metrics["gradient_norm"],
-        Status.PARAMETERS: learner.params,
-    }
-    status = jnp.int32(stopping.is_solved(standing, rule, settings.stop_at_return))
-    for fault, suspect in reversed(suspects.items()):
-        status = jnp.where(whole.max(jnp.int32(~trees.all_finite(suspect))), int(fault), status)
+    solved = stopping.is_solved(standing, rule, settings.stop_at_return)
+    status = _status(solved, rollout, metrics, learner.params, normalizers, whole)
     progress = Progress(
         counter.add(state.progress.steps, steps), state.progress.updates + 1, status, standing
     )
@@ -120,6 +113,36 @@ def learn(
         )
     state = State(learner, normalizers, progress, state.unfinished._replace(tally=tally))
     return state, Summary(steps, metrics, ended, endings, transitions)
+
+
+def _status(
+    solved: Bool[Array, ""],
+    rollout: Tick,
+    metrics: Metrics,
+    params: Params,
+    normalizers: Normalizers,
+    whole: WholeBatch,
+) -> Int[Array, ""]:
+    def is_faulty(suspect: Any) -> Array:
+        return whole.max(jnp.int32(~trees.all_finite(suspect))) > 0
+
+    suspects = {
+        Status.REWARD: rollout.reward.sum(),
+        Status.LOSS: metrics["loss"],
+        Status.GRADIENT: metrics["gradient_norm"],
+        Status.PARAMETERS: (params, normalizers),
+    }
+    status = jnp.int32(solved)
+    for fault, suspect in reversed(suspects.items()):
+        status = jnp.where(is_faulty(suspect), int(fault), status)
+    # A bad observation spoils the gradient or the normaliser, so only then are they searched.
+    observations_are_finite = jax.lax.cond(
+        status > Status.SOLVED,
+        lambda: trees.all_finite(rollout.percept.observation),
+        lambda: jnp.asarray(True),
+    )
+    spoilt = whole.max(jnp.int32(~observations_are_finite)) > 0
+    return jnp.where(spoilt, int(Status.OBSERVATION), status)
 
 
 def _count_episodes(

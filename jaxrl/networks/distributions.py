@@ -1,5 +1,7 @@
 """Action distributions. Sampling takes ready-made noise, which rollouts draw in bulk."""
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that a forbidden action's 0 * log(0) is 0 in the entropy and in its gradient.
 FORBIDDEN = -1e30
+_FEW_ACTIONS = 16
 
 
 class Categorical(NamedTuple):
@@ -21,11 +24,23 @@ class Categorical(NamedTuple):
         return cls(logits if mask is None else jnp.where(mask, logits, FORBIDDEN))
 
     @staticmethod
-    def noise(uniform: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
-        return -jnp.log(-jnp.log(uniform))  # Gumbel
+    def noise(uniform: Float[Array, "*batch 1"]) -> Float[Array, "*batch 1"]:
+        return uniform
 
-    def sample(self, noise: Float[Array, "*batch action"]) -> Int[Array, "*batch"]:
-        return Categorical(self.logits + noise).mode()
+    def sample(self, noise: Float[Array, "*batch 1"]) -> Int[Array, "*batch"]:
+        """Invert the cumulative distribution: one random number, however many actions."""
+        if self.logits.shape[-1] > _FEW_ACTIONS:
+            weights = jax.nn.softmax(self.logits)
+            # A parallel sum may rise even at a weight of zero, by rounding.
+            sums = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
+            beyond = sums > noise[..., :1] * sums.max(axis=-1, keepdims=True)
+            return jnp.argmax(beyond, axis=-1).astype(jnp.int32)
+        # Column by column, this compiles to one kernel that is vectorised over the batch.
+        columns = jnp.unstack(self.logits, axis=-1)
+        top = functools.reduce(jnp.maximum, columns)
+        *earlier, total = itertools.accumulate(jnp.exp(column - top) for column in columns)
+        passed = (partial <= noise[..., 0] * total for partial in earlier)
+        return sum(passed, jnp.zeros(top.shape, jnp.int32))
 
     def mode(self) -> Int[Array, "*batch"]:
         return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Key, PyTree, UInt32
 from jaxrl import streams, trees
 from jaxrl.envs.spaces import DiscreteActions, Spaces
 from jaxrl.networks.distributions import Categorical, Distribution, Gaussian
+from jaxrl.networks.products import dense
 
 Heads = Literal["policy", "policy_and_value", "action_values"]
 Params = dict[str, Any]
@@ -47,6 +48,7 @@ class Network:
         self.has_value = heads != "policy"
         self.discrete = isinstance(spaces.actions, DiscreteActions)
         self.noise = (Categorical if self.discrete else Gaussian).noise
+        self.noise_size = 1 if self.discrete else spaces.actions.size
         self._torso = torso
         self._initial_std = initial_std
         self._takes_train = "train" in inspect.signature(torso.__call__).parameters
@@ -112,7 +114,7 @@ class Network:
         # A small start makes the first policy nearly uniform.
         scale = 0.01 if tower == "policy" and self.heads != "action_values" else 1.0
         size = self.spaces.actions.size if tower == "policy" else 1
-        return nn.Dense(size, kernel_init=nn.initializers.orthogonal(scale), parent=None)
+        return dense(size, kernel_init=nn.initializers.orthogonal(scale), parent=None)
 
     def _features(self, params: Params, inputs: Inputs, tower: str) -> tuple[Any, Array]:
         def apply(state: Any, features: Any, rngs: dict[str, Array]) -> tuple[Any, Array]:
@@ -172,9 +174,15 @@ class Network:
                 return train({"unused": key})
             except flax.errors.InvalidRngError:
                 self.has_dropout = True
-                return train({"dropout": key})
+                train({"dropout": key})
+            try:
+                return train({})
+            except flax.errors.InvalidRngError:
+                raise ValueError("it must take `train`, and drop nothing when false") from None
 
         shape = jax.eval_shape(
             features, jax.eval_shape(streams.library_keys, np.zeros(1, "u4"))
         ).shape
+        if shape[:1] != (1,):
+            raise ValueError(f"it must return a row for each observation, but gave {shape} for 1")
         self.width = math.prod(shape[1:])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxrl.config.schema import NetworkConfig
+from jaxrl.networks.products import convolution, dense
 
 _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
 
@@ -25,8 +26,8 @@ class MLP(nn.Module):
         parts = [part.reshape(part.shape[0], -1) for part in jax.tree.leaves(observations)]
         features = jnp.concatenate(parts, axis=-1)
         for width in self.config.hidden:
-            dense = nn.Dense(width, kernel_init=_KEEP_SCALE, dtype=self.config.dtype)
-            features = _activate(dense(features), self.config)
+            layer = dense(width, kernel_init=_KEEP_SCALE, dtype=self.config.dtype)
+            features = _activate(layer(features), self.config)
             features = nn.Dropout(self.config.dropout, deterministic=not train)(features)
         return features
 
@@ -43,20 +44,19 @@ class CNN(nn.Module):
             if part.ndim in (3, 4):
                 part = part if part.ndim == 4 else part[..., None]
                 for channels in self.config.channels:
-                    part = _activate(self._convolution(channels, part)(part), self.config)
+                    part = self._layer(part, channels)
             parts.append(part)
         return MLP(self.config)(parts, train)
 
-    def _convolution(self, channels: int, images: Array) -> nn.Conv:
-        size = min(images.shape[1:3])
-        return nn.Conv(
-            channels,
-            (3, 3),
-            strides=2 if size > 16 else 1,
-            padding="VALID" if size >= 3 else "SAME",
-            kernel_init=_KEEP_SCALE,
-            dtype=self.config.dtype,
-        )
+    def _layer(self, images: Array, channels: int) -> Array:
+        missing = [(0, max(3 - side, 0)) for side in images.shape[1:3]]
+        if any(after for _, after in missing):
+            images = jnp.pad(images, [(0, 0), *missing, (0, 0)])
+        stride = 2 if min(images.shape[1:3]) > 16 else 1
+        layer = convolution(channels, stride, kernel_init=_KEEP_SCALE, dtype=self.config.dtype)
+        maps = layer(images)
+        # Flat, so that layer normalisation takes in the whole map.
+        return _activate(maps.reshape(len(maps), -1), self.config).reshape(maps.shape)
 
 
 class GRU(nn.Module):

@@ -115,6 +115,10 @@ def _apply(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     primitive, parameters = equation.primitive, equation.params
     if primitive.name in _CALLS:
         return _translate(graph, parameters.get("jaxpr") or parameters["call_jaxpr"], operands)
+    if primitive.name == "platform_index":
+        return [np.int32(parameters["platforms"].index(None))]  # The branch for any device.
+    if primitive.name == "cond" and not isinstance(operands[0], Tensor):
+        return _translate(graph, parameters["branches"][int(operands[0])], operands[1:])
     shapes: list[Any] = [variable.aval for variable in equation.outvars]
     if not (
         primitive.name == "dim_as_value"

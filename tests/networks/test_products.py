@@ -1,0 +1,32 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from jaxrl.networks.products import convolution, dense
+
+
+def assert_same_values_and_gradients(ours, flaxs, shape):
+    inputs = np.random.default_rng(0).normal(size=shape).astype("f4")
+    params = flaxs.init(jax.random.key(0), inputs)
+
+    def outputs_and_gradients(layer):
+        def loss(params, inputs):
+            outputs = layer.apply(params, inputs)
+            return jax.numpy.sin(outputs).sum(), outputs
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, inputs))
+
+    for found, expected in zip(*map(outputs_and_gradients, (ours, flaxs)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 8), (8, 3)])
+def test_dense_agrees_with_flax(inputs, outputs):
+    assert_same_values_and_gradients(dense(outputs), nn.Dense(outputs), (5, inputs))
+
+
+@pytest.mark.parametrize(("height", "width", "stride"), [(6, 5, 1), (4, 14, 1), (8, 7, 2)])
+def test_convolution_agrees_with_flax(height, width, stride):
+    flaxs = nn.Conv(3, (3, 3), strides=stride, padding="VALID")
+    assert_same_values_and_gradients(convolution(3, stride), flaxs, (2, height, width, 2))
