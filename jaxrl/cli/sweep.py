@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from jaxrl.cli import together
 from jaxrl.cli.train import add_run_arguments, train_study
 
 
@@ -23,7 +24,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> int | None:
+    return together.run(_sweep, arguments)
+
+
+def _sweep(arguments: Namespace) -> int:
     from jaxrl.config.loading import parse_grid
     from jaxrl.experiments.grid import is_range
 

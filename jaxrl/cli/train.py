@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.cli import together
 from jaxrl.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
         "--resume", action="store_true", help="go on with the run in --run-dir, or start it"
     )
     parser.add_argument("--seeds", help="train several seeds together, as in 0-19 or 1,5,7")
+    together.add_arguments(parser)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,6 +34,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int | None:
+    return together.run(_train, arguments)
+
+
+def _train(arguments: Namespace) -> int | None:
     from jaxrl.config.loading import config_name, load_config, parse_overrides
     from jaxrl.telemetry.sinks.registry import prepare_sinks
     from jaxrl.training.callbacks import gather_callbacks

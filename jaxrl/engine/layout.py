@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxrl import trees
+from jaxrl.engine.multiplying import lower_without_mulhi
 from jaxrl.engine.tuning import Tuning, tuning_for
 from jaxrl.errors import InputError
 from jaxrl.reductions import WholeBatch
@@ -76,6 +77,9 @@ class Layout:
             out_specs=jax.tree.map(self._spec, gives),
             check_vma=False,
         )
+
+    def lower(self, traced: Any) -> Any:
+        return traced.lower() if self._mesh is None else lower_without_mulhi(traced)
 
     def compiler_options(self, deterministic: bool) -> dict[str, Any]:
         """Options for our programs alone; the user's own are compiled as before."""

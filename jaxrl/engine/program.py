@@ -41,7 +41,7 @@ class Program:
         for name, traced in self.traced.items():
             if name not in self._compiled:
                 options = self.layout.compiler_options(self.agent.config.deterministic)
-                self._compiled[name] = pool.submit(traced.lower().compile, options)
+                self._compiled[name] = pool.submit(self.layout.lower(traced).compile, options)
         pool.shutdown(wait=False)
         return list(self._compiled.values())
 

@@ -3,6 +3,7 @@
 import shlex
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,11 @@ def table(results: Results) -> list[str]:
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[(c or "-").rjust(max(map(len, column))) for c in column] for column in columns]
     return ["  ".join(line) for line in zip(*padded, strict=True)]
+
+
+def show(lines: Sequence[str]) -> None:
+    with suppress(BrokenPipeError):  # The study is done, whether or not anyone is reading.
+        print(*lines, sep="\n", flush=True)
 
 
 def where(path: Path) -> list[str]:

@@ -23,6 +23,14 @@ from jaxrl.runs.folder import (
 )
 
 _LONGEST_GROUP = 128  # W&B's limit.
+_KINDS: dict[str, Any] = {
+    "id": str,
+    "name": str,
+    "seeds": list,
+    "varied": list,
+    "search": dict | None,
+    "trials": list,
+}
 
 
 class Study:
@@ -37,6 +45,7 @@ class Study:
             "seeds": [],
             "varied": [],
             "search": None,
+            "trials": [],
             "points": [],
         }
         self.resumed = resume and run_dir is not None and holds_study(run_dir)
@@ -127,8 +136,7 @@ def read_study(path: Path) -> dict[str, Any]:
         manifest = json.loads((path / STUDY).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise InputError("it has a newer format than this jaxrl knows. Upgrade jaxrl")
-        kinds = {"id": str, "name": str, "seeds": list, "varied": list, "search": dict | None}
-        if not all(isinstance(manifest[key], kind) for key, kind in kinds.items()):  # type: ignore[arg-type]
+        if not all(isinstance(manifest[key], kind) for key, kind in _KINDS.items()):
             raise ValueError("it is damaged")
         for entry in manifest["points"]:
             folder, _, _ = entry["folder"], dict(entry["settings"]), dict(entry["config"])

@@ -10,6 +10,8 @@ from jaxrl.config.loading import ConfigSource, config_name, flatten
 from jaxrl.errors import InputError
 from jaxrl.experiments import outcome
 from jaxrl.experiments.grid import Point, checked_seeds, grid_points
+from jaxrl.experiments.search import run_search
+from jaxrl.experiments.space import Space
 from jaxrl.experiments.study import Study
 from jaxrl.experiments.trainer import Extras, Trainer
 from jaxrl.imports import given_name
@@ -71,9 +73,7 @@ def run_study(
         chosen = study_seeds(study, seeds, overrides)
         if search is None:
             return train_grid(study, grid_points(source, overrides, grid), chosen, extras)
-        from jaxrl.experiments.search import run_search
-
-        return run_search(study, source, overrides, grid, chosen, *search, extras)
+        return run_search(study, Space(source, overrides, grid), chosen, *search, extras)
 
 
 def study_seeds(
@@ -95,6 +95,6 @@ def train_grid(study: Study, points: list[Point], seeds: list[int], extras: Extr
     with closing(Trainer(study, extras, config, len(points) * len(seeds))) as trainer:
         results = trainer.train(points, seeds)
     if "console" in config.logging.sinks:
-        print(*outcome.table(results), *outcome.where(study.path), sep="\n", flush=True)
+        outcome.show([*outcome.table(results), *outcome.where(study.path)])
     outcome.list_failures(results)
     return [run for _, runs in results for run in runs]

@@ -54,12 +54,14 @@ class Trainer:
             )
         self._study, self._extras, self._runs = study, extras, runs
         self._quiet = "console" not in config.logging.sinks
-        self._progress = Progress(config, runs)
+        self.progress = Progress(config, runs)
         self._stopwatch: Stopwatch | None = Stopwatch()
         self._said: set[str] = set()
 
     def check(self, points: Sequence[Point]) -> None:
         """Refuse points that cannot train, without training them."""
+        for point in points:
+            self._sinks(point.config)
         self._batcher.divide([point.config for point in points], sinks=0)
 
     def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
@@ -72,7 +74,7 @@ class Trainer:
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
         self._study.record(points)
         self._introduce(points)
-        self._progress.skip(len(wanted) - len(work))
+        self.progress.skip(len(wanted) - len(work))
         try:
             for agent, indices in batches:
                 self._train_batch(agent, [self._plan(*work[index]) for index in indices])
@@ -86,7 +88,7 @@ class Trainer:
         return [(point, [self._run(point, seed) for seed in seeds]) for point in points]
 
     def close(self) -> None:
-        self._progress.close()
+        self.progress.close()
 
     @cached_property
     def _batcher(self) -> "Batcher":
@@ -149,7 +151,7 @@ class Trainer:
         stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
         session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
         session.announce = (lambda line: None) if self._quiet else self._say_once
-        session.on_progress = self._progress.show
+        session.on_progress = self.progress.show
         try:
             session.train()
         except Exception as error:
@@ -158,7 +160,7 @@ class Trainer:
             if not any(member.error for member in session.members):
                 warn(f"After a batch had finished: {error}")
         finally:
-            self._progress.end_batch(session.members)
+            self.progress.end_batch(session.members)
         session.signals.raise_if_received()
 
     def _run(self, point: Point, seed: int) -> Run:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +16,14 @@ from jaxrl.engine.layout import Layout, choose_devices, study_layout
 from jaxrl.engine.program import Program
 from jaxrl.engine.state import State
 from jaxrl.errors import TrainingError
-from jaxrl.messages import say, warn
+from jaxrl.messages import say
 from jaxrl.runs.filming import check_filmable, film
 from jaxrl.runs.trained import Trained
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.telemetry.summary import describe_devices
+from jaxrl.training.closing import close_members, release_concluded
+from jaxrl.training.leading import Leader, LeadingRunner, leader_for
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
 from jaxrl.training.opening import open_member, unfinished
@@ -29,6 +31,7 @@ from jaxrl.training.plan import Plan
 from jaxrl.training.profiling import Profiler
 from jaxrl.training.programs import program_for, runner_for
 from jaxrl.training.resuming import Earlier
+from jaxrl.training.samples import Samples
 from jaxrl.training.saver import Saver
 from jaxrl.training.signals import Signals
 from jaxrl.training.stopwatch import Stopwatch
@@ -49,77 +52,110 @@ class Session:
     signals: Signals = field(default_factory=Signals, init=False)
     members: list[Member] = field(default_factory=list, init=False)
     closing_lines: list[str] = field(default_factory=list, init=False)
+    _dispatchers: dict[Member, Dispatcher] = field(default_factory=dict, init=False)
+    _leader: Leader | None = field(default=None, init=False)
 
     def train(self) -> None:
         """A member's own failure is left in its `error`; what stops them all is raised."""
+        self._leader = leader_for(self.plans)
         with ExitStack() as cleanup:
             work = unfinished(self.plans, self.agent, self.resume, self.announce, cleanup)
             if not work:
                 return
-            config = work[0][0].config
-            arrange = Layout if self.plans[0].group is None else study_layout
-            layout = arrange(choose_devices(config.devices), len(work), config.num_observers)
-            check_trainable(self.agent, layout)
-            if config.evaluation.gif:
-                check_filmable(self.agent)
+            plans = [plan for plan, _ in work]
+            layout = self._checked_layout(plans)
             with self.stopwatch.during("compiling"):
-                program = program_for(self.agent, layout, work[0][0].callbacks)
+                program = program_for(self.agent, layout, plans[0].callbacks)
                 compiling = program.compile()
             cleanup.enter_context(self.signals)
-            monitor = Monitor(
-                config.monitor, layout.local_devices, self._stamp, self._write_samples
-            )
-            cleanup.callback(monitor.stop)
-            dispatchers = [self._open(plan, earlier, layout, cleanup) for plan, earlier in work]
-            saver = Saver()
+            monitor, saver = self._monitor(plans[0], layout), Saver()
             try:
-                for dispatcher in dispatchers:
-                    dispatcher.start()
+                if self._leader is not None:
+                    self._leader.prepare(program, [plan.config for plan in plans])
+                for plan, earlier in work:
+                    self._open(plan, earlier, layout, cleanup)
                 self.announce(_headline(self.agent, layout))
                 monitor.start()
-                with self.stopwatch.during("compiling"):
-                    while wait(compiling, timeout=0.05).not_done:
-                        if self.signals.received:
-                            return
-                self._run(program, monitor, saver, cleanup)
-            except BaseException as error:
+                if self._wait_for(compiling):
+                    self._run(program, monitor, saver, cleanup)
+            except Exception as error:
                 for member in self.members:
-                    if isinstance(error, Exception) and not member.concluded:
+                    if not member.concluded:
                         member.error = member.error or error
                 raise
             finally:
-                self._close(monitor, saver, dispatchers)
+                with self.stopwatch.during("waiting on logging"):
+                    writers = monitor.stop, saver.close
+                    close_members(self.members, self._dispatchers, writers, self.signals)
+                self.closing_lines = describe_devices(monitor.summary(), self.stopwatch.seconds)
+
+    def _checked_layout(self, plans: Sequence[Plan]) -> Layout:
+        config = plans[0].config
+        arrange = Layout if plans[0].group is None else study_layout
+        layout = arrange(choose_devices(config.devices), len(plans), config.num_observers)
+        check_trainable(self.agent, layout)
+        if any(plan.config.evaluation.gif for plan in plans):
+            check_filmable(self.agent)
+        return layout
+
+    def _monitor(self, plan: Plan, layout: Layout) -> Monitor:
+        samples = Samples(self.members, self.stopwatch)
+
+        def hear(news: dict[str, Any]) -> None:
+            samples.write_remote(news["samples"])
+            if news["signal"] and not self.signals.received:
+                self.signals.note(news["signal"])
+
+        if self._leader is not None:
+            self._leader.on_news = hear
+        prefix = "" if self._leader is None else "node/0/"
+        config, devices = plan.config.monitor, layout.local_devices
+        return Monitor(config, devices, samples.stamp, samples.write, prefix)
 
     def _open(
         self, plan: Plan, earlier: Earlier | None, layout: Layout, cleanup: ExitStack
-    ) -> Dispatcher:
+    ) -> None:
         if earlier is not None and plan.group is None:  # A study speaks once for all its runs.
             for line in earlier.notices(plan.config):
                 self.announce(line)
         member = open_member(plan, earlier, layout.devices, self.stopwatch, cleanup)
         self.members.append(member)
-        return member.dispatcher(resumed=earlier is not None)
+        self._dispatchers[member] = member.dispatcher(resumed=earlier is not None)
+        self._dispatchers[member].start()
+
+    def _wait_for(self, compiling: Sequence[Future[Any]]) -> bool:
+        """False if a signal came first."""
+        with self.stopwatch.during("compiling"):
+            while wait(compiling, timeout=0.05).not_done:
+                if self.signals.received:
+                    return False
+        return True
 
     def _run(self, program: Program, monitor: Monitor, saver: Saver, cleanup: ExitStack) -> None:
-        runner = runner_for(program, [member.config for member in self.members])
+        configs, leader = [member.config for member in self.members], self._leader
+        runner = LeadingRunner(program, configs, leader) if leader else runner_for(program, configs)
         cleanup.callback(runner.close)
         profiler = Profiler(self.members[0].folder.path) if self.profile else None
         if profiler:
             cleanup.callback(profiler.close)
+        released: set[Member] = set()
 
         def after_chunk() -> None:
+            release_concluded(self._dispatchers, released)
             self.on_progress(self.members)
             if profiler:
                 profiler.after_chunk()
 
-        self.stopwatch.switch("training")
         parts = (monitor, saver, self.signals, self.stopwatch, after_chunk, self._film)
         try:
-            Loop(runner, self.members, *parts).run()
+            with self.stopwatch.during("training"):
+                Loop(runner, self.members, *parts).run()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise TrainingError("The device ran out of memory. Lower num_observers.") from error
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise TrainingError("The device ran out of memory. Lower num_observers.") from error
+            if leader is not None:
+                raise leader.lost(error) from error
+            raise
 
     def _film(self, member: Member, state: State) -> None:
         if member.config.evaluation.gif:
@@ -128,45 +164,6 @@ class Session:
             with self.stopwatch.during("evaluating"):
                 frames = np.stack(list(film(trained)))
                 member.journal.logbook.add_image("eval/episode", steps, frames)
-
-    def _close(self, monitor: Monitor, saver: Saver, dispatchers: list[Dispatcher]) -> None:
-        self.stopwatch.switch("waiting on logging")
-        for finish in (monitor.stop, saver.close):
-            try:
-                finish()
-            except TrainingError as error:
-                for member in self.members:
-                    member.error = member.error or error
-        hurry = self.signals.received is not None
-        for member, dispatcher in zip(self.members, dispatchers, strict=True):
-            member.close()
-            dispatcher.finish(member.status, hurry)
-
-        def stop_waiting() -> None:
-            for dispatcher in dispatchers:
-                dispatcher.finish("interrupted", hurry=True)
-
-        self.signals.on_first = stop_waiting
-        for member, dispatcher in zip(self.members, dispatchers, strict=True):
-            for loss in dispatcher.close(member.status, hurry):
-                warn(loss)
-        self.stopwatch.switch("start-up")
-        self.closing_lines = describe_devices(monitor.summary(), self.stopwatch.seconds)
-
-    def _stamp(self) -> dict[str, Any]:
-        steps = [member.position.steps for member in self.members]
-        return {"time": self.stopwatch.now(), "step": sum(steps), "steps": steps}
-
-    def _write_samples(self, rows: list[dict[str, Any]]) -> None:
-        """Every member gets the machine's samples, on its own axes."""
-        for index, member in enumerate(self.members):
-            member.journal.logbook.add_system(
-                [
-                    {key: value for key, value in row.items() if key != "steps"}
-                    | {"time": round(member.time(row["time"]), 6), "step": row["steps"][index]}
-                    for row in rows
-                ]
-            )
 
 
 def _headline(agent: Agent, layout: Layout) -> str:

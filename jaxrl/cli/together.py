@@ -1,0 +1,98 @@
+"""Running a training command alone, or as one of the processes of several machines."""
+
+import os
+import signal
+import sys
+import traceback
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.messages import say
+
+Command = Callable[[Namespace], int | None]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "several machines", "Run the same command on each. Under srun, these have defaults."
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--num-processes", type=int, metavar="N", help="1 trains alone")
+    group.add_argument("--process-id", type=int, metavar="I", help="from 0")
+
+
+def run(command: Command, arguments: Namespace) -> int | None:
+    from jaxrl.training.machines import find_machines, join
+
+    given = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if (machines := find_machines(*given, os.environ)) is None:
+        return command(arguments)
+    # Before reading the config: were process 0 to refuse it now, the others would wait for it.
+    join(machines)
+    return _lead(command, arguments) if machines.rank == 0 else _follow(machines.rank)
+
+
+def _lead(command: Command, arguments: Namespace) -> int:
+    signal.signal(signal.SIGTERM, _terminate)  # While training, it saves first.
+    from jaxrl.training.leading import Leader, leading
+
+    leader = Leader()
+    try:
+        with leading(leader):
+            status = command(arguments) or 0
+    except BaseException as error:
+        status = _report(error)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(Exception):
+        leader.dismiss(status)
+    if not leader.in_step:
+        _leave_alone(status)
+    return _leave_together(status)
+
+
+def _follow(rank: int) -> int:
+    from jaxrl.training.signals import Signals
+
+    with Signals() as signals:
+        from jaxrl.training.following import Follower
+
+        try:
+            return _leave_together(Follower(signals).follow())
+        except KeyboardInterrupt:
+            _leave_alone(130)
+        except Exception as error:
+            say(f"error: process {rank} cannot go on, perhaps as another has died: {error}")
+            _leave_alone(1)
+
+
+def _report(error: BaseException) -> int:
+    """Say why now: once the others know, any of them may end this process."""
+    if isinstance(error, KeyboardInterrupt | Terminated):
+        return 143 if isinstance(error, Terminated) else 130
+    if isinstance(error, InputError | TrainingError):
+        say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    traceback.print_exception(error)
+    return 1
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def _leave_together(status: int) -> int:
+    import jax
+
+    jax.distributed.shutdown()
+    return status
+
+
+def _leave_alone(status: int) -> NoReturn:
+    """A normal exit would wait for the other processes. The logs are closed."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,132 @@
+"""Process 0 of several: it trains as a lone process does, and announces each call it makes.
+
+The other processes make the same call (`following.py`), so only process 0 ever decides how long
+a chunk is, or when to evaluate, save and stop.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import Config
+from jaxrl.engine.chunk import Orders, Report
+from jaxrl.engine.evaluation import Scores
+from jaxrl.engine.program import Program
+from jaxrl.engine.runner import Runner
+from jaxrl.engine.state import State
+from jaxrl.errors import InputError, TrainingError
+from jaxrl.training.machines import broadcast, exchange
+from jaxrl.training.plan import Plan
+
+_current: ContextVar["Leader | None"] = ContextVar("leader", default=None)
+
+
+class Leader:
+    def __init__(self) -> None:
+        self.in_step = True
+        """False once a call has broken off: the others may be anywhere, or gone."""
+        self.on_news: Callable[[dict[str, Any]], None] = lambda news: None
+        self.in_flight: Any = None
+
+    @contextmanager
+    def announced(self, call: str, **arguments: Any) -> Iterator[None]:
+        """Make the call inside. Raises, with nobody making it, if another process has failed."""
+        if not self.in_step:
+            raise TrainingError("The processes are no longer in step.")
+        self.in_step = False
+        try:
+            jax.block_until_ready(self.in_flight)  # Collectives must run in one order everywhere.
+            self.in_flight = None
+            _, *others = exchange({"call": call, **arguments})
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise self.lost(error) from error
+        self.in_step = True
+        for news in others:
+            self.on_news(news)
+        for rank, news in enumerate(others, 1):
+            if news["error"] and call != "exit":
+                raise TrainingError(f"Process {rank} failed: {news['error']}")
+        self.in_step = False
+        yield
+        self.in_step = True
+
+    def prepare(self, program: Program, configs: Sequence[Config]) -> None:
+        """Have the others build and compile the same program, while this one does."""
+        plain = [_for_others(config) for config in (program.agent.config, *configs)]
+        with self.announced("prepare", agent=plain[0], configs=plain[1:], info=program.wanted.info):
+            pass
+
+    def lost(self, cause: Exception) -> TrainingError:
+        self.in_step = False
+        return TrainingError(f"The processes cannot go on, perhaps as one has died: {cause}")
+
+    def dismiss(self, status: int) -> None:
+        self.on_news = lambda news: None  # The runs are closed.
+        with self.announced("exit", status=status):
+            pass
+
+
+class LeadingRunner(Runner):
+    def __init__(self, program: Program, configs: Sequence[Config], leader: Leader) -> None:
+        super().__init__(program, configs)
+        self._leader = leader
+
+    def start(self) -> None:
+        with self._leader.announced("start"):
+            super().start()
+            self._leader.in_flight = self.state
+
+    def chunk(self, orders: Orders) -> Report:
+        with self._leader.announced("chunk", orders=[part.tolist() for part in orders]):
+            report = self._leader.in_flight = super().chunk(orders)
+        return report
+
+    def evaluate(self, due: np.ndarray) -> Scores:
+        with self._leader.announced("evaluate", due=due.tolist()):
+            return super().evaluate(due)
+
+    def snapshot(self) -> State:
+        with self._leader.announced("snapshot"):
+            return super().snapshot()
+
+    def restore(self, state: State) -> None:
+        with self._leader.announced("restore"):
+            super().restore(broadcast(state))
+
+
+@contextmanager
+def leading(leader: Leader) -> Iterator[None]:
+    token = _current.set(leader)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def leader_for(plans: Sequence[Plan]) -> Leader | None:
+    """None for a lone process. Refuses what several cannot do."""
+    if jax.process_count() == 1:
+        return None
+    if (leader := _current.get()) is None:
+        raise InputError(
+            "Several processes train together only through `jaxrl train` or `jaxrl sweep`, which "
+            "call jax.distributed.initialize themselves."
+        )
+    for plan in plans:
+        if plan.callbacks.want_transitions:
+            raise InputError(
+                "callbacks: with several processes, only episode callbacks without trajectories "
+                "can run. Remove the others."
+            )
+        if plan.config.env.id.startswith("gymnasium:"):
+            raise InputError("env.id: a Gymnasium environment runs in one process only.")
+    return leader
+
+
+def _for_others(config: Config) -> dict[str, Any]:
+    """They have no sinks, and so no need of those options, which may hold credentials."""
+    return config.model_dump(exclude={"logging", "callbacks"})
