@@ -42,8 +42,11 @@ class Loop:
         self._saved = self.stopwatch.now()
         while self._active:
             self._run_chunks()
+            heard = self.signals.received is not None
             self._at_rest()
             if self.signals.received:
+                if not heard:  # It may have come too late to have every member saved.
+                    self._at_rest()
                 return
 
     @property
