@@ -111,7 +111,7 @@ def arrays(checkpoint: Path) -> dict[str, bytes]:
 
 def compare(folder: Path, kills: int, chance: random.Random) -> bool:
     config, whole, killed = folder / "config.json", folder / "whole", folder / "killed"
-    config.write_text(json.dumps(CONFIG | {"total_steps": STEPS_FOR_EACH_KILL * (kills + 3)}))
+    config.write_text(json.dumps(CONFIG | {"total_steps": STEPS_FOR_EACH_KILL * (kills + 6)}))
     finish(config, whole)
     # Episodes lengthen as the agent learns, so the moments are drawn in steps and not in bytes.
     lines = (whole / "episodes.csv").read_bytes().splitlines(keepends=True)

@@ -47,6 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TrainingError as error:
         say(f"error: {error}")
         return 1
+    except BrokenPipeError:
+        if not process.reader_has_left():
+            raise
+        return 1
     except KeyboardInterrupt:
         return 130
     except Terminated:

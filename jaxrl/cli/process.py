@@ -2,6 +2,7 @@
 
 import gc
 import os
+import select
 import sys
 import threading
 from pathlib import Path
@@ -27,6 +28,15 @@ def collect_garbage_less_often() -> None:
     gc.set_threshold(200_000, 50, 50)
 
 
+def reader_has_left() -> bool:
+    """Whether stdout is a pipe that was closed early, as by `| head`."""
+    if not hasattr(select, "poll"):
+        return False
+    poll = select.poll()
+    poll.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def leave(status: int) -> NoReturn:
     _flush_results()
     gc.freeze()  # Spares the last collection, which would scan them all once more.
@@ -39,7 +49,7 @@ def leave(status: int) -> NoReturn:
 
 def _flush_results() -> None:
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)  # Unlike `sys.stdout.flush`, this allows for no stdout at all.
     except BrokenPipeError:  # Python would try again as it exits, and change the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -160,7 +160,7 @@ sys.exit(status)
         ("train --help", 0, "--resume"),
         ("evaluate --help", 0, "--gif"),
         ("export --help", 0, "--output"),
-        ("train --config cartpole algorithm.gama=1", 2, "algorithm.gamma"),
+        ("train --config cartpole algorithm.gama=1", 2, "Did you mean 'gamma'"),
         ("train --config cartpol", 2, "'cartpole'"),
         ("evaluate nowhere", 2, "nowhere is not a run"),
     ],
@@ -173,14 +173,17 @@ def test_help_and_mistakes_are_answered_without_jax(tmp_path, arguments, expecte
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_reader_that_has_left_is_no_error(tmp_path):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_causes_no_traceback(tmp_path, monkeypatch, unbuffered):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
     process = python(tmp_path, "-m", "jaxrl", "presets")
     process.stdout.close()
-    assert (process.wait(), process.stderr.read()) == (0, "")
+    assert process.stderr.read() == ""
+    assert process.wait() in (0, 1)
 
 
 def test_a_run_killed_at_random_moments_ends_the_same(home):
     script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
     status, out, err = finish(python(home, script, "--kills", 3, "--folder", home / "kills"))
     assert status == 0, out + err
-    assert out.startswith("Killed 3 times") and out.count(": same") == 6
+    assert "Killed 3 times" in out and out.count(": same") == 6
