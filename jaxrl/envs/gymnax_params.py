@@ -46,7 +46,7 @@ def _like(default: Any, value: Any, key: str) -> Any:
         numbers = np.asarray(value, float)
     except (TypeError, ValueError):
         raise problem from None
-    if numbers.shape != template.shape or not np.isfinite(numbers).all():
+    if numbers.shape != template.shape or not (abs(numbers) <= np.finfo(np.float32).max).all():
         raise problem
     if (np.asarray(value).dtype == bool) != (template.dtype == bool):
         raise problem
@@ -68,11 +68,11 @@ def traceable(params: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
 def with_cartpole_sums(params: Any, overridden: Mapping[str, Any]) -> Any:
     """gymnax stores two of CartPole's derived quantities and never derives them again."""
     derived = {}
-    if {"masscart", "masspole"} & overridden.keys():
+    if {"masscart", "masspole"} & overridden.keys() and "total_mass" not in overridden:
         derived["total_mass"] = params.masscart + params.masspole
-    if {"masspole", "length"} & overridden.keys():
+    if {"masspole", "length"} & overridden.keys() and "polemass_length" not in overridden:
         derived["polemass_length"] = params.masspole * params.length
-    return params.replace(**{name: derived[name] for name in derived.keys() - overridden.keys()})
+    return params.replace(**derived)
 
 
 def refuse_unused(play: Callable[[Numbers], Any], overrides: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from tests.tiny_envs import Ruler, RulerParams
 
 
 def make_config(keys):
-    return load_config({}, {"evaluation.episodes": 0, "network.hidden": []} | keys)
+    return load_config({"evaluation": {"episodes": 0}, "network": {"hidden": []}}, keys)
 
 
 def make_program(keys, env=None, network=None, *, members=1, tuning=None, transitions=False):

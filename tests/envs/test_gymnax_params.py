@@ -1,0 +1,73 @@
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.making import make_env
+from jaxrl.errors import InputError
+
+
+def make(env_id, **params):
+    return make_env(EnvConfig(id=env_id, params=params))
+
+
+@pytest.mark.parametrize("params", [{}, {"masscart": 3}, {"masspole": 0.5, "length": 1.5}])
+def test_cartpoles_masses_take_effect_as_in_gymnasium(params):
+    env, key = make("CartPole-v1", **params), jax.random.key(0)
+
+    @jax.jit
+    def push(numbers):
+        state, percept = env.reset(key, numbers)
+        return percept, env.step(key, state, np.int32(1), np.int32(1), numbers).percept
+
+    before, after = push(env.numbers)
+    reference = gymnasium.make("CartPole-v1").unwrapped
+    vars(reference).update(params, state=np.array(before.observation))
+    reference.total_mass = reference.masscart + reference.masspole
+    reference.polemass_length = reference.masspole * reference.length
+    assert_allclose(after.observation, reference.step(1)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "name"),
+    [
+        ("Acrobot-v1", "link_length_2"),
+        ("Asterix-MinAtar", "shot_cool_down"),
+        ("Seaquest-MinAtar", "ramp_interval"),
+    ],
+)
+def test_a_parameter_that_nothing_reads_is_refused(env_id, name):
+    with pytest.raises(InputError, match=f"env.params.{name}: the environment never reads"):
+        make(env_id, **{name: 3})
+
+
+def test_a_mass_that_the_total_overrules_is_refused():
+    with pytest.raises(InputError, match="masscart: the environment never reads"):
+        make("CartPole-v1", masscart=3, total_mass=2)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"gravty": 1}, "gravty: the environment has no such parameter.*gravity"),
+        ({"gravity": "strong"}, "gravity: expected a number"),
+        ({"gravity": True}, "gravity: expected a number"),
+        ({"gravity": None}, "gravity: expected a number"),
+        ({"gravity": [1, 2]}, "gravity: expected a number"),
+        ({"gravity": float("nan")}, "gravity: expected a number"),
+        ({"gravity": 1e60}, "gravity: expected a number"),
+        ({"max_steps_in_episode": 2.5}, "expected a whole number"),
+        ({"max_steps_in_episode": 0}, "must be from 1"),
+        ({"max_steps_in_episode": 2**31}, "must be from 1"),
+    ],
+)
+def test_wrong_values_are_refused(params, message):
+    with pytest.raises(InputError, match=message):
+        make("CartPole-v1", **params)
+
+
+def test_numbers_are_read_as_people_write_them():
+    env = make("CartPole-v1", gravity="1e1", force_mag=5, max_steps_in_episode=1e2)
+    assert (env.numbers, env.limit) == ({"gravity": 10, "force_mag": 5}, 100)
