@@ -18,6 +18,8 @@ class EnvConfig(Section):
     """Truncate episodes after this many steps, if the environment has not by then."""
     time_limit_is_terminal: bool | None = None
     """Learn as if nothing follows the time limit. Null: only where the horizon is the task."""
+    workers: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
+    """With Gymnasium: processes that share the observers; 0 uses none. Null: by a step's cost."""
 
 
 class NetworkConfig(Section):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs import gymnax_params
+from jaxrl.envs.gymnax_classes import builtin_name, has_plain_auto_reset
 from jaxrl.envs.interface import JaxEnvironment, Numbers, Outcome, shorter_limit
 from jaxrl.envs.spaces import (
     MASK_KEY,
@@ -35,9 +36,9 @@ class GymnaxEnvironment(JaxEnvironment):
         limits = (getattr(self._params, name, None) for name in gymnax_params.LIMIT_FIELDS)
         self._own_limit = next((int(limit) for limit in limits if limit is not None), None)
         self.limit = shorter_limit(self._own_limit, config.time_limit)
-        self._builtin = env.name if type(env).__module__.startswith("gymnax.env") else None
+        self._builtin = builtin_name(env)
         self.horizon_is_task = self._builtin in _HORIZON_IS_TASK
-        self._bare = _has_plain_auto_reset(type(env))
+        self.bare = has_plain_auto_reset(type(env))
         self._inspect()
 
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
@@ -63,7 +64,7 @@ class GymnaxEnvironment(JaxEnvironment):
 
     def _reset(self, key: Array, numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         params = self.params(numbers)
-        observation, state = (self.env.reset_env if self._bare else self.env.reset)(key, params)
+        observation, state = (self.env.reset_env if self.bare else self.env.reset)(key, params)
         self._key_kinds = [
             jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in jax.tree.leaves(state)
         ]
@@ -81,21 +82,11 @@ class GymnaxEnvironment(JaxEnvironment):
         self, key: Array, state: Any, action: Array, length: Array, numbers: Numbers
     ) -> Outcome:
         params = self.params(numbers)
-        step = self.env.step_env if self._bare else self.env.step
+        step = self.env.step_env if self.bare else self.env.step
         observation, state, reward, *flags, info = step(key, self._with_keys(state), action, params)
-        terminated, truncated = (jnp.asarray(flags[i], bool).reshape(()) for i in (0, -1))
-        if not self._bare and "final_observation" in info:
+        terminated, truncated = self._ending(flags, state, params, info, length)
+        if not self.bare and "final_observation" in info:
             observation = select(terminated | truncated, info["final_observation"], observation)
-        if len(flags) == 1 and self._bare and hasattr(self.env, "is_truncated"):
-            timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
-            truncated = self.env.is_truncated(state, params) if timed else jnp.asarray(False)
-        elif len(flags) == 1:
-            # The older interface folds the time limit into `done`. It can be told apart, but
-            # bootstrapping also needs the final observation, which an auto-reset hides.
-            visible = self._bare or "final_observation" in info
-            limit = self._own_limit if visible else None
-            truncated = jnp.asarray(False) if limit is None else length >= limit
-            terminated &= ~truncated
         if self.limit is not None:
             truncated |= length >= self.limit
         return Outcome(
@@ -107,12 +98,34 @@ class GymnaxEnvironment(JaxEnvironment):
             {name: entry for name, entry in info.items() if name not in _BOOKKEEPING},
         )
 
+    def _ending(
+        self, flags: list[Any], state: Any, params: Any, info: Mapping[str, Any], length: Array
+    ) -> tuple[Array, Array]:
+        """Tell `terminated` from `truncated`, however the environment reports them."""
+        if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
+            flags = [info["terminated"], info["truncated"]]
+        elif len(flags) == 1 and self.bare and hasattr(self.env, "is_truncated"):
+            inherited = self.env.is_truncated.__module__.startswith("gymnax.")
+            timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
+            flags = [*flags, self.env.is_truncated(state, params) if timed or not inherited else 0]
+        first, last = (jnp.asarray(flags[i], bool).reshape(()) for i in (0, -1))
+        if len(flags) == 2:
+            return first, last
+        # The older interface folds the time limit into `done`. It can be told apart, but
+        # bootstrapping also needs the final observation, which an auto-reset hides.
+        limit = self._own_limit if self.bare or "final_observation" in info else None
+        truncated = jnp.asarray(False) if limit is None else length >= limit
+        return first & ~truncated, truncated
+
     def _percept(self, observation: Any, state: Any, params: Any) -> Percept:
         if isinstance(observation, Mapping):
             observation = dict(observation)
             if MASK_KEY in observation:
                 return Percept(observation, jnp.asarray(observation[MASK_KEY], bool))
         if hasattr(self.env, "action_mask"):
+            if "action_mask" not in dir(self.env):  # A wrapper forwards it, but nests the state.
+                while hasattr(state, "env_state"):
+                    state = state.env_state
             return Percept(observation, jnp.asarray(self.env.action_mask(state, params), bool))
         return Percept(observation)
 
@@ -131,10 +144,13 @@ class GymnaxEnvironment(JaxEnvironment):
         self._traced_reset, self._traced_step = jax.jit(self._reset), jax.jit(self._step)
         numbers = {name: jax.ShapeDtypeStruct((), jnp.float32) for name in self.numbers}
         start = jax.eval_shape(self._traced_reset, key, numbers)
-        start = jax.tree.map(_common, start, start)
-        outcome = jax.eval_shape(self._traced_step, key, start[0], action, length, numbers)
-        # A reset often writes 0 where steps write floats; a loop's carry needs one dtype.
-        self._carried = jax.tree.map(_common, start, (outcome.state, outcome.percept))
+        # A reset often writes 0 where steps write floats, and a loop's carry needs one dtype.
+        # One widened array may widen another on the next step.
+        self._carried, before = jax.tree.map(_common, start, start), None
+        while before is None or jax.tree.leaves(before) != jax.tree.leaves(self._carried[0]):
+            before = self._carried[0]
+            outcome = jax.eval_shape(self._traced_step, key, before, action, length, numbers)
+            self._carried = jax.tree.map(_common, self._carried, (outcome.state, outcome.percept))
         self.info_shapes = outcome.info
 
         percept = self._carried[1]
@@ -157,23 +173,6 @@ class GymnaxEnvironment(JaxEnvironment):
         if any(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in leaves):
             return self.env.observation_space(self.params(self.numbers))
         return None
-
-
-def _has_plain_auto_reset(env_type: type) -> bool:
-    """Whether `step` and `reset` only add an auto-reset, so that we may go beneath them.
-
-    That saves a reset on every step. A wrapper, or a subclass with a `step` of its own, is
-    called through the front door instead.
-    """
-
-    def owner(method: str) -> int | None:
-        return next((i for i, base in enumerate(env_type.__mro__) if method in vars(base)), None)
-
-    for outer, inner in (("step", "step_env"), ("reset", "reset_env")):
-        outer_depth, inner_depth = owner(outer), owner(inner)
-        if inner_depth is None or (outer_depth is not None and outer_depth <= inner_depth):
-            return False
-    return True
 
 
 def _is_key(leaf: Any) -> bool:

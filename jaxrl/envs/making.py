@@ -11,16 +11,18 @@ from jaxrl.imports import import_object, require_given
 
 def make_env(config: EnvConfig, given: Any = None) -> Environment:
     """`given` is an environment, a function or class that makes one, or `(env, params)`."""
-    suite, _, name = config.id.partition(":")
-    if given is None and suite == "brax":
-        from jaxrl.envs.brax_adapter import BraxEnvironment
-
-        return BraxEnvironment(name, config)
-    if given is None and suite == "gymnasium":
-        from jaxrl.envs.gymnasium_adapter import GymnasiumEnvironment
-
-        return GymnasiumEnvironment(name, config)
+    suite, name = split_id(config.id if given is None else "")
+    if config.workers is not None and suite != "gymnasium":
+        raise InputError(f"env.workers: only gymnasium:ID has workers; {config.id} is compiled.")
     try:
+        if suite == "brax":
+            from jaxrl.envs.brax_adapter import BraxEnvironment
+
+            return BraxEnvironment(name, config)
+        if suite == "gymnasium":
+            from jaxrl.envs.gymnasium_adapter import GymnasiumEnvironment
+
+            return GymnasiumEnvironment(name, config)
         return GymnaxEnvironment(*find_gymnax_env(config.id, given), config)
     except InputError:
         raise
@@ -30,6 +32,12 @@ def make_env(config: EnvConfig, given: Any = None) -> Environment:
             f"env.id: {config.id} cannot be used ({type(error).__name__}: {cause}). "
             "`jaxrl check-env` explains the usual mistakes."
         ) from error
+
+
+def split_id(env_id: str) -> tuple[str, str]:
+    """The suite (brax, gymnasium, or else gymnax) and the name within it."""
+    suite, colon, name = env_id.partition(":")
+    return (suite, name) if colon and suite in ("brax", "gymnasium") else ("gymnax", env_id)
 
 
 def find_gymnax_env(env_id: str, given: Any = None) -> tuple[Any, Any]:
@@ -46,4 +54,9 @@ def find_gymnax_env(env_id: str, given: Any = None) -> tuple[Any, Any]:
     env = import_object(env_id, "env.id") if given is None else given
     if isinstance(env, type) or (callable(env) and not hasattr(env, "action_space")):
         env = env()
+    if any(base.__module__ == "gymnasium.core" for base in type(env).__mro__):
+        raise InputError(
+            f"env.id: {env_id} is a Gymnasium environment, and each observer needs its own. "
+            "Register it with gymnasium.register, and set env.id to gymnasium:ID."
+        )
     return env if isinstance(env, tuple) else (env, env.default_params)

@@ -1,7 +1,10 @@
 """Scoring a stored policy."""
 
 import math
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +13,10 @@ from jaxtyping import Float, Int
 
 from jaxrl.engine.agent import Manner
 from jaxrl.engine.evaluation import Scores, play_evaluation
+from jaxrl.engine.host_play import Player, Stance, act, draw
 from jaxrl.engine.rollout import Stage
 from jaxrl.engine.tuning import tuning_for
+from jaxrl.envs.host import HostEnvironment
 from jaxrl.runs.trained import Trained
 from jaxrl.streams import Purpose, Stream
 
@@ -59,5 +64,23 @@ def evaluate(trained: Trained, episodes: int, manner: Manner) -> Evaluation:
         stage = evaluation_stage(trained, episodes)
         return play_evaluation(stage, trained.actor(manner), evaluation_stream(trained))
 
-    returns, lengths = jax.jit(play)()
+    if isinstance(trained.agent.env, HostEnvironment):
+        returns, lengths = _play_on_host(trained, trained.agent.env, episodes, manner)
+    else:
+        returns, lengths = jax.jit(play)()
     return Evaluation(np.asarray(returns), np.asarray(lengths))
+
+
+def _play_on_host(trained: Trained, env: HostEnvironment, episodes: int, manner: Manner) -> Scores:
+    agent, observers = trained.agent, min(episodes, trained.agent.config.num_observers)
+    share_done: Any = np.float32(trained.steps / agent.config.total_steps)
+    stance = Stance(trained.params, trained.normalizers, trained.settings, share_done)
+    with closing(env.pool(observers)) as pool:
+        player = Player(
+            agent,
+            pool,
+            jax.jit(partial(act, agent, manner)),
+            jax.jit(partial(draw, agent, Purpose.EVALUATION, observers)),
+        )
+        seed = int(trained.settings.seed)
+        return player.evaluate(jax.device_put(stance), seed, int(_AFTER_TRAINING), episodes)

@@ -10,10 +10,13 @@ import jax
 from jaxrl.config.loading import flatten
 from jaxrl.config.schema import Config
 from jaxrl.engine.agent import Agent, make_agent, traced_keys
+from jaxrl.engine.host_program import HostProgram
+from jaxrl.engine.host_runner import HostRunner
 from jaxrl.engine.layout import Layout
 from jaxrl.engine.program import Program
 from jaxrl.engine.rollout import Wanted
 from jaxrl.engine.runner import Runner
+from jaxrl.envs.host import HostEnvironment
 from jaxrl.errors import InputError
 from jaxrl.training.callbacks import Callbacks
 
@@ -58,7 +61,10 @@ def program_for(agent: Agent, layout: Layout, callbacks: Callbacks) -> Program:
 
     def trace() -> Program:
         try:
-            return Program(agent, layout, wanted)
+            kind = HostProgram if isinstance(agent.env, HostEnvironment) else Program
+            return kind(agent, layout, wanted)
+        except InputError:
+            raise
         except (TypeError, ValueError, IndexError) as error:
             if ":" not in agent.config.env.id + agent.config.network.kind:
                 raise
@@ -71,6 +77,8 @@ def program_for(agent: Agent, layout: Layout, callbacks: Callbacks) -> Program:
 
 
 def runner_for(program: Program, configs: Sequence[Config]) -> Runner:
+    if isinstance(program, HostProgram):
+        return HostRunner(program, configs)
     return Runner(program, configs)
 
 

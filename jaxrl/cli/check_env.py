@@ -1,0 +1,57 @@
+"""`jaxrl check-env`."""
+
+from argparse import ArgumentParser, Namespace
+
+from jaxrl.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "id", metavar="ID", help="my_module:MyEnv, gymnasium:ID, brax:NAME or a gymnax id"
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="such as env.time_limit=200"
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=10_000,
+        metavar="N",
+        help="how long to wait for an episode to end; default: 10000",
+    )
+    parser.add_argument(
+        "--fixed-start", action="store_true", help="every episode is meant to start the same"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    from jaxrl.config.loading import load_config, parse_overrides
+
+    overrides = parse_overrides(arguments.overrides)
+    for key in overrides:
+        if not key.startswith("env.") or key == "env.id":
+            raise InputError(f"{key} has no effect here; env.params.* and env.time_limit do.")
+    if not 1 <= arguments.steps < 2**31:
+        raise InputError(f"--steps must be from 1 to {2**31 - 1}, not {arguments.steps}.")
+    config = load_config({"env": {"id": arguments.id}}, overrides).env
+
+    from jaxrl.envs.checking.findings import Expected
+    from jaxrl.envs.making import split_id
+
+    suite, name = split_id(config.id)
+    expected = Expected(arguments.steps, arguments.fixed_start)
+    if suite == "gymnasium":
+        from jaxrl.envs.checking.hosted import check_hosted
+
+        findings = check_hosted(name, config, expected)
+    else:
+        from jaxrl.envs.checking.compiled import check_compiled
+
+        findings = check_compiled(config, expected)
+    faults = 0
+    for finding in findings:
+        print("fault:" if finding.is_fault else "note:", finding.text)
+        faults += finding.is_fault
+    verdict = f"has {faults} fault{'s' * (faults > 1)}" if faults else "looks sound"
+    print(f"{config.id} {verdict}.")
+    return 1 if faults else 0

@@ -1,0 +1,1 @@
+"""Finding the usual mistakes in an environment, for `jaxrl check-env`."""

@@ -1,0 +1,121 @@
+"""Checking a JAX environment: trace it, then play it at random just as training would."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl import trees
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.checking.findings import Expected, Finding, Trial, judge, raised
+from jaxrl.envs.checking.tracing import check_tracing
+from jaxrl.envs.gymnax_adapter import GymnaxEnvironment
+from jaxrl.envs.gymnax_classes import builtin_name
+from jaxrl.envs.making import find_gymnax_env, split_id
+from jaxrl.envs.spaces import DiscreteActions, Percept
+from jaxrl.errors import InputError
+
+_EPISODES = 32
+
+
+def check_compiled(config: EnvConfig, expected: Expected) -> Iterator[Finding]:
+    suite, name = split_id(config.id)
+    try:
+        if suite == "brax":
+            from jaxrl.envs.brax_adapter import find_brax_env
+
+            raw, params = find_brax_env(name, config)
+            config = config.model_copy(update={"params": {}})
+        else:
+            raw, params = find_gymnax_env(config.id)
+    except InputError:
+        raise
+    except Exception as error:
+        yield raised("making of the environment and its default_params", error)
+        return
+    built_in = suite == "brax" or builtin_name(raw) is not None
+    traced = list(check_tracing(raw, params))
+    yield from traced
+    if any(finding.is_fault for finding in traced):
+        return
+    try:
+        env = GymnaxEnvironment(raw, params, config)
+        trial, clock_stands = _play(env, min(env.limit or expected.steps, expected.steps))
+    except InputError:
+        raise
+    except Exception as error:
+        yield raised("environment", error)
+        return
+    yield from judge(trial, expected._replace(fixed_start=expected.fixed_start or built_in), "key")
+    if clock_stands:
+        yield Finding(
+            "The step does not advance state.time, so the environment's own time limit never "
+            "ends an episode."
+        )
+
+
+def _play(env: GymnaxEnvironment, horizon: int) -> tuple[Trial, bool]:
+    def flag(first: Array, now: Array, length: Array) -> Array:
+        return jnp.where((first < 0) & now, length, first)
+
+    def inspect(seen: dict[str, Array], percept: Percept) -> dict[str, Array]:
+        length, broken = seen["lengths"], ~trees.all_finite(percept.observation)
+        stuck = jnp.asarray(False) if percept.mask is None else ~percept.mask.any()
+        return seen | {
+            "bad_observation": flag(seen["bad_observation"], broken, length),
+            "bad_mask": flag(seen["bad_mask"], stuck & ~seen["ended"], length),
+        }
+
+    def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        key, state, percept, seen = loop
+        key, action_key, step_key = jax.random.split(key, 3)
+        length, action = seen["lengths"] + 1, _random_action(env, action_key, percept)
+        outcome = env.step(step_key, state, action, length, env.numbers)
+        pairs = jax.tree.map(jnp.not_equal, percept.observation, outcome.percept.observation)
+        changed = jnp.array([pair.any() for pair in jax.tree.leaves(pairs)]).any()
+        seen = seen | {
+            "lengths": length,
+            "ended": outcome.terminated | outcome.truncated,
+            "rewarded": seen["rewarded"] | (outcome.reward != 0),
+            "observation_changed": seen["observation_changed"] | changed,
+            "bad_reward": flag(seen["bad_reward"], ~jnp.isfinite(outcome.reward), length),
+        }
+        return key, outcome.state, outcome.percept, inspect(seen, outcome.percept)
+
+    def episode(bits: Array) -> Any:
+        reset_key, key = jax.random.split(jax.random.wrap_key_data(bits, impl="threefry2x32"))
+        state, percept = env.reset(reset_key, env.numbers)
+        seen = {"lengths": jnp.int32(0)}
+        seen |= dict.fromkeys(("ended", "rewarded", "observation_changed"), jnp.asarray(False))
+        seen |= dict.fromkeys(("bad_observation", "bad_reward", "bad_mask"), jnp.int32(-1))
+        _, last, _, seen = jax.lax.while_loop(
+            lambda loop: ~loop[3]["ended"] & (loop[3]["lengths"] < horizon),
+            advance,
+            (key, state, percept, inspect(seen, percept)),
+        )
+        return (state, percept), getattr(last, "time", None), seen
+
+    # One at a time: an environment without batching compiles sooner.
+    bits = np.random.SeedSequence(0).generate_state(2 * _EPISODES).reshape(-1, 2)
+    starts, time, seen = jax.device_get(jax.jit(lambda bits: jax.lax.map(episode, bits))(bits))
+    differ = any(len({row.tobytes() for row in leaf}) > 1 for leaf in jax.tree.leaves(starts))
+    # Behind an auto-reset, the last state is already the next episode's.
+    timed = env.bare and isinstance(time, np.ndarray)
+    clock_stands = timed and (time == starts[0].time).all() and seen["lengths"].max() > 1
+    return Trial(env.limit, differ, **seen), bool(clock_stands)
+
+
+def _random_action(env: GymnaxEnvironment, key: Array, percept: Percept) -> Array:
+    actions = env.spaces.actions
+    if isinstance(actions, DiscreteActions):
+        chances = jax.random.uniform(key, (actions.size,), jnp.float32)
+        allowed = True if percept.mask is None else percept.mask
+        return jnp.where(allowed, chances, -1).argmax().astype(jnp.int32)
+    low = np.where(np.isfinite(actions.low), actions.low, np.minimum(actions.high, 1) - 2)
+    high = np.where(np.isfinite(actions.high), actions.high, low + 2)
+    # A clipped policy often takes the bounds themselves, so draw a little beyond them.
+    share = jax.random.uniform(key, low.shape, jnp.float32, -0.1, 1.1)
+    return (low + share * (high - low)).clip(low, high).astype(jnp.float32)

@@ -1,0 +1,94 @@
+"""What random play showed, and what that says about an environment of any kind."""
+
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+_LIBRARIES = ("jax.", "jaxlib.", "flax.", "numpy.", "jaxrl.", "gymnax.wrappers.", "contextlib.")
+_BASES = ("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers.")
+
+
+class Finding(NamedTuple):
+    text: str
+    is_fault: bool = True
+    """Otherwise it may well be meant, and is only noted."""
+
+
+class Expected(NamedTuple):
+    steps: int
+    """Within which an episode should end."""
+    fixed_start: bool
+    """Starts that are all the same are no mistake."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One episode of each of several observers. A `bad_*` step is the first, or -1 for none."""
+
+    limit: int | None
+    starts_differ: bool
+    lengths: Int[np.ndarray, " episode"]
+    ended: Bool[np.ndarray, " episode"]
+    rewarded: Bool[np.ndarray, " episode"]
+    observation_changed: Bool[np.ndarray, " episode"]
+    bad_observation: Int[np.ndarray, " episode"]
+    bad_reward: Int[np.ndarray, " episode"]
+    bad_mask: Int[np.ndarray, " episode"]
+
+
+def judge(trial: Trial, expected: Expected, source: str) -> Iterator[Finding]:
+    """`source` is what the environment's randomness should come from: a key, or a seed."""
+    episodes = len(trial.lengths)
+    for steps, problem in (
+        (trial.bad_observation, "The observation holds a NaN or an infinity"),
+        (trial.bad_reward, "The reward is a NaN or an infinity"),
+        (trial.bad_mask, "The action mask allows no action"),
+    ):
+        if len(found := steps[steps >= 0]):
+            when = f"step {found.min():,}" if found.min() else "the reset"
+            yield Finding(f"{problem} in {len(found)} of {episodes} episodes, first at {when}.")
+    if not trial.starts_differ and expected.fixed_start:
+        yield Finding("Every episode starts from the same state.", is_fault=False)
+    elif not trial.starts_differ:
+        yield Finding(
+            f"The reset ignores its {source}: different {source}s all gave the same start. Draw "
+            f"the start from the {source}, or pass --fixed-start if there is only one."
+        )
+    if not trial.ended.any():
+        limit = "there is no time limit"
+        if trial.limit is not None:
+            limit = f"the time limit is {trial.limit:,}"
+        yield Finding(
+            f"Episodes never end: none of {episodes} did in {trial.lengths.max():,} random steps, "
+            f"and {limit}. Set env.time_limit, or raise --steps if they are this long."
+        )
+    elif trial.limit is None:
+        yield Finding(
+            "There is no time limit, so a good policy's episodes may never end, and REINFORCE "
+            "cannot play whole ones. env.time_limit sets one.",
+            is_fault=False,
+        )
+    if not trial.rewarded.any():
+        yield Finding("Every reward was 0 under random actions.", is_fault=False)
+    if not trial.observation_changed.any():
+        yield Finding("The observation never changed within an episode.", is_fault=False)
+    if trial.limit == 1:
+        yield Finding("The time limit is a single step.", is_fault=False)
+
+
+def where(error: BaseException) -> str:
+    """The innermost line of the environment's own code on the way to an error."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES + _BASES):
+            place = f" ({frame.f_code.co_filename}, line {line})"
+    return place
+
+
+def raised(method: str, error: BaseException) -> Finding:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return Finding(f"The {method} raised {type(error).__name__}: {cause}{where(error)}.")

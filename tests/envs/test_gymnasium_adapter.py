@@ -1,0 +1,92 @@
+import os
+import signal
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.making import make_env
+from jaxrl.errors import InputError, TrainingError
+from tests.envs.python_envs import Walk, env_id
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_records_are_what_gymnasium_gives_one_environment_at_a_time(workers):
+    env = make_env(EnvConfig(id="gymnasium:CartPole-v1", time_limit=12, workers=workers))
+    actions = np.random.default_rng(0).integers(2, size=(60, 3), dtype=np.int32)
+    with closing(env.pool(3)) as pool:
+        first = pool.start(0, np.array([5, 6, 7]), restarts=True)
+        ticks = np.stack([pool.step(0, row) for row in actions])
+    for observer in range(3):
+        alone = gymnasium.make("CartPole-v1", max_episode_steps=12)
+        seen, _ = alone.reset(seed=5 + observer)
+        assert (env.percept(first["now"]).observation[observer] == seen).all()
+        for action, record in zip(actions[:, observer], ticks[:, observer], strict=True):
+            seen, reward, terminated, truncated, _ = alone.step(action)
+            assert (env.percept(record["next"]).observation == seen).all()
+            flags = (record["reward"], record["terminated"], record["done"])
+            assert flags == (reward, terminated, terminated or truncated)
+            seen = alone.reset()[0] if terminated or truncated else seen
+            assert (env.percept(record["now"]).observation == seen).all()
+    assert 0 < ticks["terminated"].sum() < ticks["done"].sum()
+
+
+def test_a_worker_takes_a_class_with_no_module_outlives_ctrl_c_and_is_missed_when_killed():
+    class InANotebook(Walk):
+        pass
+
+    gymnasium.register("InANotebook-v0", InANotebook)
+    env = make_env(EnvConfig(id="gymnasium:InANotebook-v0", workers=1))
+    idle = np.zeros((2, 1), np.float32)
+    with closing(env.pool(2, ["has_jax", "process"])) as pool:
+        pool.start(0, np.arange(2), restarts=True)
+        has_jax, process = pool.step(0, idle)["info"][0].tolist()
+        process = int(process)
+        assert not has_jax
+        assert process in [child.pid for child in psutil.Process().children()]
+        os.kill(process, signal.SIGINT)
+        assert pool.step(0, idle)["info"]["process"][0] == process
+        os.kill(process, signal.SIGKILL)
+        with pytest.raises(TrainingError, match=f"process {process} was killed by signal 9"):
+            pool.step(0, idle)
+    assert not psutil.pid_exists(process)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_is_named_with_its_line(workers, tmp_path):
+    fuse = tmp_path / "fuse"
+    env = make_env(EnvConfig(id=env_id("Walk"), params={"fuse": str(fuse)}, workers=workers))
+    with closing(env.pool(1)) as pool:
+        pool.start(0, np.arange(1), restarts=True)
+        fuse.write_text("raise")
+        with pytest.raises(TrainingError, match=r"RuntimeError: the fuse blew \(.*python_envs.py"):
+            pool.step(0, np.zeros((1, 1), np.float32))
+
+
+def test_limits_come_from_the_registry_the_arguments_or_the_config():
+    def limit(**keys):
+        return make_env(EnvConfig(id="gymnasium:CartPole-v1", **keys)).limit
+
+    assert limit() == limit(time_limit=900) == 500
+    assert limit(params={"max_episode_steps": 900}) == 900
+    assert limit(time_limit=7) == 7
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"id": "gymnasium:CartPol-v1"}, "env.id: .*CartPole"),
+        ({"id": "gymnasium:no_such_module:Env-v0"}, "cannot import 'no_such_module'"),
+        ({"id": "gymnasium:CartPole-v1", "params": {"mass": 2}}, "env.params: .*mass"),
+        ({"id": env_id("Wordy")}, "holds a Text"),
+        ({"id": env_id("CountsFromOne")}, "counts actions from 0"),
+        ({"id": "tests.envs.python_envs:Walk"}, "gymnasium.register"),
+        ({"id": "CartPole-v1", "workers": 2}, "env.workers"),
+    ],
+)
+def test_what_cannot_work_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        make_env(EnvConfig(**keys))

@@ -1,0 +1,116 @@
+import sys
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnax.wrappers.compat import LegacyStepAPIWrapper
+from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
+
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.making import make_env
+from jaxrl.errors import InputError
+from tests.envs.jax_envs import Cornered, Corridor, Growing, LikeCraftax, Older, Params
+
+KEY = jax.random.key(0, impl="threefry2x32")
+
+
+def play(given, actions, **keys):
+    """The outcomes up to the episode's end."""
+    env = make_env(EnvConfig(id="given:env", **keys), given)
+    (state, _), outcomes = env.reset(KEY, env.numbers), []
+    for length, action in enumerate(actions, 1):
+        outcome = env.step(KEY, state, np.int32(action), np.int32(length), env.numbers)
+        state, outcomes = outcome.state, [*outcomes, outcome]
+        if outcome.terminated or outcome.truncated:
+            break
+    return outcomes
+
+
+def ending(given, actions, **keys):
+    """Length, how it ended, and the whole part of the final observation."""
+    *earlier, last = play(given, actions, **keys)
+    how = {(True, False): "terminated", (False, True): "truncated"}
+    flags = bool(last.terminated), bool(last.truncated)
+    return len(earlier) + 1, how.get(flags), int(np.asarray(last.percept.observation)[0])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        Corridor,
+        lambda: LogWrapper(FlattenObservationWrapper(StickyActionWrapper(Corridor()))),
+        (LegacyStepAPIWrapper(Corridor()), Params()),
+        LikeCraftax(),
+    ],
+    ids=["class", "function", "pair", "instance"],
+)
+def test_time_limits_are_told_from_termination(given):
+    assert ending(given, [1, 1, 1, 1]) == (3, "terminated", 3)
+    assert ending(given, [1, 0, 0, 1, 1]) == (4, "truncated", 2)
+    assert ending(given, [1, 1, 1], time_limit=2) == (2, "truncated", 2)
+
+
+@pytest.mark.parametrize("given", [Corridor(), LegacyStepAPIWrapper(Corridor())])
+def test_termination_wins_on_the_last_step(given):
+    assert ending(given, [0, 1, 1, 1]) == (4, "terminated", 3)
+
+
+def test_nothing_is_bootstrapped_from_a_final_observation_that_is_hidden():
+    assert ending(Older, [1, 0, 0, 1])[:2] == (4, "terminated")
+    assert ending(Older, [1, 1, 1], time_limit=2) == (2, "truncated", 2)
+
+
+def test_an_environments_own_truncation_rule_holds_whatever_its_parameters():
+    class Tiring(Corridor):
+        def step_env(self, key, state, action, params):
+            return super().step_env(key, state, action, Params())
+
+        def is_truncated(self, state, params):
+            return state.place >= 2
+
+    assert ending((Tiring(), None), [1, 0, 1, 1]) == (3, "truncated", 2)
+
+
+class Drifting(Corridor):
+    """Starts from integers that become floats one after the other, and keeps a key."""
+
+    default_params = None
+
+    def reset_env(self, key, params):
+        return jnp.zeros(2), {"place": 0, "speed": 0, "key": key}
+
+    def step_env(self, key, state, action, params):
+        key, draw = jax.random.split(state["key"])
+        state = {"place": state["place"] + state["speed"], "speed": state["speed"] + 0.25}
+        seen = jnp.array([state["place"], jax.random.uniform(draw)])
+        return seen, state | {"key": key}, 0, False, {}
+
+
+def test_dtypes_widen_and_keys_in_the_state_are_kept_as_plain_arrays():
+    outcomes = play(Drifting, [0, 0, 0])
+    places, draws = np.array([outcome.percept.observation for outcome in outcomes]).T
+    assert places.tolist() == [0, 0.25, 0.75]
+    assert len(set(draws)) == 3
+    assert np.asarray(outcomes[-1].state["key"]).dtype == np.uint32
+
+
+def test_a_wrapper_hides_neither_a_mask_nor_what_is_known_of_a_built_in():
+    masks = [outcome.percept.mask.tolist() for outcome in play(LogWrapper(Cornered()), [0, 0])]
+    assert masks == [[False, False], [True, True]]
+    bandit = LogWrapper(gymnax.make("BernoulliBandit-misc")[0])
+    assert make_env(EnvConfig(), bandit).horizon_is_task
+
+
+def test_a_module_in_the_current_folder_is_found_and_takes_parameters(tmp_path, monkeypatch):
+    (tmp_path / "users_own_env.py").write_text("from tests.envs.jax_envs import Corridor as Mine")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
+    env = make_env(EnvConfig(id="users_own_env:Mine", params={"max_steps_in_episode": 9}))
+    assert env.limit == 9
+
+
+def test_a_faulty_environment_is_refused_with_a_pointer():
+    with pytest.raises(InputError, match=r"shape \(\) after reset is \(2,\).*check-env"):
+        make_env(EnvConfig(id="given:Growing"), Growing)
