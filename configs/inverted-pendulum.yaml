@@ -1,5 +1,5 @@
 # Balance Brax's inverted pendulum with PPO. Needs the brax extra.
-total_steps: 1e5
+total_steps: 2e5
 num_observers: 32
 env: {id: "brax:inverted_pendulum"}
 algorithm:

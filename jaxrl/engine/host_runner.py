@@ -18,6 +18,7 @@ from jaxrl.engine.host_play import Player, Seats, Stance, episode_seeds
 from jaxrl.engine.host_program import HostProgram, Played, stance_of
 from jaxrl.engine.runner import Runner
 from jaxrl.engine.state import Settings, State, Status
+from jaxrl.envs.host import HostEnvironment
 from jaxrl.errors import TrainingError
 from jaxrl.streams import Purpose
 
@@ -51,7 +52,8 @@ class HostRunner(Runner):
 
     def __init__(self, program: HostProgram, configs: Sequence[Config]) -> None:
         self.program, self.layout = program, program.layout
-        self._env: Any = program.agent.env
+        assert isinstance(program.agent.env, HostEnvironment)
+        self._env = program.agent.env
         settings = program.agent.settings(configs)
         self._members = [
             _Trainee(config.seed, self._place(trees.take(settings, index)))

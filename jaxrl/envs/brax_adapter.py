@@ -12,7 +12,7 @@ from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.gymnax_adapter import GymnaxEnvironment
 from jaxrl.envs.spaces import ContinuousActions
 from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import import_extra
+from jaxrl.imports import missing_extra
 
 _EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 
@@ -62,7 +62,11 @@ class _Box(ContinuousActions):
 
 def find_brax_env(name: str, config: EnvConfig) -> tuple[_Physics, _Limit]:
     with contextlib.redirect_stdout(sys.stderr):  # MuJoCo prints which of its extras it lacks.
-        envs = import_extra("brax.envs", "brax")
+        try:
+            from brax import envs
+        except ImportError as error:
+            # Brax 0.14 reads fields that MuJoCo 4 has dropped.
+            raise missing_extra("brax", "brax", '"mujoco<4"', '"mujoco-mjx<4"') from error
     if name not in envs._envs:
         hint = did_you_mean(name, envs._envs)
         raise InputError(f"env.id: Brax has no environment {name!r}. {hint}")

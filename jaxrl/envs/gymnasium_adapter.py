@@ -42,7 +42,7 @@ class GymnasiumEnvironment(HostEnvironment):
             assert env.spec is not None
             self._spec = gymnasium.spec(env.spec.id)
             self.limit = shorter_limit(env.spec.max_episode_steps, config.time_limit)
-            self._options = _options(config) | {"max_episode_steps": self.limit}
+            self._options = _options(config) | {"max_episode_steps": self.limit or -1}  # -1: none
             self._inspect(env)
 
     def pool(self, observers: int, info: Sequence[str] = ()) -> Pool:
@@ -78,18 +78,8 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def _inspect(self, env: gymnasium.Env) -> None:
         """Take a few steps, since no space declares a mask or what `info` holds."""
+        check_spaces(env)
         actions = describe_actions(env.action_space)
-        if getattr(env.action_space, "start", 0) != 0:
-            raise InputError(
-                f"The action space is {env.action_space}, and jaxrl counts actions from 0. "
-                "Shift them with gymnasium.wrappers.TransformAction."
-            )
-        for space in _array_spaces(env.observation_space):
-            if not isinstance(space, _ARRAY_SPACES):
-                raise InputError(
-                    f"The observation space holds a {type(space).__name__}; jaxrl needs arrays of "
-                    "fixed shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple."
-                )
         sample = jax.tree.map(lambda part: part[0], create_empty_array(env.observation_space, 1))
         observation = describe_observation(sample, env.observation_space)
         self._structure: Any = jax.tree.structure(observation)
@@ -126,6 +116,21 @@ def make_gymnasium_env(name: str, config: EnvConfig) -> gymnasium.Env:
         key = "env.params" if config.params and isinstance(error, TypeError) else "env.id"
         cause = f"{type(error).__name__}: {error}".rstrip(".")
         raise InputError(f"{key}: Gymnasium cannot make {name!r} ({cause}).") from error
+
+
+def check_spaces(env: gymnasium.Env) -> None:
+    describe_actions(env.action_space)
+    if getattr(env.action_space, "start", 0) != 0:
+        raise InputError(
+            f"The action space is {env.action_space}, and jaxrl counts actions from 0. "
+            "Shift them with gymnasium.wrappers.TransformAction."
+        )
+    for space in _array_spaces(env.observation_space):
+        if not isinstance(space, _ARRAY_SPACES):
+            raise InputError(
+                f"The observation space holds a {type(space).__name__}; jaxrl needs arrays of "
+                "fixed shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple."
+            )
 
 
 def find_mask(observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:

@@ -57,7 +57,7 @@ class _Group:
 
     def __init__(self, recipe: Recipe, size: int) -> None:
         self._recipe = recipe
-        self.envs = SyncVectorEnv(
+        self.envs: Any = SyncVectorEnv(
             [lambda: _Observer(recipe.make())] * size,
             copy=False,
             autoreset_mode=AutoresetMode.DISABLED,
@@ -85,7 +85,7 @@ class _Group:
 
     def step(self, actions: bytes, dtype: str) -> bytes:
         columns, space = self._columns, self.envs.action_space
-        chosen = np.frombuffer(actions, dtype).astype(self._action_dtype).reshape(space.shape or ())
+        chosen = np.frombuffer(actions, dtype).astype(self._action_dtype).reshape(space.shape)
         seen, reward, terminated, truncated, _ = self.envs.step(chosen)
         done = terminated | truncated
         columns["reward"][:] = reward

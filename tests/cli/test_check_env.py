@@ -31,6 +31,7 @@ JAX = "tests.envs.jax_envs:"
         (env_id("Widening"), "dtype of observation changes from float32 to float64"),
         (env_id("NanReward"), "reward is a NaN .* first at step 2"),
         (env_id("Endless"), "never end: .* there is no time limit"),
+        (env_id("Wordy"), "observation space holds a Text"),
         (env_id("OldStep"), "step must return"),
         (env_id("OldReset"), "reset must return two values"),
     ],

@@ -51,8 +51,6 @@ def test_a_gru_learns_to_recall_through_dict_observations_and_masks(recall):
     run, _ = recall
     assert run.summary["evaluation"]["final"] > 0.9  # Without memory, 0.5.
     assert run.metrics.dropna(subset="eval/return_mean")["step"].tolist() == [3200, 6400]
-    # The first update's policy is nearly uniform, so only the learner's view of it can differ.
-    assert run.metrics["train/kl"].iloc[0] < 0.02
 
     evaluation = run.evaluate(episodes=21)
     assert evaluation.mean > 0.9

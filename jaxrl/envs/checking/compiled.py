@@ -118,4 +118,4 @@ def _random_action(env: GymnaxEnvironment, key: Array, percept: Percept) -> Arra
     high = np.where(np.isfinite(actions.high), actions.high, low + 2)
     # A clipped policy often takes the bounds themselves, so draw a little beyond them.
     share = jax.random.uniform(key, low.shape, jnp.float32, -0.1, 1.1)
-    return (low + share * (high - low)).clip(low, high).astype(jnp.float32)
+    return jnp.clip(low + share * (high - low), low, high).astype(jnp.float32)

@@ -14,12 +14,13 @@ from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, Trial, judge, raised
 from jaxrl.envs.gymnasium_adapter import (
     GymnasiumEnvironment,
+    check_spaces,
     find_mask,
     make_gymnasium_env,
     random_action,
 )
 from jaxrl.envs.interface import shorter_limit
-from jaxrl.errors import TrainingError
+from jaxrl.errors import InputError, TrainingError
 
 _EPISODES = 16
 _STEPS_COMPARED = 50
@@ -35,10 +36,11 @@ def check_hosted(name: str, config: EnvConfig, expected: Expected) -> Iterator[F
         limit = shorter_limit(env.spec.max_episode_steps, config.time_limit)
         built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
         try:
+            check_spaces(env)
             player = _Player(env, limit, expected.steps)
             episodes = [player.play(seed) for seed in range(_EPISODES)]
             again = player.play(0)
-        except _Fault as fault:
+        except (_Fault, InputError) as fault:
             yield Finding(str(fault))
             return
         except Exception as error:
@@ -62,7 +64,7 @@ def check_hosted(name: str, config: EnvConfig, expected: Expected) -> Iterator[F
             pool = GymnasiumEnvironment(name, config).pool(1)
             cleanup.callback(pool.close)
             pool.start(0, np.zeros(1, int), restarts=True)
-        except TrainingError as error:
+        except (InputError, TrainingError) as error:
             yield Finding(str(error))
 
 
@@ -110,7 +112,7 @@ class _Player:
     def _step(self, action: Any) -> tuple[Any, float, bool, Any]:
         five = "The step must return (observation, reward, terminated, truncated, info)."
         try:
-            outcome = self._env.step(action)
+            outcome: Any = self._env.step(action)
         except ValueError as error:  # Gymnasium's time limit may be the first to unpack them.
             if "values to unpack (expected 5" in str(error):
                 raise _Fault(five) from error

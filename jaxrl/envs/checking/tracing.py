@@ -121,7 +121,8 @@ def _python_generators() -> bytes:
 
 
 def _changes(name: str, first: Any, later: Any) -> Iterator[Finding]:
-    if jax.tree.structure(first) != jax.tree.structure(later):
+    structure: Any = jax.tree.structure(first)
+    if structure != jax.tree.structure(later):
         yield Finding(
             f"The {name} changes structure: {_shapes(first)} after the reset, and "
             f"{_shapes(later)} after a step."
