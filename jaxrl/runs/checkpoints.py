@@ -102,6 +102,7 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
 def _read(path: Path) -> Checkpoint:
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            assert archive.zip is not None
             if (member := archive.zip.testzip()) is not None:
                 raise ValueError(f"the checksum of {member} is wrong")
             notes = json.loads(archive[_NOTES].tobytes())

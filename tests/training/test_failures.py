@@ -30,7 +30,6 @@ def clean(tmp_path_factory):
     [
         ("bad_observation", -1.0, "observation"),
         ("bad_reward", math.inf, "reward"),
-        ("bad_reward", 3e38, "loss"),  # Finite, but two of them sum to infinity.
         ("bad_reward", 1e28, "gradient"),  # The loss is finite, but not the gradient's norm.
     ],
 )
@@ -48,6 +47,18 @@ def test_a_non_finite_value_stops_the_run(clean, tmp_path, capsys, name, value, 
     assert summary["steps"] - 20 < notes["steps"] <= summary["steps"]
     assert all(np.isfinite(arrays[name]).all() for name in arrays if "standing" not in name)
     assert f"last good checkpoint at step {notes['steps']:,}" in capsys.readouterr().err
+
+
+def test_an_infinite_loss_is_named_and_spoils_nothing(tmp_path):
+    updates = train("whole", tmp_path).summary["updates"]
+    before = scripted.outcome(tmp_path)
+    overflowing = {"total_steps": 900, "algorithm.entropy_weight": 3e38}
+    with pytest.raises(jaxrl.TrainingError, match=f"^Update {updates + 1} .* in the loss"):
+        train("whole", tmp_path, overflowing, resume=True)
+    assert scripted.outcome(tmp_path) == before
+    train("whole", tmp_path, {"total_steps": 900}, resume=True)
+    whole = train("whole", tmp_path / "whole", {"total_steps": 900})
+    assert scripted.outcome(tmp_path) == scripted.outcome(whole.path)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
