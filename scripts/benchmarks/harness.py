@@ -61,8 +61,9 @@ class Harness:
             command = [python, "-m", f"benchmarks.workers.{who}", asked, answers]
             whole = self._execute(f"{who}: {', '.join(jobs)}", command, settings, folder)
             found = dict(map(json.loads, answers.read_text().splitlines()))
-        unanswered = {"error": whole.get("error", "no answer")}
-        self._keep(who, {case: jobs[case] | found.get(case, unanswered) | whole for case in jobs})
+        timing = {} if "error" in whole else whole  # A crash spoils only the unanswered jobs.
+        unanswered = {"error": "no answer"} | whole
+        self._keep(who, {case: jobs[case] | found.get(case, unanswered) | timing for case in jobs})
 
     def time_command(self, who: str, case: str, arguments: Sequence[str], cache: str) -> None:
         """Time Python with these arguments, with `cache` as the user's cache folder."""

@@ -33,8 +33,9 @@ def make(job: Job) -> Trainer:
     )
     parts = agent.env_args, agent.actor_optimizer_args, agent.critic_optimizer_args
     parts = *parts, agent.network_args
+    budget = job["block"] - job["observers"] * job["ticks"]  # It runs one update past its budget.
     train = agent.get_make_train()(
-        *parts, agent.agent_config, total_timesteps=job["block"], num_episode_test=0
+        *parts, agent.agent_config, total_timesteps=budget, num_episode_test=0
     )
 
     def advance(state: Any) -> Any:
@@ -46,6 +47,7 @@ def make(job: Job) -> Trainer:
     return Trainer(
         lambda key: init_PPO(key, *parts),
         advance,
+        lambda state: state.collector_state.timestep,
         lambda state: state.actor_state,
         act,
         *gymnax.make(job["env"]),

@@ -17,6 +17,8 @@ class Trainer:
     start: Callable[[Any], Any]
     advance: Callable[[Any], Any]
     """Train for the job's `block` of steps."""
+    steps: Callable[[Any], Any]
+    """The peer's own count of its steps."""
     policy: Callable[[Any], Any]
     """The part of the state that `act` needs."""
     act: Callable[[Any, Any, Any], Any]
@@ -39,6 +41,8 @@ def time_training(make: Callable[[Job], Trainer], job: Job) -> Figures:
         steps += job["block"]
         if policy is None and steps >= job["steps"]:
             policy = jax.device_get(trainer.policy(state))
+    if (counted := int(trainer.steps(state))) != steps:
+        raise RuntimeError(f"The peer counted {counted:,} steps, and the benchmark {steps:,}.")
     return {
         "compile_seconds": compile_seconds,
         "speed": job["block"] * (len(marks) - 1) / (marks[-1] - marks[0]),

@@ -36,7 +36,13 @@ def make(job: Job) -> Trainer:
         return agent.actor.apply(params, observation[None], key, method="act")[0]
 
     return Trainer(
-        agent.init_state, advance, lambda s: s.actor_ts.params, act, agent.env, agent.env_params
+        agent.init_state,
+        advance,
+        lambda state: state.global_step,
+        lambda state: state.actor_ts.params,
+        act,
+        agent.env,
+        agent.env_params,
     )
 
 
