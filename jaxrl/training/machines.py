@@ -107,10 +107,9 @@ def broadcast(tree: Any) -> Any:
     words = np.frombuffer(data + bytes(-len(data) % 4), np.uint32)
     received = np.asarray(broadcast_one_to_all(words), np.uint32).view(np.uint8)
     parts = np.split(received, np.cumsum([leaf.nbytes for leaf in leaves]))
-    return structure.unflatten(
-        part.copy().view(leaf.dtype).reshape(leaf.shape)
-        for part, leaf in zip(parts, leaves, strict=False)  # The last part is the padding.
-    )
+    pairs = zip(parts, leaves, strict=False)  # The last part is the padding.
+    arrays = [part.copy().view(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _first_node(nodes: str) -> str:
