@@ -14,6 +14,9 @@ from jaxrl.engine.state import State
 
 
 class Runner:
+    runs_ahead = True
+    """The next chunk can be computed while the host reads the last."""
+
     def __init__(self, program: Program, configs: Sequence[Config]) -> None:
         self.program = program
         self.layout = program.layout

@@ -69,7 +69,7 @@ class Loop:
         self._device_free = self.stopwatch.now()
         report = self._dispatch()
         while report is not None:
-            ahead = None if self._needs_rest() else self._dispatch()
+            ahead = None if not self.runner.runs_ahead or self._needs_rest() else self._dispatch()
             self._absorb(report, ahead)
             report = ahead
 
@@ -116,8 +116,13 @@ class Loop:
         active = self._active
         due = np.array([member in active and member.evaluation_due for member in self.members])
         if due.any() and not self.signals.received:
-            with self.stopwatch.during("evaluating"):
-                scores = self.runner.evaluate(due)
+            try:
+                with self.stopwatch.during("evaluating"):
+                    scores = self.runner.evaluate(due)
+            except TrainingError as error:  # The environment broke; the state is still sound.
+                due[:] = False
+                for member in active:
+                    member.error = member.error or error
             for index in np.flatnonzero(due).tolist():
                 self.members[index].add_evaluation(trees.take(scores, index))
 

@@ -14,7 +14,7 @@ from jaxrl.runs.folder import CONFIG, RunFolder
 from jaxrl.runs.stored_config import stored_config
 
 _FREE = ("total_steps", "stop_at_return", "devices", "deterministic", "algorithm.schedule")
-_FREE_BLOCKS = ("logging.", "monitor.", "evaluation.", "checkpoint.", "callbacks.")
+_FREE_BLOCKS = ("logging.", "monitor.", "evaluation.", "checkpoint.", "callbacks.", "env.workers")
 _FIXED = ("logging.info",)  # It sets the columns of episodes.csv.
 
 
