@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl.config.schema import EnvConfig
@@ -32,7 +33,11 @@ class GymnaxEnvironment(JaxEnvironment):
         self.env = env
         self._overrides = gymnax_params.checked_overrides(defaults, config.params)
         self._params = _replace(defaults, self._overrides)
-        self.numbers = gymnax_params.traceable(self._params, self._overrides)
+        # The action bounds are compiled in, so what sets them cannot be traced.
+        self._dynamics = {
+            name: value for name, value in self._overrides.items() if not self._bounds_actions(name)
+        }
+        self.numbers = gymnax_params.traceable(self._params, self._dynamics)
         limits = (getattr(self._params, name, None) for name in gymnax_params.LIMIT_FIELDS)
         self._own_limit = next((int(limit) for limit in limits if limit is not None), None)
         self.limit = shorter_limit(self._own_limit, config.time_limit)
@@ -129,6 +134,16 @@ class GymnaxEnvironment(JaxEnvironment):
             return Percept(observation, jnp.asarray(self.env.action_mask(state, params), bool))
         return Percept(observation)
 
+    def _bounds_actions(self, name: str) -> bool:
+        value = self._overrides[name]
+        if not isinstance(value, int | float) or name in gymnax_params.LIMIT_FIELDS:
+            return False
+        now, moved = (
+            vars(describe_actions(self.env.action_space(_replace(self._params, {name: each}))))
+            for each in (value, value + 1)
+        )
+        return not all(np.array_equal(now[key], moved[key]) for key in now)
+
     def _inspect(self) -> None:
         """Learn shapes and dtypes by tracing one reset and one step. Nothing is compiled."""
         params = self.params(self.numbers)
@@ -165,7 +180,7 @@ class GymnaxEnvironment(JaxEnvironment):
             idle = jnp.zeros(action.shape, action.dtype)
             return start, self._step(key, start[0], idle, jnp.int32(1), numbers)
 
-        gymnax_params.refuse_unused(play, self._overrides)
+        gymnax_params.refuse_unused(play, self._dynamics)
 
     def _declared_space(self, percept: Percept) -> Any:
         # Only integers can be categories, and building a Box compiles small programs.

@@ -71,3 +71,9 @@ def test_wrong_values_are_refused(params, message):
 def test_numbers_are_read_as_people_write_them():
     env = make("CartPole-v1", gravity="1e1", force_mag=5, max_steps_in_episode=1e2)
     assert (env.numbers, env.limit) == ({"gravity": 10, "force_mag": 5}, 100)
+
+
+def test_a_parameter_that_bounds_the_actions_is_not_shared_across_a_sweep():
+    env = make("Pendulum-v1", max_torque=3.0, g=5.0)
+    assert env.numbers == {"g": 5.0}
+    assert env.spaces.actions.high.tolist() == [3.0]
