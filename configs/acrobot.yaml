@@ -1,8 +1,12 @@
 # Swing a two-link arm above the bar with REINFORCE.
 total_steps: 3e6
 stop_at_return: -100
-num_observers: 16
+num_observers: 64  # A random policy rarely succeeds, and learning waits for the first success.
 env: {id: Acrobot-v1}
-algorithm: {name: reinforce, gamma: 0.99, learning_rate: 0.01, baseline: leave_one_out}
+algorithm:
+  name: reinforce
+  learning_rate: 0.02
+  baseline: leave_one_out
+  adam_epsilon: 0.01  # Until then the gradient is rounding error, which Adam must not amplify.
 network: {hidden: [32], activation: tanh}
 normalize: {observations: true}

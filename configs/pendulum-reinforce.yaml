@@ -1,0 +1,13 @@
+# Swing a pendulum up and hold it with REINFORCE and a learned baseline.
+total_steps: 4e6
+num_observers: 16
+env: {id: Pendulum-v1}
+algorithm:
+  name: reinforce
+  gamma: 0.95
+  learning_rate: 0.01
+  schedule: linear
+  baseline: value
+  reduction: mean_over_steps
+network: {hidden: [32, 32]}
+normalize: {observations: true, rewards: true}

@@ -1,0 +1,53 @@
+"""Imports run one way between the packages."""
+
+import ast
+from pathlib import Path
+
+import jaxrl
+
+PACKAGE = Path(jaxrl.__file__).parent
+BASICS = {"errors", "messages", "imports", "returns", "trees", "streams", "reductions"}
+PURE = {"config", "envs", "networks", "algorithms"}
+MAY_IMPORT = {
+    "config": set(),
+    "envs": {"config"},
+    "networks": {"config", "envs"},
+    "algorithms": {"config", "networks"},
+    "engine": PURE,
+    "telemetry": {"config"},
+    "runs": PURE | {"engine", "telemetry"},
+    "training": PURE | {"engine", "telemetry", "runs"},
+    "experiments": PURE | {"engine", "telemetry", "runs", "training"},
+    "cli": PURE | {"engine", "telemetry", "runs", "training", "experiments"},
+    "train": {"cli"},
+    "__main__": {"cli"},
+} | {name: set() for name in BASICS}
+
+
+def imported_parts(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        yield from (name.split(".")[1] for name in names if name.startswith("jaxrl."))
+
+
+def test_each_package_imports_only_those_beneath_it():
+    upward = {}
+    for file in PACKAGE.rglob("*.py"):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if part != "__init__":
+            allowed = MAY_IMPORT[part] | BASICS | {part, "__version__"}
+            if extra := set(imported_parts(file)) - allowed:
+                upward[str(file.relative_to(PACKAGE))] = extra
+    assert upward == {}
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    for name in jaxrl.__all__:
+        assert getattr(jaxrl, name).__name__ == name
+        assert f"jaxrl.{name}" in manual
