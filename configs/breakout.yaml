@@ -1,12 +1,13 @@
 # MinAtar's Breakout with PQN.
-total_steps: 2e6
+total_steps: 9998336
 num_observers: 128
 env: {id: Breakout-MinAtar}
 algorithm:
   name: pqn
-  learning_rate: 1e-3
+  learning_rate: 2e-3
   schedule: linear
-  rollout_steps: 32
   epochs: 1
   minibatches: 16
+  q_lambda: 0.85
+  epsilon_end: 0.01
 network: {hidden: [128, 128], activation: relu}

@@ -1,5 +1,5 @@
 # Swing a pendulum up and hold it with REINFORCE and a learned baseline.
-total_steps: 4e6
+total_steps: 8e6
 num_observers: 16
 env: {id: Pendulum-v1}
 algorithm:

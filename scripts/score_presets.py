@@ -1,7 +1,7 @@
 """Score the presets on seeds that played no part in tuning them, and rewrite the docs' table.
 
-    python scripts/score_presets.py              # all of them
-    python scripts/score_presets.py pendulum     # only these rows
+python scripts/score_presets.py              # all of them
+python scripts/score_presets.py pendulum     # only these rows
 """
 
 import argparse

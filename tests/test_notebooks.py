@@ -71,5 +71,7 @@ def test_your_own(tmp_path, monkeypatch):
 
 
 def test_all_install_from_the_same_place():
-    lines = {re.search(r"REPOSITORY = .*", file.read_text())[0] for file in NOTEBOOKS.glob("*.ipynb")}
+    lines = {
+        re.search(r"REPOSITORY = .*", file.read_text())[0] for file in NOTEBOOKS.glob("*.ipynb")
+    }
     assert len(lines) == 1
