@@ -16,7 +16,7 @@ from benchmarks import machine
 from benchmarks.harness import Harness
 from benchmarks.peers import PEERS, Environments
 
-USUAL_SUITES = ("ppo", "reinforce", "startup", "gymnasium", "logging", "scaling")
+USUAL_SUITES = ("ppo", "reinforce", "startup", "gymnasium", "logging", "upkeep", "scaling")
 SUITES = (*USUAL_SUITES, "large")
 
 

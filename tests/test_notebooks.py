@@ -18,7 +18,7 @@ RERUN_AND_INTERRUPT = """
 import threading, psutil
 
 def held():
-    return threading.active_count(), psutil.Process().num_fds()
+    return threading.active_count(), {file.path for file in psutil.Process().open_files()}
 
 before = held()
 settings = {"stop_at_return": None, "total_steps": 1e12, "evaluation.gif": True}

@@ -12,13 +12,13 @@ from benchmarks.tables import TARGET_HEADINGS, at_least, cell, ratio, table
 from benchmarks.workloads import reinforce_config
 
 _NONE = {"logging.sinks": [], "monitor.enabled": False}
-_ALL = {"logging.sinks": ["console", "tensorboard", "wandb"], "logging.wandb.mode": "offline"}
+EVERYTHING = {"logging.sinks": ["console", "tensorboard", "wandb"], "logging.wandb.mode": "offline"}
 _SINKS: dict[str, Job] = {
     "no sinks": {"overrides": _NONE},
     "default": {},
-    "everything": {"overrides": _ALL},
+    "everything": {"overrides": EVERYTHING},
     "no sinks, minute": {"overrides": _NONE, "as_if_seconds": 60},
-    "everything, minute": {"overrides": _ALL, "as_if_seconds": 60},
+    "everything, minute": {"overrides": EVERYTHING, "as_if_seconds": 60},
     "sleeping sink": {"overrides": _NONE, "attach": "sleeper"},
 }
 _CALLBACKS = (
@@ -49,7 +49,7 @@ def measure(harness: Harness) -> None:
     brief = {"seconds": harness.options.seconds / 2}
     jobs = {
         "warm-up": learning | brief | {"task": "steady", "overrides": _NONE, "remember": "long"},
-        "loading W&B": learning | {"task": "once", "overrides": _ALL, "steps": 20_000},
+        "loading W&B": learning | {"task": "once", "overrides": EVERYTHING, "steps": 20_000},
     }
     for case in harness.in_turn(list(_SINKS)):
         jobs[case] = learning | {"task": "once", "like": "long"} | _SINKS[case]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import jax
+import psutil
 
 import jaxrl
 from benchmarks.workers.serving import Figures, Job, peak_mib, serve
@@ -103,6 +105,24 @@ def once(job: Job) -> Figures:
     return _figures(rows) | {"outside_seconds": outside, "peak_mib": peak_mib()}
 
 
+def upkeep(job: Job) -> Figures:
+    """Read, twice within a long run, the CPU time of all but the threads that train."""
+    process, seconds, readings = psutil.Process(), 15 * job["seconds"], []
+
+    def read() -> None:
+        helpers = {each.native_id for each in threading.enumerate() if each.name != "MainThread"}
+        used = sum(t.user_time + t.system_time for t in process.threads() if t.id in helpers)
+        used += sum(sum(child.cpu_times()[:2]) for child in process.children(recursive=True))
+        readings.append((time.perf_counter(), used))
+
+    timers = [threading.Timer(share * seconds, read) for share in (0.2, 0.7)]
+    for timer in timers:
+        timer.start()
+    with _trained(job, int(_speeds[job["like"]] * seconds)):
+        (began, before), (ended, after) = readings
+    return {"machine_percent": 100 * (after - before) / (ended - began) / psutil.cpu_count()}
+
+
 def bare(job: Job) -> Figures:
     """The compiled chunks alone, one ahead as in training, with only their steps read."""
     import numpy as np
@@ -185,4 +205,4 @@ if __name__ == "__main__":
     for module in ("gymnax", "tensorboardX", "jaxrl.training.fit", "jaxrl.training.session"):
         import_module(module)
     jax.devices()
-    serve(ppo, reinforce, steady, once, bare, packages=("jaxrl", "jax", "gymnax"))
+    serve(ppo, reinforce, steady, once, upkeep, bare, packages=("jaxrl", "jax", "gymnax"))

@@ -53,7 +53,7 @@ def test_a_terminal_gets_one_redrawn_line_that_fits(tmp_path, monkeypatch, colum
 def test_members_of_a_study_get_named_lines_even_on_a_terminal(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     train(tmp_path, group="study")
-    assert terminal.getvalue().startswith("demo: step 500/1,000")
+    assert terminal.getvalue().startswith("\r\x1b[Kdemo: step 500/1,000")
 
 
 def test_a_notebook_gets_one_display_that_is_updated(tmp_path, request):
