@@ -1,13 +1,12 @@
-# MinAtar's SpaceInvaders with PQN.
-total_steps: 4e6
-num_observers: 128
+# MinAtar's SpaceInvaders with PPO.
+total_steps: 7995392
+num_observers: 64
 env: {id: SpaceInvaders-MinAtar}
 algorithm:
-  name: pqn
-  learning_rate: 2e-3
+  name: ppo
+  learning_rate: 5e-3
   schedule: linear
-  epochs: 1
-  minibatches: 16
-  q_lambda: 0.65
-  epsilon_end: 0.01
-network: {kind: cnn, hidden: [64], activation: relu}
+  epochs: 3
+  minibatches: 8
+network: {hidden: [64, 64], activation: relu}
+normalize: {rewards: true}

@@ -34,7 +34,7 @@ assert held() == before, (held(), before)
 
 
 def execute(name, folder, monkeypatch, *more_cells):
-    """Return what each cell printed, and the kinds of thing that were displayed."""
+    """Return what the cells printed, as text or HTML, and the kinds of thing that were displayed."""
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.setenv("TMPDIR", str(folder))  # TensorBoard then lists no server but ours.
     monkeypatch.setenv("IPYTHONDIR", str(folder))
@@ -42,7 +42,9 @@ def execute(name, folder, monkeypatch, *more_cells):
     notebook.cells += map(nbformat.v4.new_code_cell, more_cells)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    printed = "".join(output.get("text", "") for output in outputs)
+    printed = "".join(
+        output.get("text") or output.get("data", {}).get("text/html", "") for output in outputs
+    )
     return printed, {kind for output in outputs for kind in output.get("data", {})}
 
 
@@ -52,6 +54,7 @@ def test_first_agent(tmp_path, monkeypatch):
     )
     assert float(re.search(r"Mean return ([\d.]+),", printed)[1]) > 400
     assert "push right" in printed
+    assert "<polyline" in printed
     assert "load_run('runs/cartpole-002')" in printed
     assert {"text/html", "image/png", "image/gif"} <= shown
 

@@ -13,6 +13,7 @@ from jaxrl.config.telemetry import ConsoleConfig
 from jaxrl.messages import say
 from jaxrl.telemetry.records import Metrics, Record, RunInfo, SystemSample
 from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.sketch import Sketch
 
 _HEADLINES = {
     "episode/return_mean": "return",
@@ -44,6 +45,9 @@ class ConsoleSink(Sink):
         if isinstance(record, Metrics):
             self._first, self._latest = self._first or record, record
             self._values |= record.values
+            if isinstance(self._display, _Notebook):
+                mean = record.values.get("episode/return_mean", math.nan)
+                self._display.curve.add(record.step, mean)
         elif isinstance(record, SystemSample):
             self._system |= record.values
 
@@ -141,12 +145,14 @@ class _Notebook:
 
     def __init__(self) -> None:
         self._handle: Any = None
+        self.curve = Sketch()
 
     def show(self, text: str, done: float | None, is_last: bool) -> None:
         from IPython.display import display
 
         bar = "" if done is None else f'<progress value="{done:.4f}"></progress> '
-        content = {"text/plain": text, "text/html": f"{bar}<code>{html.escape(text)}</code>"}
+        page = f"{bar}<code>{html.escape(text)}</code>{self.curve.svg()}"
+        content = {"text/plain": text, "text/html": page}
         if self._handle is None:
             self._handle = display(content, raw=True, display_id=True)
         else:
