@@ -1,0 +1,1 @@
+"""A real package, so that no installed one named `tests` hides the shared helpers."""
