@@ -34,7 +34,7 @@ assert held() == before, (held(), before)
 
 
 def execute(name, folder, monkeypatch, *more_cells):
-    """Return what the cells printed, as text or HTML, and the kinds of thing that were displayed."""
+    """Return what the cells printed, as text or HTML, and the kinds of thing displayed."""
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.setenv("TMPDIR", str(folder))  # TensorBoard then lists no server but ours.
     monkeypatch.setenv("IPYTHONDIR", str(folder))
