@@ -1,5 +1,6 @@
 """Small operations on pytrees of arrays that share their leading axes."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -70,6 +71,22 @@ def all_finite(tree: Any) -> Bool[Array, ""]:
 def even_block(rows: int, largest: int) -> int:
     """The block size, up to `largest`, that covers `rows` with the least overlap."""
     return -(-rows // -(-rows // largest))
+
+
+def fold_blocks(
+    step: Callable[..., Tree], initial: Tree, tree: Any, size: int, used: Array | int
+) -> Tree:
+    """Repeat `carry = step(carry, block, start, unseen)` over at least the first `used` rows.
+
+    Blocks have `size` rows, so the last may overlap the one before; `unseen` is false there.
+    """
+
+    def advance(index: Array, carry: Tree) -> Tree:
+        start = jnp.minimum(index * size, row_count(tree) - size)
+        unseen = start + jnp.arange(size) >= index * size
+        return step(carry, slice_rows(tree, start, size), start, unseen)
+
+    return jax.lax.fori_loop(0, -(-used // size), advance, initial)
 
 
 def slice_rows(tree: Tree, start: Array, size: int) -> Tree:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxrl import trees
 from jaxrl.algorithms.base import Batch, Context
 from jaxrl.algorithms.optimizer import Metrics
+from jaxrl.algorithms.packing import Packed, pack, unpack
 from jaxrl.networks.network import Inputs, Network, Params
 from jaxrl.reductions import WholeBatch
 
@@ -38,23 +39,30 @@ def to_samples(
 
 def mean_gradient(
     step_loss: StepLoss,
-    params: Params,
+    params: Params | Packed,
     samples: Samples,
     context: Context,
     used: Array | int | None = None,
-) -> tuple[Params, Metrics]:
+) -> tuple[Any, Metrics]:
     """Average the loss's gradient, and each term, over the real steps on every device.
 
     Steps go through the network in blocks that fit the cache, and no further than row `used`.
+    The gradient is packed if `params` is.
     """
+    tree = unpack(params)
 
-    def totals(block: Samples) -> tuple[Params, Metrics]:
+    def totals(block: Samples) -> tuple[Any, Packed]:
+        def total(term: Array) -> Array:
+            steps = tuple(range(-block.valid.ndim, 0))
+            return jnp.where(jnp.broadcast_to(block.valid, term.shape), term, 0).sum(steps)
+
         def loss(params: Params) -> tuple[Array, Metrics]:
             terms = step_loss(params, block)
-            sums = {name: jnp.where(block.valid, term, 0).sum() for name, term in terms.items()}
-            return sums["loss"], sums
+            return total(terms["loss"]), terms
 
-        return jax.grad(loss, has_aux=True)(params)
+        gradient, terms = jax.grad(loss, has_aux=True)(tree)
+        sums = jax.tree.map(total, pack(terms, block.valid.shape))
+        return pack(gradient) if isinstance(params, Packed) else gradient, sums
 
     rows = trees.row_count(samples)
     if rows <= context.block or samples.valid.ndim > 1:
@@ -62,27 +70,21 @@ def mean_gradient(
     else:
         sums = _sum_blocks(totals, samples, context.block, rows if used is None else used)
     sums, count = context.whole.add((sums, samples.valid.sum()))
-    return jax.tree.map(lambda total: total / count, sums)
+    gradient, terms = jax.tree.map(lambda total: total / count, sums)
+    return gradient, unpack(terms)
 
 
 def _sum_blocks(
     totals: Callable[[Samples], Any], samples: Samples, largest: int, used: Array | int
 ) -> Any:
-    rows = trees.row_count(samples)
-    size = trees.even_block(rows, largest)
     totals = jax.jit(totals)  # Traced once, for its shapes and for the loop.
 
-    def block_at(index: Array) -> Samples:
-        start = jnp.minimum(index * size, rows - size)
-        block = trees.slice_rows(samples, start, size)
-        # The last block may overlap the one before, whose steps must not count twice.
-        return block._replace(valid=block.valid & (start + jnp.arange(size) >= index * size))
+    def add(sums: Any, block: Samples, _: Array, unseen: Bool[Array, " step"]) -> Any:
+        return jax.tree.map(jnp.add, sums, totals(block._replace(valid=block.valid & unseen)))
 
-    def add(index: Array, sums: Any) -> Any:
-        return jax.tree.map(jnp.add, sums, totals(block_at(index)))
-
-    shapes = jax.eval_shape(totals, jax.eval_shape(block_at, 0))
-    return jax.lax.fori_loop(0, -(-used // size), add, jax.tree.map(jnp.zeros_like, shapes))
+    size = trees.even_block(trees.row_count(samples), largest)
+    shapes = jax.eval_shape(lambda: totals(trees.take(samples, slice(size))))
+    return trees.fold_blocks(add, jax.tree.map(jnp.zeros_like, shapes), samples, size, used)
 
 
 def explained_variance(

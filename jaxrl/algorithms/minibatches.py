@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from jaxtyping import Array, Int, Key
 from jaxrl import trees
 from jaxrl.algorithms.base import Context
 from jaxrl.algorithms.gradients import Samples
-from jaxrl.algorithms.optimizer import Learner, Metrics
+from jaxrl.algorithms.optimizer import Learner, Metrics, packed
+from jaxrl.algorithms.packing import Packed, pack, unpack
 from jaxrl.errors import InputError
 from jaxrl.networks.network import Network
 
@@ -37,21 +39,35 @@ def train_on_minibatches(
     epochs: int,
     minibatches: int,
 ) -> tuple[Learner, Metrics]:
-    """Call `learn` on each minibatch of each epoch, and average its metrics."""
-    if minibatches == 1:
-        learner, metrics = jax.lax.scan(lambda now, _: learn(now, samples), learner, length=epochs)
-    else:
+    """Call `learn` on each minibatch of each epoch, and average its metrics.
 
-        def learn_from(learner: Learner, rows: Array) -> tuple[Learner, Metrics]:
-            chosen = jax.tree.map(lambda leaf: _gather(leaf, rows), samples)
-            return learn(learner, chosen)
+    The learner that it gets is packed, which `mean_gradient` and `descend` allow for.
+    """
+    size, turns = trees.row_count(samples), epochs * minibatches
+    leaves, structure = jax.tree.flatten(samples)
+    orders = None
+    if minibatches > 1:
+        keys = jax.random.split(context.key, epochs)
+        orders = jax.vmap(lambda key: shuffled(key, size))(keys).reshape(turns, -1)
+    # Single numbers are gathered for every turn at once, which leaves the loop fewer kernels.
+    columns = [
+        _gather(leaf, orders) if orders is not None and leaf.size == size else None
+        for leaf in leaves
+    ]
 
-        size = trees.row_count(samples)
-        orders = jax.vmap(lambda key: shuffled(key, size))(jax.random.split(context.key, epochs))
-        learner, metrics = jax.lax.scan(
-            learn_from, learner, orders.reshape(epochs * minibatches, -1)
-        )
-    return learner, jax.tree.map(jnp.mean, metrics)
+    def take_turn(learner: Learner, turn: tuple[Any, list[Any]]) -> tuple[Learner, Packed]:
+        rows, gathered = turn
+        chosen = samples
+        if rows is not None:
+            chosen = structure.unflatten(
+                _gather(leaf, rows) if column is None else column
+                for leaf, column in zip(leaves, gathered, strict=True)
+            )
+        learner, metrics = learn(learner, chosen)
+        return learner, pack(metrics)
+
+    learner, metrics = jax.lax.scan(take_turn, packed(learner), (orders, columns), turns)
+    return unpack((learner, jax.tree.map(lambda rows: rows.mean(axis=0), metrics)))
 
 
 def shuffled(key: Key[Array, ""], size: int) -> Int[Array, " size"]:

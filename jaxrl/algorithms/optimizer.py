@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from jaxrl.algorithms.packing import pack
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Params
 
@@ -14,7 +15,8 @@ Metrics = dict[str, Float[Array, ""]]
 
 
 class Learner(NamedTuple):
-    params: Params
+    params: Any
+    """The network's, or within `train_on_minibatches` the same as a `Packed`."""
     optimizer: optax.OptState
     extra: Any = None
     """Whatever else an algorithm keeps between updates, such as a replay buffer."""
@@ -22,6 +24,13 @@ class Learner(NamedTuple):
 
 def initial_learner(params: Params) -> Learner:
     return Learner(params, optax.scale_by_adam().init(params))
+
+
+def packed(learner: Learner) -> Learner:
+    """The same learner, in the form that is fastest for taking many steps. `unpack` undoes it."""
+    adam: Any = learner.optimizer
+    adam = adam._replace(mu=pack(adam.mu), nu=pack(adam.nu))
+    return learner._replace(params=pack(learner.params), optimizer=adam)
 
 
 def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:

@@ -108,12 +108,10 @@ def _in_blocks(
     flat, rows = trees.merge_leading_axes(inputs), ticks * observers
     if rows <= context.block:
         return function(flat).reshape(ticks, observers)
-    size = trees.even_block(rows, context.block)
 
-    def fill(index: Array, results: Array) -> Array:
-        start = jnp.minimum(index * size, rows - size)
-        found = function(trees.slice_rows(flat, start, size))
-        return jax.lax.dynamic_update_slice(results, found, (start,))
+    def fill(results: Array, block: Inputs, start: Array, _: Array) -> Array:
+        return jax.lax.dynamic_update_slice(results, function(block), (start,))
 
-    blocks = -(-context.ticks * observers // size)
-    return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(rows, "f4")).reshape(ticks, observers)
+    size, used = trees.even_block(rows, context.block), context.ticks * observers
+    results = trees.fold_blocks(fill, jnp.zeros(rows, "f4"), flat, size, used)
+    return results.reshape(ticks, observers)

@@ -39,7 +39,8 @@ def member_bytes(agent: Agent, layout: Layout) -> dict[str, int]:
     observations = raw * (2 if network.has_value else 1) + 4 * spaces.feature_count
     each_step = observations + 12 * spaces.actions.size + 64
     steps = agent.ticks * layout.observers_here
-    at_once = steps if network.recurrent else min(steps, layout.tuning.block)
+    block = layout.tuning.block_for(network.parameter_count, agent.plays_whole_episodes)
+    at_once = steps if network.recurrent else min(steps, block)
     length = "env.time_limit" if agent.plays_whole_episodes else "algorithm.rollout_steps"
     return {
         f"num_observers or {length}": steps * each_step + 16 * layers * at_once,

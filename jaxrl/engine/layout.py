@@ -85,8 +85,12 @@ class Layout:
         """Options for our programs alone; the user's own are compiled as before."""
         platform = self.devices[0].platform
         if platform == "cpu":
-            # Higher levels take twice as long to compile and run no faster.
-            return {"xla_backend_optimization_level": 1}
+            return {
+                # Higher levels take twice as long to compile and run no faster.
+                "xla_backend_optimization_level": 1,
+                # Reused buffers stay in cache, and keep small kernels in order on one thread.
+                "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+            }
         if deterministic and platform == "gpu":
             return {"xla_gpu_deterministic_ops": True}
         return {}

@@ -41,7 +41,7 @@ class Program:
         for name, traced in self.traced.items():
             if name not in self._compiled:
                 options = self.layout.compiler_options(self.agent.config.deterministic)
-                self._compiled[name] = pool.submit(self.layout.lower(traced).compile, options)
+                self._compiled[name] = pool.submit(_compile, self.layout.lower(traced), options)
         pool.shutdown(wait=False)
         return list(self._compiled.values())
 
@@ -138,3 +138,14 @@ class Program:
         return jax.lax.cond(
             due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(config.episodes)
         )
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    """XLA's options come and go between releases, and those for a CPU only tune speed."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        refused = [name for name in options if name in str(error) and name.startswith("xla_cpu")]
+        if not refused:
+            raise
+        return _compile(lowered, {name: options[name] for name in options.keys() - refused})

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+_LIGHT = 2**14
+
 
 @dataclass(frozen=True)
 class Tuning:
     block: int
     """Steps that go through the network at a time when learning."""
+    light_block: int
+    """The same for a small network, in a batch that has no padding to skip."""
     ticks_between_checks: int
     """How often a loop over whole episodes looks whether all have ended."""
     skip_idle_resets: bool
@@ -14,14 +18,27 @@ class Tuning:
     vectorize_members: bool
     """Train a study's members side by side rather than in turn."""
 
+    def block_for(self, parameters: int, padded: bool) -> int:
+        return self.block if padded or parameters > _LIGHT else self.light_block
 
-# On a CPU a branch is free and the cache is small.
-CPU = Tuning(block=1024, ticks_between_checks=1, skip_idle_resets=True, vectorize_members=False)
+
+# On a CPU a branch is free and the cache is small, but XLA leaves a small product to one core.
+CPU = Tuning(
+    block=1024,
+    light_block=4096,
+    ticks_between_checks=1,
+    skip_idle_resets=True,
+    vectorize_members=False,
+)
 
 # On an accelerator each branch waits for the host, and only wide operations fill the device.
 # The block merely bounds the memory that activations take.
 ACCELERATOR = Tuning(
-    block=2**20, ticks_between_checks=50, skip_idle_resets=False, vectorize_members=True
+    block=2**20,
+    light_block=2**20,
+    ticks_between_checks=50,
+    skip_idle_resets=False,
+    vectorize_members=True,
 )
 
 

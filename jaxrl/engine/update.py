@@ -80,7 +80,8 @@ def learn(
 
     stream = Stream(settings.seed, Purpose.SHUFFLING, state.progress.updates)
     key = stream.key(whole.shard_index())
-    context = Context(key, settings.share_done(state.progress), whole, ticks, tuning.block)
+    block = tuning.block_for(agent.network.parameter_count, agent.plays_whole_episodes)
+    context = Context(key, settings.share_done(state.progress), whole, ticks, block)
     batch = to_batch(agent, state.learner.params, normalizers, rollout, valid, context)
     learner, metrics = algorithm.update(state.learner, batch, context)
     # Only now, so that learning saw the observations exactly as acting did.

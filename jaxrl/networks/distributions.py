@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that a forbidden action's 0 * log(0) is 0 in the entropy and in its gradient.
 FORBIDDEN = -1e30
+# Up to this many, each action is a column of its own. That compiles to kernels that are
+# vectorised over the batch, where a reduction along so short an axis is several times slower.
 _FEW_ACTIONS = 16
 
 
@@ -35,7 +38,6 @@ class Categorical(NamedTuple):
             sums = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
             beyond = sums > noise[..., :1] * sums.max(axis=-1, keepdims=True)
             return jnp.argmax(beyond, axis=-1).astype(jnp.int32)
-        # Column by column, this compiles to one kernel that is vectorised over the batch.
         columns = jnp.unstack(self.logits, axis=-1)
         top = functools.reduce(jnp.maximum, columns)
         *earlier, total = itertools.accumulate(jnp.exp(column - top) for column in columns)
@@ -46,11 +48,23 @@ class Categorical(NamedTuple):
         return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)
 
     def log_prob(self, action: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
-        return pick(jax.nn.log_softmax(self.logits), action)
+        if self.logits.shape[-1] > _FEW_ACTIONS:
+            return pick(jax.nn.log_softmax(self.logits), action)
+        columns = enumerate(self._log_prob_columns())
+        return _total(jnp.where(action == index, column, 0) for index, column in columns)
 
     def entropy(self) -> Float[Array, "*batch"]:
-        log_probs = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+        if self.logits.shape[-1] > _FEW_ACTIONS:
+            log_probs = jax.nn.log_softmax(self.logits)
+            return -(jnp.exp(log_probs) * log_probs).sum(-1)
+        return -_total(jnp.exp(column) * column for column in self._log_prob_columns())
+
+    def _log_prob_columns(self) -> list[Float[Array, "*batch"]]:
+        columns = jnp.unstack(self.logits, axis=-1)
+        top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, columns))
+        shifted = [column - top for column in columns]
+        log_total = jnp.log(_total(map(jnp.exp, shifted)))
+        return [column - log_total for column in shifted]
 
 
 class Gaussian(NamedTuple):
@@ -83,3 +97,7 @@ def pick(
 ) -> Float[Array, "*batch"]:
     """Each action's score. A gather would make the gradient a scatter, which is slow."""
     return jnp.where(jax.nn.one_hot(action, scores.shape[-1], dtype=bool), scores, 0).sum(-1)
+
+
+def _total(columns: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, columns)

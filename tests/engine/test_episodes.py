@@ -136,7 +136,7 @@ def test_tunings_give_the_same_episodes(program, request):
     usual = request.getfixturevalue(program)
     # With a block of 7, the CPU's blockwise learning is compared as well.
     other = ACCELERATOR if usual.layout.tuning == CPU else CPU
-    other = dataclasses.replace(other, block=7)
+    other = dataclasses.replace(other, block=7, light_block=7)
     other = (
         ruler_rollouts(tuning=other) if program == "rollouts" else ruler_episodes(0, tuning=other)
     )
