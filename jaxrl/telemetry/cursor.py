@@ -1,15 +1,15 @@
 """One sink's place in a run folder's logs, and the records that lie beyond it."""
 
-import csv
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
-from jaxrl.telemetry.logs import EPISODE_COLUMNS, EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
+from jaxrl.telemetry.episode_log import EpisodeLog
+from jaxrl.telemetry.logs import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
 from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, Record, SystemSample
 from jaxrl.telemetry.thinning import Budget, end_of_window, spread_lines
 
@@ -33,18 +33,14 @@ class Cursor:
         self.offsets = dict.fromkeys(LOGS, 0)
         self.lines = dict.fromkeys(_JSON_LOGS, 0)
         self._path = path
-        self._logs = {log: Log(path / log) for log in LOGS}
+        self._logs = {log: Log(path / log) for log in _JSON_LOGS}
+        self._episodes = EpisodeLog(path / EPISODES)
         self._earlier = earlier
         self._bookmark = bookmark
         self._every_episode = episodes_per_second is None
         self._budget = Budget(episodes_per_second) if episodes_per_second else None
-
-        with (path / EPISODES).open("rb") as file:
-            header = file.readline()
-        names = next(csv.reader([header.decode()]))
-        self._row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
         passed = earlier.get(EPISODES, 0) if self._every_episode else 0
-        self.offsets[EPISODES] = max(len(header), passed)
+        self.offsets[EPISODES] = max(self._episodes.header_length, passed)
 
     def is_behind(self, lengths: Mapping[str, int]) -> bool:
         logs = LOGS if self._every_episode else _JSON_LOGS
@@ -53,8 +49,8 @@ class Cursor:
     def advance(self, lengths: Mapping[str, int]) -> Iterator[Record]:
         """The records in the next block of each log, short of `lengths`."""
         if self._every_episode and self.offsets[EPISODES] < lengths[EPISODES]:
-            block = self._logs[EPISODES].block(self.offsets[EPISODES], lengths[EPISODES])
-            yield self._episodes(block)
+            block = self._episodes.block(self.offsets[EPISODES], lengths[EPISODES])
+            yield self._episodes.parse(block)
             self.offsets[EPISODES] += len(block)
         for row, is_new in self._rows(METRICS, lengths):
             yield from self._thinned_window(row, is_new, lengths[EPISODES])
@@ -80,23 +76,30 @@ class Cursor:
         for line in self._logs[log].block(self.offsets[log], lengths[log]).splitlines(True):
             is_new = self.offsets[log] >= self._earlier.get(log, 0) or self.lines[log] >= held
             if is_new or log == METRICS:  # Old windows still move the place among the episodes.
-                yield json.loads(line), is_new
+                yield from_json(line), is_new
             self.offsets[log] += len(line)
             self.lines[log] += 1
 
     def _thinned_window(self, row: dict[str, Any], is_new: bool, length: int) -> Iterator[Episodes]:
-        log, start, count = self._logs[EPISODES], self.offsets[EPISODES], row.get("episode/count")
+        log, start, count = self._episodes, self.offsets[EPISODES], row.get("episode/count")
         if not self._budget or not count or start >= length:
             return
-        end = end_of_window(log, start, length, row["step"])
         shown = self._budget.grant(int(count), row["time"])
+        if is_new and shown >= count:
+            yield from self._whole_window(row["step"], length)
+            return
+        end = end_of_window(log, start, length, row["step"])
         if is_new and shown and end > start:
-            yield from map(self._episodes, spread_lines(log, start, end, count, shown))
+            yield from map(log.parse, spread_lines(log, start, end, count, shown))
         self.offsets[EPISODES] = end
 
-    def _episodes(self, block: bytes) -> Episodes:
-        rows = np.loadtxt(block.decode().splitlines(), self._row_type, delimiter=",", ndmin=1)
-        return Episodes({name: rows[name].copy() for name in self._row_type.names or ()})
+    def _whole_window(self, step: int, length: int) -> Iterator[Episodes]:
+        while (start := self.offsets[EPISODES]) < length:
+            episodes, end = self._episodes.through(step, start, length)
+            if end == start:
+                return
+            yield episodes
+            self.offsets[EPISODES] = end
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:

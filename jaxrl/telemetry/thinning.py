@@ -53,9 +53,6 @@ def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
 
 def spread_lines(episodes: Log, start: int, end: int, count: int, shown: int) -> Iterator[bytes]:
     """Of the `count` lines in `start:end`, up to `shown` at even distances, in blocks."""
-    if shown >= count:
-        yield from episodes.blocks(start, end)
-        return
     lines: list[bytes] = []
     latest = -1
     for index in range(shown):

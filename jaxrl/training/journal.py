@@ -7,21 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.schema import Config
+from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.training.decoding import Happened, Position
-from jaxrl.training.windows import (
-    Extras,
-    ReturnSample,
-    Row,
-    Window,
-    add_updates,
-    axes,
-    rounded,
-    spans,
-)
+from jaxrl.training.windows import Extras, Row, Window, axes, rounded, spans
 
 _MOST_ROWS = 1000
 _WINDOWS_FOR_EACH_HISTOGRAM = 20
+_RETURNS_IN_A_HISTOGRAM = 4096
 
 
 class Journal:
@@ -30,7 +23,9 @@ class Journal:
         self._config = config
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
         self._window = Window(**notes.get("window", {}))
-        self._sample = ReturnSample(**notes.get("return_sample", {}))
+        self._sample = EvenSample(
+            **{"most": _RETURNS_IN_A_HISTOGRAM} | notes.get("return_sample", {})
+        )
         self._rows: list[Row] = list(notes.get("rows", []))
 
     def notes(self) -> dict[str, Any]:
@@ -51,17 +46,24 @@ class Journal:
         happened = happened._replace(episodes=happened.episodes | info)
         self.logbook.add_episodes(happened.episodes)
         before, after = happened.before, happened.after
-        for updates, closes_window in spans(happened, self._every):
-            add_updates(self._window, happened, updates, extras)
-            first, end = happened.episode_edges[[updates.start, updates.stop]]
-            self._sample.add(happened.episodes["return"][first:end])
+        returns, sampled = happened.episodes["return"], 0
+        period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
+        for span in spans(happened, self._every):
+            stop = span.updates.stop
+            self._window.add(span, extras)
             if self._config.stop_rule == "smoothed_worst":
-                self._window.latest["episode/running_reward"] = float(happened.score[updates[-1]])
-            if closes_window:
-                step = int(happened.steps[updates[-1]])
-                # The device reports no clock, so a chunk's time is shared out by steps.
-                share = (step - before.steps) / (after.steps - before.steps)
-                self._close(step, before.updates + updates.stop, began + share * (ended - began))
+                self._window.latest["episode/running_reward"] = float(happened.score[stop - 1])
+            if not span.closes_window:
+                continue
+            step = int(happened.steps[stop - 1])
+            if step // period > self._window.start_step // period:
+                self._sample.add(returns[sampled : happened.episode_edges[stop]])
+                sampled = happened.episode_edges[stop]
+                self._write_histogram(step)
+            # The device reports no clock, so a chunk's time is shared out by steps.
+            share = (step - before.steps) / (after.steps - before.steps)
+            self._close(step, before.updates + stop, began + share * (ended - began))
+        self._sample.add(returns[sampled:])
 
     def add_evaluation(self, at: Position, time: float, metrics: Mapping[str, float]) -> None:
         """Join the row of this update, if there is one still unwritten."""
@@ -79,13 +81,10 @@ class Journal:
         self.logbook.add_metrics(rows)
 
     def _close(self, step: int, update: int, time: float) -> None:
-        period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
-        if step // period > self._window.start_step // period:
-            self._write_histogram(step)
         self._rows.append(self._window.row(step, update, time))
         self._window = Window(step, time)
 
     def _write_histogram(self, step: int) -> None:
         if self._sample.values:
             self.logbook.add_histogram("episode/return", step, np.array(self._sample.values))
-            self._sample = ReturnSample()
+            self._sample = EvenSample(_RETURNS_IN_A_HISTOGRAM)

@@ -1,12 +1,13 @@
 """Logging windows: summing updates and episodes into the rows of `metrics.jsonl`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Int
 
 from jaxrl.training.decoding import Happened
 
@@ -14,7 +15,25 @@ Row = dict[str, Any]
 Extras = Mapping[int, Sequence[Mapping[str, float]]]
 """The metrics that callbacks returned, by the update's place in its chunk."""
 
-_HISTOGRAM_SAMPLE = 4096
+
+class Ended(NamedTuple):
+    """Statistics of the episodes that some updates ended."""
+
+    episodes: int
+    mean: float
+    squares: float
+    lowest: float
+    highest: float
+    totals: dict[str, float]
+
+
+class Span(NamedTuple):
+    """Those updates of one chunk that share a window."""
+
+    updates: range
+    closes_window: bool
+    totals: dict[str, float]
+    ended: Ended | None
 
 
 @dataclass
@@ -29,24 +48,23 @@ class Window:
     """The sum of the returns' squared distances from their mean."""
     lowest: float = math.inf
     highest: float = -math.inf
-    sums: dict[str, list[float]] = field(default_factory=dict)
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
     """The total and the count of each metric that is averaged."""
     latest: dict[str, float] = field(default_factory=dict)
 
-    def add(self, name: str, total: float, count: int) -> None:
-        sums = self.sums.setdefault(name, [0.0, 0])
-        sums[0] += total
-        sums[1] += count
-
-    def add_returns(self, returns: Float[np.ndarray, " episode"]) -> None:
-        returns = returns.astype(np.float64)
-        count, mean = len(returns), float(returns.sum()) / len(returns)
-        share, shift = count / (self.episodes + count), mean - self.mean
-        self.squares += float(np.square(returns - mean).sum()) + shift**2 * self.episodes * share
-        self.mean += shift * share
-        self.episodes += count
-        self.lowest = min(self.lowest, float(returns.min()))
-        self.highest = max(self.highest, float(returns.max()))
+    def add(self, span: Span, extras: Extras) -> None:
+        self._add_totals(span.totals, len(span.updates))
+        if (ended := span.ended) is not None:
+            share, shift = ended.episodes / (self.episodes + ended.episodes), ended.mean - self.mean
+            self.squares += ended.squares + shift**2 * self.episodes * share
+            self.mean += shift * share
+            self.episodes += ended.episodes
+            self.lowest = min(self.lowest, ended.lowest)
+            self.highest = max(self.highest, ended.highest)
+            self._add_totals(ended.totals, ended.episodes)
+        for update in span.updates if extras else ():
+            for metrics in extras.get(update, ()):
+                self._add_totals(metrics, 1)
 
     def row(self, step: int, update: int, time: float) -> Row:
         values = {name: total / count for name, (total, count) in self.sums.items()} | self.latest
@@ -61,6 +79,11 @@ class Window:
             values["speed/steps_per_second"] = (step - self.start_step) / (time - self.start_time)
         return axes(step, update, time) | {"episode/count": self.episodes} | rounded(values)
 
+    def _add_totals(self, totals: Mapping[str, float], count: int) -> None:
+        for name, total in totals.items():
+            so_far, counted = self.sums.get(name, (0.0, 0))
+            self.sums[name] = so_far + total, counted + count
+
 
 def axes(step: int, update: int, time: float) -> Row:
     return {"step": step, "update": update, "time": round(time, 6)}
@@ -71,49 +94,42 @@ def rounded(values: Mapping[str, float]) -> Row:
     return {name: float(f"{value:.10g}") for name, value in sorted(values.items())}
 
 
-def closes(happened: Happened, every: int) -> list[int]:
-    """The updates, by place in the chunk, that are the first to reach a multiple of `every`."""
-    multiples = np.append(happened.before.steps, happened.steps) // every
-    return np.flatnonzero(np.diff(multiples)).tolist()
+def spans(happened: Happened, every: int) -> list[Span]:
+    """Cut a chunk after each update that is the first to reach a multiple of `every`.
+
+    A chunk of a short run has hundreds of spans, so NumPy sums them all at once.
+    """
+    closes = np.diff(np.append(happened.before.steps, happened.steps) // every) > 0
+    edges = np.r_[0, np.flatnonzero(closes[:-1]) + 1, len(closes)]
+    names = [f"train/{name}" for name in happened.metric_names]
+    totals = np.add.reduceat(happened.metrics, edges[:-1], dtype=np.float64).tolist()
+    ended = _ended(happened.episodes, happened.episode_edges[edges])
+    return [
+        Span(
+            range(start, stop),
+            bool(closes[stop - 1]),
+            dict(zip(names, totals[index], strict=True)),
+            ended.get(index),
+        )
+        for index, (start, stop) in enumerate(pairwise(edges.tolist()))
+    ]
 
 
-def spans(happened: Happened, every: int) -> Iterator[tuple[range, bool]]:
-    """Cut a chunk's updates into runs that share a window, and say whether each closes it."""
-    start = 0
-    for last in closes(happened, every):
-        yield range(start, last + 1), True
-        start = last + 1
-    if start < len(happened.steps):
-        yield range(start, len(happened.steps)), False
-
-
-def add_updates(window: Window, happened: Happened, updates: range, extras: Extras) -> None:
-    totals = happened.metrics[updates.start : updates.stop].sum(axis=0, dtype=np.float64)
-    for name, total in zip(happened.metric_names, totals.tolist(), strict=True):
-        window.add(f"train/{name}", total, len(updates))
-    first, end = happened.episode_edges[[updates.start, updates.stop]].tolist()
-    if end > first:
-        window.add_returns(happened.episodes["return"][first:end])
-        for name, column in happened.episodes.items():
-            if name == "length" or name.startswith("info/"):
-                total = float(column[first:end].sum(dtype=np.float64))
-                window.add(f"episode/{name}_mean", total, end - first)
-    for update in updates if extras else ():
-        for metrics in extras.get(update, ()):
-            for name, value in metrics.items():
-                window.add(name, value, 1)
-
-
-@dataclass
-class ReturnSample:
-    """Evenly spaced returns since the last histogram, in bounded memory."""
-
-    values: list[float] = field(default_factory=list)
-    stride: int = 1
-    seen: int = 0
-
-    def add(self, returns: Float[np.ndarray, " episode"]) -> None:
-        while (self.seen + len(returns)) > _HISTOGRAM_SAMPLE * self.stride:
-            self.values, self.stride = self.values[::2], self.stride * 2
-        self.values += returns[-self.seen % self.stride :: self.stride].tolist()
-        self.seen += len(returns)
+def _ended(
+    columns: Mapping[str, np.ndarray], edges: Int[np.ndarray, " span+1"]
+) -> dict[int, Ended]:
+    """By the index of each span that ended any episode."""
+    filled = np.flatnonzero(np.diff(edges))
+    starts, counts = edges[filled], np.diff(edges)[filled]
+    returns = columns["return"].astype(np.float64)
+    means = np.add.reduceat(returns, starts) / counts
+    squares = np.add.reduceat(np.square(returns - means.repeat(counts)), starts)
+    extremes = np.minimum.reduceat(returns, starts), np.maximum.reduceat(returns, starts)
+    totals = {
+        f"episode/{name}_mean": np.add.reduceat(column, starts, dtype=np.float64).tolist()
+        for name, column in columns.items()
+        if name == "length" or name.startswith("info/")
+    }
+    rows = (dict(zip(totals, row, strict=True)) for row in zip(*totals.values(), strict=True))
+    statistics = (column.tolist() for column in (counts, means, squares, *extremes))
+    return dict(zip(filled.tolist(), map(Ended, *statistics, rows), strict=True))

@@ -33,11 +33,24 @@ def test_a_window_ends_where_a_scan_of_every_line_says(tmp_path, monkeypatch, bl
     assert list(b"".join(log.blocks(0, ends[-1])).splitlines(True)) == lines
 
 
-def test_a_short_run_is_shown_whole(tmp_path):
+@pytest.mark.parametrize("block_bytes", [16, 700, 1 << 18])
+def test_a_short_run_is_shown_whole(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(logs, "BLOCK_BYTES", block_bytes)
     logbook = Logbook(tmp_path)
     for update in range(1, 61):
         add_window(logbook, update, episodes=16, steps=16, seconds=0.002)
     assert shown_steps(Cursor(tmp_path, 50, {}), logbook) == list(range(1, 961))
+
+
+def test_whole_and_thinned_windows_may_alternate(tmp_path):
+    logbook = Logbook(tmp_path)
+    for update in range(1, 7):
+        add_window(logbook, update, episodes=500 if update % 2 else 2, steps=500, seconds=0.002)
+    shown = shown_steps(Cursor(tmp_path, 50, {}), logbook)
+    assert shown == sorted(set(shown))
+    counts = np.bincount((np.array(shown) - 1) // 500)
+    assert counts[1::2].tolist() == [2, 2, 2]
+    assert all(50 < count < 70 for count in counts[::2])  # A 32nd of the reserve of 2,000.
 
 
 def test_a_fast_run_is_thinned_evenly_to_the_rate_and_replays_alike(tmp_path):

@@ -2,35 +2,33 @@
 
 import math
 
+import numpy as np
+
+from jaxrl.telemetry.even_sample import EvenSample
+
 _WIDTH, _HEIGHT, _MARGIN = 480, 120, 60
 _MOST_POINTS = 400
 
 
 class Sketch:
     def __init__(self) -> None:
-        self._points: list[tuple[int, float]] = []
-        self._seen, self._stride = 0, 1
+        self._points = EvenSample(_MOST_POINTS)
 
     def add(self, step: int, value: float) -> None:
-        if not math.isfinite(value):
-            return
-        if self._seen % self._stride == 0:
-            self._points.append((step, value))
-        self._seen += 1
-        if len(self._points) > _MOST_POINTS:
-            self._points, self._stride = self._points[::2], 2 * self._stride
+        if math.isfinite(value):
+            self._points.add(np.array([(step, value)]))
 
     def svg(self) -> str:
         """Empty until there are two points."""
-        if len(self._points) < 2:
+        if len(self._points.values) < 2:
             return ""
-        steps, values = zip(*self._points, strict=True)
+        steps, values = zip(*self._points.values, strict=True)
         low, high = min(values), max(values)
         across = (_WIDTH - _MARGIN) / (steps[-1] - steps[0] or 1)
         down = (_HEIGHT - 10) / (high - low or 1)
         points = " ".join(
             f"{_MARGIN + (step - steps[0]) * across:.1f},{5 + (high - value) * down:.1f}"
-            for step, value in self._points
+            for step, value in self._points.values
         )
         return (
             f'<svg width="{_WIDTH}" height="{_HEIGHT}" font-size="11" fill="currentColor" '

@@ -8,6 +8,7 @@ import json
 import struct
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from jaxrl.config.telemetry import DashboardConfig
@@ -24,6 +25,7 @@ from jaxrl.telemetry.sink import Dashboard
 from jaxrl.telemetry.sinks.series import Milliseconds, episode_points, flat_settings
 
 _BUFFER_BYTES = 1 << 20
+_KINDS_OF_ROW = 32
 _HEADLINE_METRICS = ("episode/return_mean", "eval/return_mean")
 
 
@@ -37,6 +39,8 @@ class TensorBoardSink(Dashboard):
         self._buffer = bytearray()
         self._milliseconds = Milliseconds()
         self._seconds = 0.0
+        # Rows repeat their names, and refilling a message is far cheaper than building one.
+        self._scalar_event = lru_cache(_KINDS_OF_ROW)(self._blank_scalars)
 
     def open(self, info: RunInfo) -> None:
         folder = info.path / "tensorboard"
@@ -84,11 +88,16 @@ class TensorBoardSink(Dashboard):
     def _add_scalars(
         self, step: int, values: Mapping[str, float], seconds: float | None = None
     ) -> None:
-        event = self._event(step, seconds)
-        add = event.summary.value.add
-        for tag, value in values.items():
-            add(tag=tag, simple_value=value)
+        event, scalars = self._scalar_event(tuple(values))
+        event.step = step
+        event.wall_time = self._started + (self._seconds if seconds is None else seconds)
+        for scalar, value in zip(scalars, values.values(), strict=True):
+            scalar.simple_value = value
         self._add(event)
+
+    def _blank_scalars(self, tags: tuple[str, ...]) -> tuple[Any, list[Any]]:
+        event = self._event_type()
+        return event, [event.summary.value.add(tag=tag) for tag in tags]
 
     def _add_histogram(self, record: Histogram) -> None:
         edges, counts = record.edges, record.counts
@@ -124,9 +133,8 @@ class TensorBoardSink(Dashboard):
         lines = json.dumps(content, indent=2, default=str).splitlines()
         self._add(self._event(0, summary=text(tag, "\n".join(f"    {line}" for line in lines))))
 
-    def _event(self, step: int, seconds: float | None = None, **fields: Any) -> Any:
-        wall_time = self._started + (self._seconds if seconds is None else seconds)
-        return self._event_type(step=step, wall_time=wall_time, **fields)
+    def _event(self, step: int, **fields: Any) -> Any:
+        return self._event_type(step=step, wall_time=self._started + self._seconds, **fields)
 
     def _add(self, event: Any) -> None:
         """Frame the event as a TFRecord: its length and its bytes, each with a masked CRC."""
