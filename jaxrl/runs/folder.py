@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.runs.provenance import provenance
+from jaxrl.telemetry.records import RunInfo
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
@@ -133,10 +134,18 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def run_metadata(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The part of `run.json` that sinks are told about."""
+def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> RunInfo:
+    """What sinks are told about a run that they follow from its start."""
     keys = ("created", "versions", "devices", "command", "git_commit")
-    return {key: manifest[key] for key in keys if key in manifest}
+    return RunInfo(
+        path=path,
+        id=manifest["id"],
+        name=manifest["name"],
+        config=config,
+        metadata={key: manifest[key] for key in keys if key in manifest},
+        total_steps=manifest.get("total_steps", config.get("total_steps")),
+        group=manifest.get("group"),
+    )
 
 
 def read_stored_config(path: Path) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A run folder, sinks and the monitor for someone's own training loop."""
 
-import io
-import json
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,20 +11,18 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from ruamel.yaml import YAML
 
 from jaxrl.config.loading import config_name, load_config
-from jaxrl.config.secrets import is_secret, redact
 from jaxrl.config.settings import flatten
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError, Terminated
 from jaxrl.messages import say, warn
-from jaxrl.runs.folder import RunFolder, run_metadata
+from jaxrl.runs.folder import RunFolder, run_info
+from jaxrl.runs.hyperparameters import storable, yaml_text
 from jaxrl.runs.pending import PendingRows, Row, make_row
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.monitor import Monitor
-from jaxrl.telemetry.records import RunInfo
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 from jaxrl.telemetry.summary import describe_devices
@@ -71,7 +67,7 @@ class Logger:
         self._sinks = prepare_sinks(logging, [s for s in sinks or () if not isinstance(s, str)])
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._name = name
-        self._config = _storable(config or {})
+        self._config = storable(config or {})
         self._total_steps = None if total_steps is None else int(total_steps)
         self._pending: PendingRows | None = None
         self._step = self._updates = 0
@@ -92,9 +88,7 @@ class Logger:
             self._describe_run(folder, devices)
             self._logbook = logbook = Logbook(self.path)
 
-            metadata = run_metadata(folder.manifest)
-            run_id, name = folder.manifest["id"], folder.manifest["name"]
-            info = RunInfo(self.path, run_id, name, self._config, metadata, self._total_steps)
+            info = run_info(self.path, folder.manifest, self._config)
             dispatcher = Dispatcher(self._sinks, info, logbook)
             dispatcher.start()
             stack.callback(self._close_sinks, dispatcher)
@@ -184,9 +178,7 @@ class Logger:
         return {"time": self._seconds(), "step": self._step}
 
     def _describe_run(self, folder: RunFolder, devices: Sequence[jax.Device]) -> None:
-        text = io.StringIO()
-        YAML().dump(self._config, text)
-        folder.write_config(text.getvalue())
+        folder.write_config(yaml_text(self._config))
         folder.update(
             kind="logger",
             name=folder.path.name if self._name == "run" else self._name,
@@ -208,16 +200,3 @@ def _status_after(error: BaseException | None) -> str:
         return "interrupted"
     is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
     return "finished" if is_clean else "failed"
-
-
-def _storable(value: Any) -> Any:
-    """Plain data without secrets, whatever a script keeps among its hyperparameters."""
-    if isinstance(value, Mapping):
-        return {str(k): _storable(v) for k, v in value.items() if not is_secret(str(k), v)}
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return _storable(value.tolist()) if value.dtype.kind in "biuf" else str(value)
-    if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
-    if isinstance(value, int | float | None):
-        return json.loads(json.dumps(value))  # Drops a subclass, which YAML would refuse.
-    return redact(str(value))

@@ -17,12 +17,11 @@ from jaxrl.runs.folder import (
     RunFolder,
     read_manifest,
     read_stored_config,
-    run_metadata,
+    run_info,
 )
 from jaxrl.telemetry.dispatcher import describe_loss
 from jaxrl.telemetry.follower import Follower
 from jaxrl.telemetry.logs import EPISODES, measure_logs
-from jaxrl.telemetry.records import RunInfo
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 
 
@@ -51,15 +50,7 @@ def sync_run(
         lengths = measure_logs(path)
         if not lengths[EPISODES]:
             raise InputError(f"{path} cannot be sent: its {EPISODES} is missing or empty.")
-        info = RunInfo(
-            path=path,
-            id=manifest["id"],
-            name=manifest["name"],
-            config=config,
-            metadata=run_metadata(manifest),
-            total_steps=manifest.get("total_steps", config.get("total_steps")),
-            group=manifest.get("group"),
-        )
+        info = run_info(path, manifest, config)
         followers = [Follower(sink, info, lambda: lengths, lengths) for sink in prepared]
         for follower in followers:
             stack.callback(follower.abandon)

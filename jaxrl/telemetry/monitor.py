@@ -46,8 +46,6 @@ class Monitor:
             self._sampler = sampler.Sampler(jax_gpus)
             names |= self._sampler.gpu_names
         names = dict(sorted(names.items()))
-        self.gpu_names: list[str] = list(names.values())
-        self.latest: Row = {}
         on_cpu = bool(devices) and all(device.platform == "cpu" for device in devices)
         self._tally = Tally(names, in_use=set(jax_gpus), on_cpu=on_cpu)
         self._pending: list[Row] = []
@@ -124,7 +122,6 @@ class Monitor:
         with self._state_lock:
             self._tally.add(stamp["time"], stamp["step"], readings)
             self._pending.append(row)
-            self.latest = dict(row)
 
     def _write_pending(self) -> None:
         with self._write_lock:

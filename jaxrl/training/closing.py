@@ -31,7 +31,7 @@ def close_members(
             finish()
         except TrainingError as error:
             for member in members:
-                member.error = member.error or error
+                member.fail(error)
     for member in members:
         # One that finished before the others has recorded that, with its own time.
         if member.status != "finished" or len(members) == 1:

@@ -124,10 +124,10 @@ def _result(member: "Member") -> list[str]:
     else:
         verdict = f"Finished after {effort}: {score}."
     lines = [verdict]
-    if config.evaluation.episodes and "final" in member.evaluation:
+    if config.evaluation.episodes and (final := member.evaluations.scores.get("final")) is not None:
         manner = "greedy" if config.evaluation.greedy else "sampled"
         episodes = f"{config.evaluation.episodes:,} {manner} episodes"
-        lines.append(f"Evaluation: mean return {member.evaluation['final']:.5g} over {episodes}.")
+        lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
     lines.append(f"Run: {path}")
     if "tensorboard" in config.logging.sinks:
         lines.append(f"View it: tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}")

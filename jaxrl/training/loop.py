@@ -1,7 +1,8 @@
 """The host loop: keep the device one chunk ahead, and stop it only when the state is needed."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,16 +86,25 @@ class Loop:
     def _dispatch(self) -> Report | None:
         steps: Any = np.full(len(self.members), self._chunk_steps, np.int32)
         pause_at: Any = counter.to_words([member.pause_at for member in self.members])
-        try:
+        with self._environment_may_break():
             return self.runner.chunk(Orders(steps, pause_at))
-        except TrainingError as error:  # The environment broke; the state is still sound.
+        return None
+
+    @contextmanager
+    def _environment_may_break(self) -> Iterator[None]:
+        """That fails the members, but their state is still sound, and is saved."""
+        try:
+            yield
+        except TrainingError as error:
             for member in self._active:
-                member.error = member.error or error
-            return None
+                member.fail(error)
 
     def _absorb(self, report: Report, ahead: Report | None) -> None:
         report = jax.device_get(report)
-        began, ended = self._device_free, self.stopwatch.now()
+        taken, began, received = _most_steps(report), self._device_free, self.stopwatch.now()
+        ended = received
+        if ahead is not None and _is_ready(ahead):  # The host came late, and the time is of both.
+            ended = began + (received - began) * taken / max(taken + _most_steps(ahead), 1)
         self._device_free = ended
         for index, member in enumerate(self.members):
             if not member.concluded:
@@ -105,8 +115,8 @@ class Loop:
         self.saver.check()
         self.after_chunk()
         if ahead is None or _is_ready(ahead):
-            self.stopwatch.move(self.stopwatch.now() - ended, to="waiting on logging")
-        if taken := int(report.steps.sum(axis=1).max()):
+            self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
+        if taken:
             # Short at first, so that a callback that stops training is soon obeyed.
             growth = 2 if any(member.plan.callbacks for member in self.members) else 8
             paced = taken * min(growth, CHUNK_SECONDS / max(ended - began, 1e-6))
@@ -116,14 +126,10 @@ class Loop:
         active = self._active
         due = np.array([member in active and member.evaluation_due for member in self.members])
         if due.any() and not self.signals.received:
-            try:
-                with self.stopwatch.during("evaluating"):
-                    scores = self.runner.evaluate(due)
-            except TrainingError as error:  # The environment broke; the state is still sound.
-                due[:] = False
-                for member in active:
-                    member.error = member.error or error
-            for index in np.flatnonzero(due).tolist():
+            scores = None
+            with self._environment_may_break(), self.stopwatch.during("evaluating"):
+                scores = self.runner.evaluate(due)
+            for index in np.flatnonzero(due).tolist() if scores is not None else ():
                 self.members[index].add_evaluation(trees.take(scores, index))
 
         saves_all = self.signals.received is not None or self._timed_save_due
@@ -143,6 +149,10 @@ class Loop:
             member.save(states[member], self.saver)
         if saves_all:
             self._saved = self.stopwatch.now()
+
+
+def _most_steps(report: Report) -> int:
+    return int(np.asarray(report.steps).sum(axis=1).max())
 
 
 def _is_ready(report: Report) -> bool:

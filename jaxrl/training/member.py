@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.secrets import redact
-from jaxrl.config.writing import to_plain
 from jaxrl.engine.agent import Agent
 from jaxrl.engine.chunk import Report
 from jaxrl.engine.evaluation import Scores
@@ -15,13 +14,12 @@ from jaxrl.engine.state import State, Status
 from jaxrl.errors import StopTraining, TrainingError
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint
-from jaxrl.runs.folder import RunFolder, run_metadata
+from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.state_arrays import from_arrays, to_arrays
-from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.records import RunInfo
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery
+from jaxrl.training.evaluations import Evaluations
 from jaxrl.training.journal import Journal
 from jaxrl.training.plan import Plan
 from jaxrl.training.saver import Saver
@@ -42,32 +40,16 @@ class Member:
             episodes = np.zeros(self.config.num_observers, np.int64)
         self.position = Position(notes.get("steps", 0), notes.get("updates", 0), episodes)
         self._earlier_seconds = notes.get("seconds", 0.0)
-        self.evaluation: dict[str, Any] = notes.get("evaluation", {})
-        self._evaluated_at: int = notes.get("evaluated_at", 0)
+        self.evaluations = Evaluations(notes)
         self._saved_at = self.position.steps
         self.score: float = notes.get("score", math.nan)
         self.solved_at_step: int | None = None
         self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
         self.error: BaseException | None = None
-        self.diverged = self.concluded = self._is_new_best = self._interrupted = False
+        self.diverged = self.concluded = self._interrupted = False
         logbook = Logbook(folder.path, notes.get("logs"), self.config.logging.info)
         self.journal = Journal(logbook, self.config, notes)
         self._delivery: Delivery | None = None
-
-    def dispatcher(self, resumed: bool) -> Dispatcher:
-        manifest, plan = self.folder.manifest, self.plan
-        info = RunInfo(
-            self.folder.path,
-            manifest["id"],
-            manifest["name"],
-            to_plain(self.config),
-            run_metadata(manifest),
-            self.config.total_steps,
-            plan.group,
-            self.position.steps,
-            resumed,
-        )
-        return Dispatcher(plan.sinks, info, self.journal.logbook)
 
     def time(self, moment: float | None = None) -> float:
         """Seconds of running, at a reading of the stopwatch or now."""
@@ -105,14 +87,15 @@ class Member:
 
     @property
     def evaluation_due(self) -> bool:
-        steps = self.position.steps
-        if self.error or not self.config.evaluation.episodes or steps == self._evaluated_at:
+        steps, latest = self.position.steps, self.evaluations.latest_step
+        if self.error or not self.config.evaluation.episodes or steps == latest:
             return False
         return self.is_over or steps >= self._next_evaluation
 
     @property
     def save_due(self) -> bool:
-        return self.is_over or self._is_new_best or self.position.steps >= self._next_save
+        is_time = self.position.steps >= self._next_save
+        return self.is_over or self.evaluations.best_is_unsaved or is_time
 
     @property
     def status(self) -> str:
@@ -121,7 +104,8 @@ class Member:
     @property
     def _next_evaluation(self) -> int:
         config = self.config.evaluation
-        return _next_multiple(self._evaluated_at, config.every_steps if config.episodes else None)
+        every = config.every_steps if config.episodes else None
+        return _next_multiple(self.evaluations.latest_step, every)
 
     @property
     def _next_save(self) -> int:
@@ -147,14 +131,16 @@ class Member:
             self.solved_at_step = self.position.steps
         elif status != Status.RUNNING and not self.diverged:
             self.diverged = True
-            self.error = self.error or TrainingError(
-                f"Update {self.position.updates + 1:,} met a NaN or an infinity in the "
-                f"{status.name.lower()}."
-            )
+            update, cause = self.position.updates + 1, status.name.lower()
+            self.fail(TrainingError(f"Update {update:,} met a NaN or an infinity in the {cause}."))
         if self.is_over:
             self.journal.close_last_window(self.position, self.time(ended))
         if not self.evaluation_due:
             self.journal.flush()
+
+    def fail(self, error: BaseException) -> None:
+        """Of several errors, the first is the cause."""
+        self.error = self.error or error
 
     def take_interruption(self) -> bool:
         """Whether a callback has just raised `KeyboardInterrupt`, which counts as Ctrl-C."""
@@ -162,21 +148,9 @@ class Member:
         return interrupted
 
     def add_evaluation(self, scores: Scores) -> None:
-        returns = np.asarray(scores.returns, np.float64)
-        mean, steps = float(returns.mean()), self.position.steps
-        metrics = {
-            "eval/return_mean": mean,
-            "eval/return_std": float(returns.std()),
-            "eval/length_mean": float(np.mean(scores.lengths)),
-        }
+        metrics = self.evaluations.add(scores, self.position.steps)
         self.journal.add_evaluation(self.position, self.time(), metrics)
         self.journal.flush()
-        self._evaluated_at = steps
-        self.evaluation = self.evaluation | {"final": mean}
-        # Of equal scores the later wins: it has trained for longer.
-        self._is_new_best = mean >= self.evaluation.get("best", -math.inf)
-        if self._is_new_best:
-            self.evaluation |= {"best": mean, "best_step": steps}
 
     def save(self, state: State, saver: Saver) -> None:
         """Queue a checkpoint of the state at `position`; a run that is over is then concluded."""
@@ -186,13 +160,13 @@ class Member:
         if self.diverged or not self.position.updates:
             return
         solved = self.solved_at_step is not None
-        notes = self.journal.notes() | {
+        notes = {
+            **self.journal.notes(),
+            **self.evaluations.notes(),
             "steps": self.position.steps,
             "updates": self.position.updates,
             "seconds": self.time(),
             "score": self.score,
-            "evaluation": self.evaluation,
-            "evaluated_at": self._evaluated_at,
             "solved_with_target": [self.config.stop_at_return] if solved else [],
             "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
         }
@@ -205,10 +179,10 @@ class Member:
             checkpoints.save_latest(path, checkpoint, keep)
             self.folder.update(**facts)
 
-        if self._is_new_best:
+        if self.evaluations.best_is_unsaved:
             saver.submit((path, "best"), 1, lambda: checkpoints.save_best(path, checkpoint))
         saver.submit(path, keep, save_latest)
-        self._saved_at, self._is_new_best = self.position.steps, False
+        self._saved_at, self.evaluations.best_is_unsaved = self.position.steps, False
 
     def close(self) -> None:
         """Complete the logs and `run.json`. A resume cuts off what this adds to the logs."""
@@ -217,23 +191,18 @@ class Member:
             self.journal.flush()
             self.folder.update(**self._facts(self.status))
         except TrainingError as error:
-            self.error = self.error or error
+            self.fail(error)
             with suppress(TrainingError):
                 self.folder.update(**self._facts(self.status))
 
     def _facts(self, status: str) -> dict[str, Any]:
-        scores = {
-            name: score
-            for name, score in self.evaluation.items()
-            if name != "final" or status == "finished"
-        }
         return {
             "status": status,
             "steps": self.position.steps,
             "updates": self.position.updates,
             "solved_at_step": self.solved_at_step,
             "seconds": round(self.time(), 3),
-            "evaluation": scores,
+            "evaluation": self.evaluations.summary(status == "finished"),
             "error": self.error and redact(f"{type(self.error).__name__}: {self.error}"),
         }
 

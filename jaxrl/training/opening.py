@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.config.schema import Config
-from jaxrl.config.writing import to_yaml
+from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.engine.agent import Agent
 from jaxrl.runs import checkpoints
-from jaxrl.runs.folder import RunFolder, holds_run
+from jaxrl.runs.folder import RunFolder, holds_run, run_info
+from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.training.member import Member
 from jaxrl.training.plan import Plan
 from jaxrl.training.resuming import Earlier, examine
@@ -71,3 +72,9 @@ def open_member(
     member = Member(plan, folder, checkpoint, stopwatch)
     checkpoints.set_aside_newer(folder.path, member.position.steps)
     return member
+
+
+def dispatcher_for(member: Member, resumed: bool) -> Dispatcher:
+    info = run_info(member.folder.path, member.folder.manifest, to_plain(member.config))
+    info = replace(info, start_step=member.position.steps, resumed=resumed)
+    return Dispatcher(member.plan.sinks, info, member.journal.logbook)

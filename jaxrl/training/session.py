@@ -26,7 +26,7 @@ from jaxrl.training.closing import close_members, release_concluded
 from jaxrl.training.leading import Leader, LeadingRunner, leader_for
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
-from jaxrl.training.opening import open_member, unfinished
+from jaxrl.training.opening import dispatcher_for, open_member, unfinished
 from jaxrl.training.plan import Plan
 from jaxrl.training.profiling import Profiler
 from jaxrl.training.programs import program_for, runner_for
@@ -81,7 +81,7 @@ class Session:
             except Exception as error:
                 for member in self.members:
                     if not member.concluded:
-                        member.error = member.error or error
+                        member.fail(error)
                 raise
             finally:
                 with self.stopwatch.during("waiting on logging"):
@@ -120,7 +120,7 @@ class Session:
                 self.announce(line)
         member = open_member(plan, earlier, layout.devices, self.stopwatch, cleanup)
         self.members.append(member)
-        self._dispatchers[member] = member.dispatcher(resumed=earlier is not None)
+        self._dispatchers[member] = dispatcher_for(member, resumed=earlier is not None)
         self._dispatchers[member].start()
 
     def _wait_for(self, compiling: Sequence[Future[Any]]) -> bool:

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.runs.folder import RunFolder, run_metadata
+from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.records import Episodes, Metrics, RunInfo
@@ -59,7 +59,7 @@ def make_run(path, config_text="total_steps: 1000\n", windows=3, **manifest):
     add_samples(logbook, 5)
     folder.update(**{"status": "finished", **manifest})
     folder.close()
-    return run_metadata(folder.manifest)
+    return run_info(folder.path, folder.manifest, {}).metadata
 
 
 def start(path, sinks, lengths=None, options=None, **info):

@@ -37,19 +37,21 @@ def test_the_shortest_run_has_a_first_and_a_last_sample_and_leaves_no_thread():
     rows = []
     monitor = make(rows.extend, interval=1e30, flush_interval=1e30)
     monitor.start()
-    assert monitor.latest["step"] == 0 and monitor_is_running()
+    assert monitor_is_running()
     monitor.stop()
     monitor.stop()
     assert [row["step"] for row in rows] == [0, 1]
-    assert monitor.latest == rows[-1]
     assert not monitor_is_running()
 
 
 def test_samples_wait_for_the_flush_interval():
     batches = []
-    monitor = make(batches.append, interval=0.002, flush_interval=3600)
+    config, stamps = MonitorConfig(interval=0.002, flush_interval=3600), []
+    monitor = Monitor(
+        config, [], lambda: stamps.append(0) or {"time": 0, "step": 0}, batches.append
+    )
     monitor.start()
-    wait_until(lambda: monitor.latest["step"] >= 5)
+    wait_until(lambda: len(stamps) > 6)
     assert batches == []
     monitor.flush()
     assert len(batches) == 1 and len(batches[0]) > 5
@@ -76,7 +78,7 @@ def test_two_flushing_threads_write_each_sample_once_in_order():
     monitor.start()
     wait_until(lambda: monitor.flush() or len(rows) > 40)
     monitor.stop()
-    assert [row["step"] for row in rows] == list(range(monitor.latest["step"] + 1))
+    assert [row["step"] for row in rows] == list(range(len(rows)))
 
 
 @pytest.mark.parametrize("method", ["check", "flush", "stop"])
@@ -115,10 +117,11 @@ def test_a_stuck_sample_does_not_hold_up_the_end(monkeypatch, capsys):
 
 
 def test_a_prefix_goes_on_readings_but_not_on_the_axes():
-    monitor = make(list, prefix="node/1/")
+    rows = []
+    monitor = make(rows.extend, prefix="node/1/")
     monitor.start()
     monitor.stop()
-    assert {key for key in monitor.latest if not key.startswith("node/1/")} == {"time", "step"}
+    assert {key for key in rows[-1] if not key.startswith("node/1/")} == {"time", "step"}
     assert monitor.summary().peak_process_memory_gib > 0
 
 
@@ -129,7 +132,7 @@ def test_a_disabled_monitor_is_silent(capsys):
     assert not monitor_is_running()
     monitor.flush()
     monitor.stop()
-    assert (rows, monitor.latest, capsys.readouterr().err) == ([], {}, "")
+    assert (rows, capsys.readouterr().err) == ([], "")
 
 
 def test_host_memory_follows_an_allocation():

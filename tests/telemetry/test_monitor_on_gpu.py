@@ -41,7 +41,7 @@ smi = subprocess.run(command, capture_output=True, text=True)
 monitor.stop()
 prefix = f"gpu/{device.local_hardware_id}/"
 rows = [{k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)} for row in rows]
-name = monitor.gpu_names[device.local_hardware_id]
+name = monitor.summary().gpus[device.local_hardware_id].name
 print(json.dumps({"rows": rows, "uuid": uuid, "name": name, "smi": smi.stdout.strip().split(", ")}))
 """
 

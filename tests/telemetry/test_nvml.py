@@ -65,6 +65,10 @@ def watch(devices=(CPU,), meanwhile=lambda: None):
     return monitor, rows
 
 
+def gpu_names(monitor):
+    return [each.name for each in monitor.summary().gpus]
+
+
 def gpu(row, number):
     prefix = f"gpu/{number}/"
     return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
@@ -76,7 +80,7 @@ def utilizations(row):
 
 def test_every_reading_of_every_card(driver, capsys):
     monitor, (first, last) = watch()
-    assert monitor.gpu_names == ["Stand-in A", "Stand-in B"]
+    assert gpu_names(monitor) == ["Stand-in A", "Stand-in B"]
     assert gpu(first, 0) == {
         "utilization_percent": 10,
         "memory_bus_percent": 5,
@@ -127,7 +131,7 @@ def test_hidden_gpus_are_not_read(driver, monkeypatch, capsys, setting):
 def test_mig_has_its_own_memory_and_its_cards_power(driver, monkeypatch, capsys, setting):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     monitor, rows = watch()
-    assert monitor.gpu_names == ["Stand-in B MIG 2g"]
+    assert gpu_names(monitor) == ["Stand-in B MIG 2g"]
     assert gpu(rows[0], 0) == {
         "memory_used_gib": 7,
         "memory_total_gib": 20,
@@ -142,7 +146,7 @@ def test_the_cuda_driver_settles_the_order_of_unlike_cards(driver, monkeypatch, 
     driver("cuda_count").value, driver("cuda_first").value = 1, 1
     assert utilizations(watch([jax_gpu(0)])[1][0]) == {0: 90}
     driver("cuda_first").value = 2
-    assert watch([jax_gpu(0)])[0].gpu_names == ["Stand-in B MIG 1g"]
+    assert gpu_names(watch([jax_gpu(0)])[0]) == ["Stand-in B MIG 1g"]
     assert "PCI_BUS_ID" not in capsys.readouterr().err
 
 
@@ -236,7 +240,7 @@ def test_without_a_driver_one_line_says_why(driver, capsys, status, cause):
     assert capsys.readouterr().err == f"No GPU metrics: {cause}.\n"
     assert driver("open_count").value == 0
     monitor, rows = watch([jax_gpu(0, lambda: {"bytes_in_use": GIB})])
-    assert (monitor.gpu_names, gpu(rows[0], 0)) == (["Named by JAX"], {"jax_live_gib": 1})
+    assert (gpu_names(monitor), gpu(rows[0], 0)) == (["Named by JAX"], {"jax_live_gib": 1})
 
 
 def test_a_gpu_that_jax_does_not_use_gets_a_hint(driver):
@@ -249,9 +253,10 @@ def test_the_binding_finds_the_library_by_itself_and_jax_stays_unloaded(library)
         "import json, sys\n"
         "from jaxrl.config.telemetry import MonitorConfig\n"
         "from jaxrl.telemetry.monitor import Monitor\n"
-        "monitor = Monitor(MonitorConfig(), [], lambda: {'time': 0, 'step': 0}, list)\n"
+        "rows = []\n"
+        "monitor = Monitor(MonitorConfig(), [], lambda: {'time': 0, 'step': 0}, rows.extend)\n"
         "monitor.start(); monitor.stop()\n"
-        "print(json.dumps([monitor.latest, 'jax' in sys.modules]))"
+        "print(json.dumps([rows[-1], 'jax' in sys.modules]))"
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(library.parent), "CUDA_VISIBLE_DEVICES": "1"}
     row, loaded = json.loads(

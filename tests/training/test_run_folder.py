@@ -5,13 +5,16 @@ import statistics
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
+from jaxrl.engine.runner import Runner
 from jaxrl.runs import checkpoints
 from jaxrl.training import loop
+from jaxrl.training.stopwatch import Stopwatch
 from tests.training import scripted
 from tests.training.scripted import LIMIT, OBSERVERS, TICKS, train
 
@@ -110,6 +113,27 @@ def test_a_window_in_which_no_episode_ended_has_no_statistics(tmp_path):
 def test_the_default_is_at_most_a_thousand_windows(tmp_path):
     run = train("fixed", tmp_path, {"total_steps": 30_000, "logging.every_steps": None})
     assert len(run.metrics) == 1000
+    histograms = scripted.json_lines(tmp_path / "media" / "index.jsonl")
+    assert [each["step"] for each in histograms] == list(range(600, 30_001, 600))
+    ended = np.bincount((run.episodes["step"] - 1) // 600)
+    assert [sum(each["counts"]) for each in histograms] == ended.tolist()
+
+
+def test_speed_is_true_when_the_host_finds_two_chunks_done(tmp_path, monkeypatch):
+    """On a clock that only the device moves, at 100 steps a second."""
+    chunk, steps = Runner.chunk, []
+
+    def finished_chunk(runner, orders):
+        report = jax.block_until_ready(chunk(runner, orders))
+        steps.append(int(np.sum(np.asarray(report.steps))))
+        return report
+
+    monkeypatch.setattr(Runner, "chunk", finished_chunk)
+    monkeypatch.setattr(Stopwatch, "now", lambda _: sum(steps) / 100)
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", 1)
+    rows = train("fixed", tmp_path).metrics
+    assert rows["speed/steps_per_second"].tolist() == pytest.approx([100] * 12)
+    assert rows["time"].tolist() == pytest.approx(rows["step"] / 100)
 
 
 class Sleepy(jaxrl.Sink):
