@@ -19,7 +19,7 @@ def to_markdown(table: Table) -> str:
         heading, *body = (cell.ljust(width) if is_text else cell.rjust(width) for cell in cells)
         columns.append([heading, "-" * (width - 1) + ("-" if is_text else ":"), *body])
     lines = "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
-    return f"## {table.title}\n\n{lines}\n{table.caption}\n"
+    return f"## {table.title}\n\n{lines}\n{for_markdown(table.caption)}\n"
 
 
 def to_latex(table: Table) -> str:

@@ -55,8 +55,10 @@ class Group:
         }
 
     @property
-    def solved(self) -> int:
-        return sum(run.solved_at_step is not None for run in self.runs)
+    def solved(self) -> int | None:
+        """None where there was no target to reach."""
+        count = sum(run.solved_at_step is not None for run in self.runs)
+        return count if count or self.settings.get("stop_at_return") is not None else None
 
     @property
     def steps_to_solve(self) -> float | None:

@@ -105,7 +105,10 @@ def _mark_ends(axes: Axes, group: Group, axis: str, unit: float, style: Style) -
         axes.plot(curve.x[-1] / unit, curve.y[-1], color=colour, zorder=3, **_MARKS["Seed failed"])
         marks.add("Seed failed")
     last = max(run.curves[axis].x[-1] for run in runs)
-    ends = [run.curves[axis].x[-1] for run in runs if run.status != "failed"]
+    stopped = [run for run in runs if run.status != "failed"]
+    if axis != "time":  # Seeds overshoot the budget by different amounts, which is not stopping.
+        stopped = [run for run in stopped if not run.spent_budget]
+    ends = [run.curves[axis].x[-1] for run in stopped]
     early = [end / unit for end in ends if end < 0.98 * last]
     if early and style is not OTHERS:
         axes.plot(

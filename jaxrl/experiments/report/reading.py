@@ -54,6 +54,10 @@ class RunResult:
     curves: dict[str, Curve]
     """Those of `steps`, `time`, `evaluation` and the device curves that the run has."""
 
+    @property
+    def spent_budget(self) -> bool:
+        return self.steps >= (_number(self.settings.get("total_steps")) or math.inf)
+
 
 def find_runs(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """Return the run folders at or below `paths`, each once."""

@@ -13,9 +13,9 @@ MISSING = "\N{EN DASH}"
 UNFINISHED = ("failed", "interrupted", "running")
 
 _MEANINGS = {
-    "final": "Mean return in each seed's last evaluation.",
-    "best": "Mean return in each seed's best evaluation, which luck inflates.",
-    "training": f"Mean return of each seed's last {LAST_EPISODES} or more training episodes.",
+    "final": "Mean return in each seed's last evaluation",
+    "best": "Mean return, which luck inflates, in each seed's best evaluation",
+    "training": f"Mean return of each seed's last {LAST_EPISODES} or more training episodes",
 }
 _INTERVALS = "Brackets hold 95% bootstrap intervals across seeds. IQM is the interquartile mean."
 _SOLVING = "Steps to solve is the median over all seeds, so it needs more than half to solve."
@@ -36,7 +36,7 @@ class Table:
 def score_tables(groups: Sequence[Group]) -> list[Table]:
     """A table for each kind of score that any run has. The first also says how fast they solved."""
     names = [name for name in SCORES if any(name in group.scores for group in groups)] or ["final"]
-    has_target = any(g.solved or g.settings.get("stop_at_return") is not None for g in groups)
+    has_target = any(group.solved is not None for group in groups)
     return [_score_table(groups, name, has_target and name == names[0]) for name in names]
 
 
@@ -85,12 +85,14 @@ def _score_table(groups: Sequence[Group], name: str, with_solving: bool) -> Tabl
         else:
             row += [MISSING, MISSING]
         if with_solving:
-            has_target = group.solved or group.settings.get("stop_at_return") is not None
-            solved = f"{group.solved}/{len(group.runs)}" if has_target else MISSING
+            solved = MISSING if group.solved is None else f"{group.solved}/{len(group.runs)}"
             row += [solved, _count(group.steps_to_solve)]
         rows.append(row)
     numbers = ["Seeds", "Mean", "IQM", *(["Solved", "Steps to solve"] if with_solving else [])]
-    caption = " ".join([_MEANINGS[name], _INTERVALS, *([_SOLVING] if with_solving else [])])
+    # With one environment no column names it, and a table in a paper must stand on its own.
+    env = groups[0].env if len(by_env(groups)) == 1 else ""
+    meaning = f"{_MEANINGS[name]}{env and f' on {env}'}."
+    caption = " ".join([meaning, _INTERVALS, *([_SOLVING] if with_solving else [])])
     flagged = frozenset(i for i, g in enumerate(groups) if g.count("finished") < len(g.runs))
     return Table(SCORES[name], caption, header + numbers, rows, len(header), flagged)
 
