@@ -51,6 +51,12 @@ def given_name(given: Any) -> str:
     return GIVEN + getattr(thing, "__name__", type(thing).__name__)
 
 
+def given_names(env: Any, network: Any) -> dict[str, str]:
+    """The overrides that make a config say which objects were passed in."""
+    objects = {"env.id": env, "network.kind": network}
+    return {key: given_name(thing) for key, thing in objects.items() if thing is not None}
+
+
 def require_given(reference: str, given: Any, argument: str) -> None:
     if given is None and reference.startswith(GIVEN):
         key = "env.id" if argument == "env" else "network.kind"

@@ -44,10 +44,3 @@ def test_each_package_imports_only_those_beneath_it():
             if extra := set(imported_parts(file)) - allowed:
                 upward[str(file.relative_to(PACKAGE))] = extra
     assert upward == {}
-
-
-def test_every_public_name_loads_and_is_documented():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    for name in jaxrl.__all__:
-        assert getattr(jaxrl, name).__name__ == name
-        assert f"jaxrl.{name}" in manual

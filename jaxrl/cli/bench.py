@@ -3,9 +3,10 @@
 import math
 import signal
 from argparse import ArgumentParser, Namespace
-from typing import NoReturn
 
-from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.cli.run_options import add_config_argument
+from jaxrl.cli.status import raise_terminated
+from jaxrl.errors import InputError, TrainingError
 from jaxrl.messages import say
 
 
@@ -13,9 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="such as network.hidden=[256,256]"
     )
-    parser.add_argument(
-        "--config", required=True, metavar="PRESET|FILE", help="`jaxrl presets` lists the presets"
-    )
+    add_config_argument(parser, required=True)
     parser.add_argument(
         "--observers", default="64,1024,16384", help="the sizes to try (default: %(default)s)"
     )
@@ -37,7 +36,7 @@ def run(arguments: Namespace) -> None:
     configs = [sized(config, observers) for observers in _sizes(arguments.observers)]
 
     trials = []
-    earlier_handler = signal.signal(signal.SIGTERM, _terminate)  # So that the trial is cleared up.
+    earlier_handler = signal.signal(signal.SIGTERM, raise_terminated)  # So a trial is cleared up.
     try:
         for config in configs:
             say(f"Measuring num_observers={config.num_observers}.")
@@ -60,7 +59,3 @@ def _sizes(text: str) -> list[int]:
     if not sizes or sizes[0] < 1:
         raise InputError(f"--observers takes positive whole numbers, as in 64,1024; got {text!r}.")
     return sizes
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise Terminated

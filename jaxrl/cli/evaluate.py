@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as {examples}")
-    parser.add_argument("--checkpoint", choices=["last", "best"], default="last")
+    parser.add_argument(
+        "--checkpoint", choices=["last", "best"], default="last", help="default: last"
+    )
     parser.add_argument(
         "--allow-imports", action="store_true", help="import the modules that its config names"
     )

@@ -9,7 +9,9 @@ from jaxrl.imports import import_extra
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_policy_arguments(parser, "env.id=my_module:MyEnv")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="such as policy.onnx"
+    )
 
 
 def run(arguments: Namespace) -> None:

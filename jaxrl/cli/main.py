@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from jaxrl import __version__
-from jaxrl.cli import process
-from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.cli import process, status
 from jaxrl.messages import say
 
 # Each command is the module of its name, with `add_arguments(parser)` and `run(arguments)`.
@@ -24,37 +24,49 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    chooser = argparse.ArgumentParser(
-        prog="jaxrl",
-        epilog=f"commands:\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    chooser.add_argument("--version", action="version", version=f"jaxrl {__version__}")
-    chooser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
-    chooser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
+    chooser = _chooser()
     choice = chooser.parse_args(argv)
-    try:
-        command = import_module(f"jaxrl.cli.{choice.command.replace('-', '_')}")
-        parser = argparse.ArgumentParser(
-            prog=f"jaxrl {choice.command}", description=COMMANDS[choice.command]
-        )
-        command.add_arguments(parser)
-        return command.run(parser.parse_intermixed_args(choice.rest)) or 0
-    except InputError as error:
-        say(f"error: {error}")
+    if choice.command is None:
+        say(chooser.format_help().rstrip())
         return 2
-    except TrainingError as error:
-        say(f"error: {error}")
-        return 1
+    try:
+        arguments = command_parser(choice.command).parse_intermixed_args(choice.rest)
+        return _module(choice.command).run(arguments) or 0
+    except status.EXPECTED as error:
+        return status.report(error)
     except BrokenPipeError:
         if not process.reader_has_left():
             raise
         return 1
-    except KeyboardInterrupt:
-        return 130
-    except Terminated:
-        return 143
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    # Were `--res` to pass for `--resume`, any new option could break someone's script.
+    parser = argparse.ArgumentParser(
+        prog=f"jaxrl {name}", description=COMMANDS[name], allow_abbrev=False
+    )
+    _module(name).add_arguments(parser)
+    return parser
+
+
+def _module(command: str) -> ModuleType:
+    return import_module(f"jaxrl.cli.{command.replace('-', '_')}")
+
+
+def _chooser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    chooser = argparse.ArgumentParser(
+        prog="jaxrl",
+        epilog=f"commands:\n{listing}\n\nTo begin: jaxrl train --config cartpole",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    chooser.add_argument("--version", action="version", version=f"jaxrl {__version__}")
+    chooser.add_argument(
+        "command", nargs="?", choices=COMMANDS, metavar="COMMAND", help="see below"
+    )
+    chooser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="its arguments")
+    return chooser
 
 
 def run(argv: Sequence[str] | None = None) -> None:

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from jaxrl.cli import together
-from jaxrl.cli.train import add_run_arguments, train_study
+from jaxrl.cli.run_options import add_run_arguments
+from jaxrl.cli.study import train_study
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,7 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="such as num_observers=16,64, or in a search algorithm.learning_rate=1e-4..1e-1:log",
     )
     add_run_arguments(parser)
-    parser.add_argument("--trials", type=int, help="search with Optuna, for this many trials")
+    parser.add_argument(
+        "--trials", type=int, metavar="N", help="search with Optuna, for this many trials"
+    )
     parser.add_argument(
         "--trials-at-once",
         type=int,

@@ -3,13 +3,12 @@
 import os
 import signal
 import sys
-import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.cli.status import raise_terminated, report
 from jaxrl.messages import say
 
 Command = Callable[[Namespace], int | None]
@@ -36,7 +35,7 @@ def run(command: Command, arguments: Namespace) -> int | None:
 
 
 def _lead(command: Command, arguments: Namespace) -> int:
-    signal.signal(signal.SIGTERM, _terminate)  # While training, it saves first.
+    signal.signal(signal.SIGTERM, raise_terminated)  # While training, it saves first.
     from jaxrl.training.leading import Leader, leading
 
     leader = Leader()
@@ -44,7 +43,7 @@ def _lead(command: Command, arguments: Namespace) -> int:
         with leading(leader):
             status = command(arguments) or 0
     except BaseException as error:
-        status = _report(error)
+        status = report(error)  # Now: once the others know, any of them may end this process.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(Exception):
         leader.dismiss(status)
@@ -66,21 +65,6 @@ def _follow(rank: int) -> int:
         except Exception as error:
             say(f"error: process {rank} cannot go on, perhaps as another has died: {error}")
             _leave_alone(1)
-
-
-def _report(error: BaseException) -> int:
-    """Say why now: once the others know, any of them may end this process."""
-    if isinstance(error, KeyboardInterrupt | Terminated):
-        return 143 if isinstance(error, Terminated) else 130
-    if isinstance(error, InputError | TrainingError):
-        say(f"error: {error}")
-        return 2 if isinstance(error, InputError) else 1
-    traceback.print_exception(error)
-    return 1
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise Terminated
 
 
 def _leave_together(status: int) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.experiments.grid import spell
+from jaxrl.experiments.statistics import median_steps_to_solve
 from jaxrl.experiments.trainer import Results
 from jaxrl.messages import say
 
@@ -26,9 +27,8 @@ def table(results: Results) -> list[str]:
         summaries = [run.summary for run in runs]
         statuses = [summary["status"] for summary in summaries]
         scores = final_scores(summaries)
-        # Unsolved runs count as slowest, or a point that seldom solves would look fast.
-        steps = [summary["solved_at_step"] or float("inf") for summary in summaries]
-        solved, median = sum(step < float("inf") for step in steps), statistics.median(steps)
+        steps = [summary["solved_at_step"] for summary in summaries]
+        solved, median = len(steps) - steps.count(None), median_steps_to_solve(steps)
         rows.append(
             [
                 *(_cell(point.settings[key]) for key in keys),
@@ -37,7 +37,7 @@ def table(results: Results) -> list[str]:
                 f"{statistics.mean(scores):.5g}" if scores else "",
                 f"{statistics.stdev(scores):.3g}" if len(scores) > 1 else "",
                 f"{solved}/{len(runs)}" if point.config.stop_at_return is not None else "",
-                f"{median:,.0f}" if median < float("inf") else "",
+                "" if median is None else f"{median:,.0f}",
             ]
         )
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]

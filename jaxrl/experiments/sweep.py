@@ -14,7 +14,7 @@ from jaxrl.experiments.search import run_search
 from jaxrl.experiments.space import Space
 from jaxrl.experiments.study import Study
 from jaxrl.experiments.trainer import Extras, Trainer
-from jaxrl.imports import given_name
+from jaxrl.imports import given_names
 from jaxrl.runs.run import Run
 from jaxrl.telemetry.sink import Sink
 from jaxrl.training.callbacks import Function
@@ -49,9 +49,7 @@ def sweep(
     for name, given in {"overrides": overrides, "grid": grid}.items():
         if not isinstance(given, Mapping | None):
             raise InputError(f"{name} must be a mapping from config keys.")
-    names = {"env.id": env, "network.kind": network}
-    changes = flatten(overrides or {})
-    changes |= {key: given_name(thing) for key, thing in names.items() if thing is not None}
+    changes = flatten(overrides or {}) | given_names(env, network)
     extras = Extras(env, network, sinks, on_episode, on_step)
     search = None if trials is None else (trials, trials_at_once)
     path = checked_run_dir(run_dir, resume)

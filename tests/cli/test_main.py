@@ -157,6 +157,8 @@ sys.exit(status)
     ("arguments", "expected", "words"),
     [
         ("--help", 0, "evaluate"),
+        ("", 2, "jaxrl train --config cartpole"),
+        ("train --config cartpole --res", 2, "unrecognized arguments: --res"),
         ("train --help", 0, "--resume"),
         ("evaluate --help", 0, "--gif"),
         ("export --help", 0, "--output"),

@@ -1,0 +1,25 @@
+"""How a command's errors and signals become its exit status."""
+
+import traceback
+from typing import NoReturn
+
+from jaxrl.errors import InputError, Terminated, TrainingError
+from jaxrl.messages import say
+
+EXPECTED = (InputError, TrainingError, KeyboardInterrupt, Terminated)
+
+
+def report(error: BaseException) -> int:
+    """Say what went wrong, and return the exit status."""
+    if isinstance(error, KeyboardInterrupt | Terminated):
+        return 143 if isinstance(error, Terminated) else 130
+    if isinstance(error, InputError | TrainingError):
+        say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    traceback.print_exception(error)
+    return 1
+
+
+def raise_terminated(*_: object) -> NoReturn:
+    """A handler for SIGTERM."""
+    raise Terminated
