@@ -5,6 +5,7 @@ python scripts/set_repository.py https://github.com/OWNER/jaxrl
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 NOTEBOOKS = Path(__file__).parents[1] / "docs" / "notebooks"
@@ -22,7 +23,9 @@ def set_repository(notebook: Path, url: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", help="anything that `git clone` takes")
-    url = parser.parse_args().url
+    parser.add_argument("url", help="such as https://github.com/OWNER/jaxrl")
+    url = parser.parse_args().url.removeprefix("git+")
+    if not re.fullmatch(r"(https?|ssh|file)://[\w.:/@%+~-]+", url):
+        parser.error(f"pip cannot install from {url!r}. Give an https://, ssh:// or file:// URL.")
     for notebook in NOTEBOOKS.glob("*.ipynb"):
         set_repository(notebook, url)

@@ -1,6 +1,9 @@
 """The notebooks, in a real kernel."""
 
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
@@ -15,21 +18,51 @@ for server in tensorboard.manager.get_all():
 """
 
 RERUN_AND_INTERRUPT = """
-import threading, psutil
+import pathlib, threading, time, psutil, wandb
 
 def held():
-    return threading.active_count(), {file.path for file in psutil.Process().open_files()}
+    kernel = psutil.Process()
+    files = {file.path for file in kernel.open_files() if "history.sqlite" not in file.path}
+    # W&B's own process keeps a run's file open until that run is finished.
+    services = [child for child in kernel.children() if child.name() == "wandb-core"]
+    wandb_runs = {f.path for s in services for f in s.open_files() if f.path.endswith(".wandb")}
+    return set(threading.enumerate()), files, wandb_runs
 
-before = held()
-settings = {"stop_at_return": None, "total_steps": 1e12, "evaluation.gif": True}
-threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+def wait_until(is_true):
+    # Closing may outlast the call: W&B does it elsewhere, and an interrupted fit does not wait.
+    deadline = time.monotonic() + 60
+    while not is_true():
+        assert time.monotonic() < deadline, held()
+        time.sleep(0.05)
+
+def contents(run):
+    return {file: file.read_bytes() for file in run.path.rglob("*") if file.is_file()}
+
+class Interrupt(jaxrl.Sink):
+    sent = False
+
+    def write(self, record):
+        if isinstance(record, jaxrl.Episodes) and not self.sent:
+            self.sent = True
+            os.killpg(os.getpid(), signal.SIGINT)  # As Jupyter does: to the kernel's whole group.
+
+with wandb.init():  # Also starts the threads that W&B keeps for the whole process.
+    assert len(held()[2]) == 1
+wait_until(lambda: not held()[2])
+before, first = held(), contents(run)
+settings = {"stop_at_return": None, "evaluation.gif": True}
+settings["logging.sinks"] = ["console", "tensorboard", "wandb"]
+jaxrl.fit("cartpole", settings | {"total_steps": 2000})
+wait_until(lambda: held() == before)
 try:
-    jaxrl.fit("cartpole", settings)
+    jaxrl.fit("cartpole", settings | {"total_steps": 1e12}, sinks=[Interrupt()])
 except KeyboardInterrupt:
-    kept = jaxrl.load_run("runs/cartpole-002")
-assert kept.summary["status"] == "interrupted" and kept.summary["steps"] > 0
-assert run.summary["status"] == "finished"
-assert held() == before, (held(), before)
+    kept = jaxrl.load_run("runs/cartpole-003")
+assert kept.summary["status"] == "interrupted"
+assert kept.summary["steps"] == kept.episodes["length"].sum() > 0
+wait_until(lambda: held() == before)
+assert contents(run) == first
+assert len(list(pathlib.Path("runs").glob("*/wandb/offline-run-*/*.wandb"))) == 2
 """
 
 
@@ -55,7 +88,7 @@ def test_first_agent(tmp_path, monkeypatch):
     assert float(re.search(r"Mean return ([\d.]+),", printed)[1]) > 400
     assert "push right" in printed
     assert "<polyline" in printed
-    assert "load_run('runs/cartpole-002')" in printed
+    assert "load_run('runs/cartpole-003')" in printed
     assert {"text/html", "image/png", "image/gif"} <= shown
 
 
@@ -73,8 +106,16 @@ def test_your_own(tmp_path, monkeypatch):
     assert {"text/markdown", "image/png"} <= shown
 
 
-def test_all_install_from_the_same_place():
-    lines = {
-        re.search(r"REPOSITORY = .*", file.read_text())[0] for file in NOTEBOOKS.glob("*.ipynb")
-    }
-    assert len(lines) == 1
+def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
+    notebooks = shutil.copytree(NOTEBOOKS, tmp_path / "docs" / "notebooks")
+    (tmp_path / "scripts").mkdir()
+    script = shutil.copy(NOTEBOOKS.parents[1] / "scripts/set_repository.py", tmp_path / "scripts")
+
+    def places():
+        cells = [c for file in notebooks.glob("*.ipynb") for c in nbformat.read(file, 4).cells]
+        return re.findall(r'REPOSITORY = "(.*)"', "\n".join(cell.source for cell in cells))
+
+    assert len(set(places())) == 1
+    for url, status in (("https://example.org/a/b", 0), ("git@example.org:a/b", 2)):
+        assert subprocess.run([sys.executable, script, url]).returncode == status
+        assert places() == ["https://example.org/a/b"] * 3
