@@ -1,6 +1,7 @@
 """One sink's place in a run folder's logs, and the records that lie beyond it."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, Record,
 from jaxrl.telemetry.thinning import Budget, end_of_window, spread_lines
 
 _JSON_LOGS = (METRICS, SYSTEM, MEDIA)
+_CRC_KEYS = {log: f"{log} crc" for log in _JSON_LOGS}
+BOOKMARK_KEYS = (*_JSON_LOGS, *_CRC_KEYS.values())
+"""A bookmark has each log's count of lines, and the checksum of the last of them."""
 
 
 class Cursor:
     """Yields each record once, and moves past it only when asked for the next.
 
-    What lies within the lengths `earlier` is passed over: all of it, or with a `bookmark` only
-    so many lines of each log.
+    What lies within the lengths `earlier` is passed over: all of it, or only what the bookmark
+    `held` covers.
     """
 
     def __init__(
@@ -28,15 +32,15 @@ class Cursor:
         path: Path,
         episodes_per_second: float | None,
         earlier: Mapping[str, int],
-        bookmark: Mapping[str, int] | None = None,
+        held: Mapping[str, int] | None = None,
     ) -> None:
         self.offsets = dict.fromkeys(LOGS, 0)
-        self.lines = dict.fromkeys(_JSON_LOGS, 0)
+        self.bookmark = dict.fromkeys(BOOKMARK_KEYS, 0)
         self._path = path
         self._logs = {log: Log(path / log) for log in _JSON_LOGS}
         self._episodes = EpisodeLog(path / EPISODES)
         self._earlier = earlier
-        self._bookmark = bookmark
+        self._held = held
         self._every_episode = episodes_per_second is None
         self._budget = Budget(episodes_per_second) if episodes_per_second else None
         passed = earlier.get(EPISODES, 0) if self._every_episode else 0
@@ -72,13 +76,20 @@ class Cursor:
     def _rows(self, log: str, lengths: Mapping[str, int]) -> Iterator[tuple[dict[str, Any], bool]]:
         if self.offsets[log] >= lengths[log]:
             return
-        held = math.inf if self._bookmark is None else self._bookmark.get(log, 0)
         for line in self._logs[log].block(self.offsets[log], lengths[log]).splitlines(True):
-            is_new = self.offsets[log] >= self._earlier.get(log, 0) or self.lines[log] >= held
+            number, crc = self.bookmark[log] + 1, zlib.crc32(line)
+            is_new = self.offsets[log] >= self._earlier.get(log, 0) or self._lacks(log, number, crc)
             if is_new or log == METRICS:  # Old windows still move the place among the episodes.
                 yield from_json(line), is_new
             self.offsets[log] += len(line)
-            self.lines[log] += 1
+            self.bookmark[log], self.bookmark[_CRC_KEYS[log]] = number, crc
+
+    def _lacks(self, log: str, number: int, crc: int) -> bool:
+        if self._held is None:
+            return False
+        last = self._held.get(log, 0)
+        # An interrupted run ends with part of a window, which a resume replaces with the whole.
+        return number > last or (number == last and crc != self._held.get(_CRC_KEYS[log]))
 
     def _thinned_window(self, row: dict[str, Any], is_new: bool, length: int) -> Iterator[Episodes]:
         log, start, count = self._episodes, self.offsets[EPISODES], row.get("episode/count")

@@ -118,7 +118,7 @@ class Follower:
             self._call(self.sink.flush)
         if isinstance(self.sink, Dashboard):
             if written:
-                self._call(self.sink.save_bookmark, dict(cursor.lines))
+                self._call(self.sink.save_bookmark, dict(cursor.bookmark))
             self._delivered = dict(cursor.offsets)
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -33,12 +33,12 @@ class Sink:
 class Dashboard(Sink):
     """A sink that holds a whole run, and so is sent whatever it lacks from before a resume.
 
-    A bookmark says how many lines of each log the destination holds.
+    A bookmark says how much of each log the destination holds.
     """
 
     def load_bookmark(self) -> dict[str, int]:
         """Called after `open`."""
         return {}
 
-    def save_bookmark(self, lines: dict[str, int]) -> None:
+    def save_bookmark(self, bookmark: dict[str, int]) -> None:
         """Called after each `flush`. Never let the bookmark outlast records that it covers."""

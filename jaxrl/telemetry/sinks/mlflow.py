@@ -114,9 +114,9 @@ class MlflowSink(Dashboard):
                 self._client.log_text(self._id, json.dumps(batch), file)
         self._metrics, self._histograms = [], {}
 
-    def save_bookmark(self, lines: dict[str, int]) -> None:
+    def save_bookmark(self, bookmark: dict[str, int]) -> None:
         with self._turn:
-            self._send(tags=[self._entities.RunTag("jaxrl.bookmark", json.dumps(lines))])
+            self._send(tags=[self._entities.RunTag("jaxrl.bookmark", json.dumps(bookmark))])
 
     def close(self, status: str) -> None:
         with self._turn:

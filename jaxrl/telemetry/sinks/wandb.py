@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from jaxrl.config.telemetry import WandbConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
-from jaxrl.telemetry.logs import MEDIA, METRICS, SYSTEM
+from jaxrl.telemetry.cursor import BOOKMARK_KEYS
 from jaxrl.telemetry.records import (
     Episodes,
     Histogram,
@@ -28,10 +28,9 @@ from jaxrl.telemetry.sink import Dashboard
 from jaxrl.telemetry.sinks.series import episode_points
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
-# rows of W&B's history, then the lines of each of these logs.
-_BOOKMARKED = (METRICS, SYSTEM, MEDIA)
+# rows of W&B's history, then the values of `BOOKMARK_KEYS`.
 _BOOKMARK_KEY = "jaxrl_bookmark"
-_BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+),(\d+),(\d+),(\d+);")
+_BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+(?:,\d+)+);")
 _TAIL_BYTES = 1 << 24
 _OFFLINE_MODES = ("offline", "dryrun", "disabled")
 _starting = threading.Lock()  # wandb.init changes state that all of a process's runs share.
@@ -79,7 +78,7 @@ class WandbSink(Dashboard):
         self._rows, *self._held = bookmark or [0]
 
     def load_bookmark(self) -> dict[str, int]:
-        return dict(zip(_BOOKMARKED, self._held, strict=False))
+        return dict(zip(BOOKMARK_KEYS, self._held, strict=False))
 
     def write(self, record: Record) -> None:
         match record:
@@ -102,8 +101,8 @@ class WandbSink(Dashboard):
                 name = re.sub(r"[^\w/-]+", "_", record.name).strip("/")
                 self._log({"step": record.step, f"{name}/image": image})
 
-    def save_bookmark(self, lines: dict[str, int]) -> None:
-        numbers = [self._rows, *(lines[log] for log in _BOOKMARKED)]
+    def save_bookmark(self, bookmark: dict[str, int]) -> None:
+        numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS)]
         self._run.summary[_BOOKMARK_KEY] = f"jaxrl-bookmark:{','.join(map(str, numbers))};"
 
     def close(self, status: str) -> None:
@@ -175,4 +174,4 @@ def _offline_bookmark(folder: Path, run_id: str) -> list[int]:
 
 def _last_bookmark(data: bytes) -> list[int]:
     found = _BOOKMARK.findall(data)
-    return [int(number) for number in found[-1]] if found else []
+    return [int(number) for number in found[-1].split(b",")] if found else []

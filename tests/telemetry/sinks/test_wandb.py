@@ -115,6 +115,21 @@ def test_a_clean_resume_keeps_the_id_and_repeats_nothing(tmp_path):
     assert [run.run_id for run in records_of(tmp_path, "run")] == ["abc123"] * 2
 
 
+def test_a_window_that_an_interruption_cut_short_is_sent_again_whole(tmp_path):
+    logbook, dispatcher = start(tmp_path, ["wandb"])
+    add_window(logbook, 1)
+    checkpoint = logbook.lengths()
+    add_window(logbook, 2, steps=70)
+    assert dispatcher.close("interrupted") == []
+    logbook = Logbook(tmp_path, checkpoint)  # An attempt that W&B does not hear of.
+    for update in (2, 3):
+        add_window(logbook, update)
+
+    _, dispatcher = start(tmp_path, ["wandb"], logbook.lengths())
+    assert dispatcher.close("finished") == []
+    assert sorted(step for step, _ in series(tmp_path, "train/loss")) == [100, 140, 200, 300]
+
+
 def test_nothing_is_missing_after_a_kill_while_lagging(tmp_path, request):
     script = """
 import json, os, pathlib, sys, time
