@@ -28,8 +28,9 @@ Every budget and interval counts steps over all observers.
 
 ## Files
 
-`--config` takes a preset's name or a YAML or JSON file of up to 1 MB. `jaxrl presets` lists the
-presets, and `jaxrl presets cartpole > my.yaml` copies one. Keys left out take the defaults below.
+`--config` takes a preset's name or a YAML or JSON file of up to 1 MB, in UTF-8 or UTF-16.
+`jaxrl presets` lists the presets, and `jaxrl presets cartpole > my.yaml` copies one. Keys left out
+take the defaults below.
 
 ```yaml
 total_steps: 5e5

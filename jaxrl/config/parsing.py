@@ -4,7 +4,6 @@ Values are built from the parser's events, so that a hostile file is refused bef
 expanded and no tag ever constructs an object.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -62,12 +61,9 @@ def _decode(content: bytes, path: Path) -> str:
     try:
         # JSON's rules for telling UTF-8, -16 and -32 apart, with or without a BOM, are YAML's.
         text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        # An old code page is harmless in comments. Anywhere else we would have to guess.
-        text = content.removeprefix(codecs.BOM_UTF8).decode(errors="replace")
-        for number, line in enumerate(text.splitlines(), start=1):
-            if "\N{REPLACEMENT CHARACTER}" in re.split(r"(?:^|\s)#[^'\"]*$|^\s*#", line)[0]:
-                raise InputError(f"{path}, line {number}: save this file as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: save this file as UTF-8.") from None
     text = re.sub(r"\r+\n|\r", "\n", text).strip("\ufeff\x1a")
     return text.replace("\N{NO-BREAK SPACE}", " ")  # Left by copying from a web page.
 

@@ -48,9 +48,6 @@ class _Physics:
         bound = np.ones(self._brax.action_size, np.float32)
         return _Box(-bound, bound)
 
-    def observation_space(self, params: _Limit) -> None:
-        return None
-
 
 class _Box(ContinuousActions):
     dtype = np.float32

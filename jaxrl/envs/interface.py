@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from jaxrl.envs.spaces import Percept, Spaces
@@ -52,6 +53,11 @@ class JaxEnvironment(Environment):
         numbers: Numbers,
     ) -> Outcome:
         """Take the episode's step number `length`, counted from 1. Never reset."""
+
+
+def any_key() -> Key[Array, ""]:
+    """A key of the kind that environments get, for tracing them."""
+    return jax.random.key(0, impl="threefry2x32")
 
 
 def shorter_limit(own: int | None, imposed: int | None) -> int | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.blame import describe_error
 from jaxrl.envs.gymnax_adapter import GymnaxEnvironment
 from jaxrl.envs.interface import Environment
 from jaxrl.errors import InputError, did_you_mean
@@ -27,9 +28,8 @@ def make_env(config: EnvConfig, given: Any = None) -> Environment:
     except InputError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"env.id: {config.id} cannot be used ({type(error).__name__}: {cause}). "
+            f"env.id: {config.id} cannot be used: {describe_error(error)}. "
             "`jaxrl check-env` explains the usual mistakes."
         ) from error
 

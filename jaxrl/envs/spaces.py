@@ -68,6 +68,13 @@ class ContinuousActions:
         return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
 
 
+def action_shape(actions: DiscreteActions | ContinuousActions) -> jax.ShapeDtypeStruct:
+    """One action, as the environment gets it."""
+    if isinstance(actions, DiscreteActions):
+        return jax.ShapeDtypeStruct((), jnp.int32)
+    return jax.ShapeDtypeStruct(actions.low.shape, jnp.float32)
+
+
 @dataclass(frozen=True)
 class Spaces:
     observation: PyTree[Field]

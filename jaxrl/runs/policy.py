@@ -54,6 +54,14 @@ class Policy:
                     f"Expected an observation of shape {list(field.shape)}, or a batch of them, "
                     f"and got shape {list(array.shape)}."
                 )
+            if field.categories and not np.isin(array, field.categories).all():
+                # One-hot encoding would turn it into zeros, and the action would mean nothing.
+                raise InputError(
+                    f"Expected an observation from {field.categories[0]} to "
+                    f"{field.categories[-1]}, and got {np.setdiff1d(array, field.categories)[0]}."
+                )
+            if field.categories:
+                array = array.astype(field.dtype)
             leading.add(array.shape[:extra])
             return array if extra else array[None]
 

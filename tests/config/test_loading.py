@@ -42,7 +42,6 @@ SAVED_AS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without bom": CLEAN.encode("utf-16-be"),
-    "code page in a comment": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "trailing tabs": CLEAN.replace("\n", "\t\n"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),

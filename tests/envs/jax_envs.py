@@ -50,6 +50,16 @@ class Corridor(environment.Environment):
         return self.see(state), state, -1, jnp.all(state.place >= params.goal), {}
 
 
+class Counting(Corridor):
+    """Shows the time, as a category."""
+
+    def observation_space(self, params=None):
+        return spaces.Discrete(5)
+
+    def see(self, state):
+        return jnp.int32(state.time)
+
+
 class Older:
     """The five-value interface, in which `done` includes the time limit."""
 

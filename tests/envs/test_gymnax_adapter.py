@@ -5,13 +5,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.environments.environment import Environment
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
 from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.making import make_env
 from jaxrl.errors import InputError
-from tests.envs.jax_envs import Cornered, Corridor, Growing, LikeCraftax, Older, Params
+from tests.envs.jax_envs import (
+    Branching,
+    Cornered,
+    Corridor,
+    Counting,
+    Growing,
+    LikeCraftax,
+    Older,
+    Params,
+)
 
 KEY = jax.random.key(0, impl="threefry2x32")
 
@@ -111,6 +121,22 @@ def test_a_module_in_the_current_folder_is_found_and_takes_parameters(tmp_path, 
     assert env.limit == 9
 
 
-def test_a_faulty_environment_is_refused_with_a_pointer():
-    with pytest.raises(InputError, match=r"shape \(\) after reset is \(2,\).*check-env"):
-        make_env(EnvConfig(id="given:Growing"), Growing)
+def test_an_integer_observation_needs_no_declared_space():
+    class Undeclared(Counting):
+        observation_space = Environment.observation_space
+
+    assert make_env(EnvConfig(), Counting).spaces.encode(np.int32(2)).tolist() == [0, 0, 1, 0, 0]
+    assert make_env(EnvConfig(), Undeclared).spaces.encode(np.int32(2)).tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (Growing, r"shape \(\) after reset is \(2,\)"),
+        (Branching, r"jax_envs.py, line \d+"),
+        (Environment, "action_space is not defined"),
+    ],
+)
+def test_a_faulty_environment_is_refused_with_a_pointer(given, cause):
+    with pytest.raises(InputError, match=f"{cause}.*check-env"):
+        make_env(EnvConfig(), given)

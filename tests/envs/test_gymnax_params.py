@@ -1,12 +1,15 @@
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 from numpy.testing import assert_allclose
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.making import make_env
 from jaxrl.errors import InputError
+from tests.envs.jax_envs import Corridor, Params
 
 
 def make(env_id, **params):
@@ -77,3 +80,40 @@ def test_a_parameter_that_bounds_the_actions_is_not_shared_across_a_sweep():
     env = make("Pendulum-v1", max_torque=3.0, g=5.0)
     assert env.numbers == {"g": 5.0}
     assert env.spaces.actions.high.tolist() == [3.0]
+
+
+@struct.dataclass
+class ShopParams(Params):
+    demand: float = 1.0
+    prices: tuple[int, ...] = (1, 2)
+    spare: tuple[int, ...] = (1, 2)
+
+
+class Shop(Corridor):
+    """Reads `demand` and `prices` in Python, and `goal` in JAX."""
+
+    default_params = ShopParams()
+
+    def step_env(self, key, state, action, params):
+        seen, state, _, done, info = super().step_env(key, state, action, params)
+        return seen, state, jnp.float32(np.sqrt(params.demand) * max(params.prices)), done, info
+
+
+def test_parameters_that_are_read_in_python_can_be_changed():
+    env = make_env(EnvConfig(params={"demand": 9, "prices": [5, 4], "goal": 2}), Shop)
+    state, _ = env.reset(key := jax.random.key(0), env.numbers)
+    assert env.step(key, state, np.int32(0), np.int32(1), env.numbers).reward == 3 * 5
+    assert env.numbers == {"goal": 2}
+
+
+@pytest.mark.parametrize(
+    ("given", "params", "message"),
+    [
+        (Shop, {"prices": [1.5, 2]}, r"list of shape \[2\], each a whole number"),
+        (Shop, {"spare": [3, 4]}, "spare: the environment never reads"),
+        ((Shop(), {"goal": 1}), {"goal": 2}, "must be a dataclass to be changed, and is a dict"),
+    ],
+)
+def test_wrong_changes_to_a_users_parameters_are_refused(given, params, message):
+    with pytest.raises(InputError, match=message):
+        make_env(EnvConfig(params=params), given)

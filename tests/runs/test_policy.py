@@ -19,6 +19,7 @@ from jaxrl.runs.export import export_onnx
 from jaxrl.runs.policy import Policy
 from jaxrl.runs.trained import Trained
 from jaxrl.streams import Purpose, Stream
+from tests.envs.jax_envs import Counting
 from tests.training.scripted import Countdown, json_lines
 
 PENDULUM = {
@@ -143,6 +144,15 @@ def test_a_policy_over_a_dict_finds_its_mask_inside(tmp_path):
     assert policy({key: part[7] for key, part in parts.items()}) == actions[7]
     with pytest.raises(jaxrl.InputError, match="with the keys"):
         policy({"vector": parts["vector"]})
+
+
+def test_a_category_outside_its_space_is_refused(tmp_path):
+    policy, model = both_policies(Counting(), tmp_path)
+    exported = model.run(["action"], {"observation": np.arange(5, dtype="i4")})[0]
+    assert policy([0.0, 1.0, 2.0, 3.0, 4.0]).tolist() == exported.tolist()
+    for wrong in 5, -1, 1.5:
+        with pytest.raises(jaxrl.InputError, match=f"from 0 to 4, and got {wrong}"):
+            policy([2, wrong])
 
 
 def test_a_policy_with_memory_carries_its_state(tmp_path):

@@ -103,7 +103,7 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[Trial, bool]:
     starts, time, seen = jax.device_get(jax.jit(lambda bits: jax.lax.map(episode, bits))(bits))
     differ = any(len({row.tobytes() for row in leaf}) > 1 for leaf in jax.tree.leaves(starts))
     # Behind an auto-reset, the last state is already the next episode's.
-    timed = env.bare and isinstance(time, np.ndarray)
+    timed = env.calls.bare and isinstance(time, np.ndarray)
     clock_stands = timed and (time == starts[0].time).all() and seen["lengths"].max() > 1
     return Trial(env.limit, differ, **seen), bool(clock_stands)
 

@@ -1,6 +1,5 @@
 """What random play showed, and what that says about an environment of any kind."""
 
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-_LIBRARIES = ("jax.", "jaxlib.", "flax.", "numpy.", "jaxrl.", "gymnax.wrappers.", "contextlib.")
-_BASES = ("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers.")
+from jaxrl.envs.blame import describe_error
 
 
 class Finding(NamedTuple):
@@ -80,15 +78,5 @@ def judge(trial: Trial, expected: Expected, source: str) -> Iterator[Finding]:
         yield Finding("The time limit is a single step.", is_fault=False)
 
 
-def where(error: BaseException) -> str:
-    """The innermost line of the environment's own code on the way to an error."""
-    place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES + _BASES):
-            place = f" ({frame.f_code.co_filename}, line {line})"
-    return place
-
-
 def raised(method: str, error: BaseException) -> Finding:
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return Finding(f"The {method} raised {type(error).__name__}: {cause}{where(error)}.")
+    return Finding(f"The {method} raised {describe_error(error)}.")

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import errors
 
-from jaxrl.envs.checking.findings import Finding, raised, where
+from jaxrl.envs.blame import where
+from jaxrl.envs.checking.findings import Finding, raised
+from jaxrl.envs.gymnax_calls import declared_observation_space
 from jaxrl.envs.gymnax_classes import has_plain_auto_reset
-from jaxrl.envs.spaces import DiscreteActions, describe_actions
+from jaxrl.envs.interface import any_key
+from jaxrl.envs.spaces import action_shape, describe_actions
 
 _TRACING_MISTAKES = (
     (
@@ -45,17 +47,12 @@ def check_tracing(env: Any, params: Any) -> Iterator[Finding]:
             yield Finding(f"The environment has no {method} method.")
             return
     reset, step = (env.reset_env, env.step_env) if bare else (env.reset, env.step)
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    key = jax.eval_shape(any_key)
     try:
-        actions = describe_actions(env.action_space(params))
+        action = action_shape(describe_actions(env.action_space(params)))
     except Exception as error:
         yield raised("action_space", error)
         return
-    action = (
-        jax.ShapeDtypeStruct((), jnp.int32)
-        if isinstance(actions, DiscreteActions)
-        else jax.ShapeDtypeStruct(actions.low.shape, jnp.float32)
-    )
 
     start, findings = _trace("reset", env, lambda key: reset(key, params), key)
     yield from findings
@@ -143,8 +140,8 @@ def _changes(name: str, first: Any, later: Any) -> Iterator[Finding]:
 
 def _against_declared(env: Any, params: Any, observation: Any) -> Iterator[Finding]:
     try:
-        declared = tuple(env.observation_space(params).shape)
-    except (AttributeError, NotImplementedError, TypeError):
+        declared = tuple(declared_observation_space(env, params).shape)
+    except (AttributeError, TypeError):
         return
     if getattr(observation, "shape", declared) != declared:
         yield Finding(
