@@ -1,13 +1,13 @@
 """Making an environment's state fit a loop's carry and a checkpoint."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-Shapes = PyTree[jax.ShapeDtypeStruct]
+Shapes: TypeAlias = PyTree[jax.ShapeDtypeStruct]
 
 
 def key_kinds(state: Any) -> list[Any]:
