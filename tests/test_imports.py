@@ -6,7 +6,7 @@ from pathlib import Path
 import jaxrl
 
 PACKAGE = Path(jaxrl.__file__).parent
-BASICS = {"errors", "messages", "imports", "returns", "trees", "streams", "reductions"}
+BASICS = {"errors", "messages", "imports", "jaxprs", "returns", "trees", "streams", "reductions"}
 PURE = {"config", "envs", "networks", "algorithms"}
 MAY_IMPORT = {
     "config": set(),

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Bool
 
 from jaxrl import trees
 from jaxrl.config.schema import Config
+from jaxrl.engine.agent import Manner
 from jaxrl.engine.chunk import Orders, Report
 from jaxrl.engine.evaluation import Scores
 from jaxrl.engine.host_play import Player, Seats, Stance, episode_seeds
@@ -63,7 +64,7 @@ class HostRunner(Runner):
         self._pool = self._env.pool(self.layout.observers_here, program.wanted.info)
 
     def start(self) -> None:
-        self._player = self._player_for("")
+        self._player = self._player_for("", "sampled")
         for member in self._members:
             self._take_up(member, self.program.run("start", member.settings))
 
@@ -101,13 +102,13 @@ class HostRunner(Runner):
     def close(self) -> None:
         self._pool.close()
 
-    @property
+    @cached_property
     def _evaluator(self) -> Player:
-        return self._player_for("evaluation_")
+        return self._player_for("evaluation_", self.program.agent.evaluation_manner)
 
-    def _player_for(self, prefix: str) -> Player:
+    def _player_for(self, prefix: str, manner: Manner) -> Player:
         act, draw = (self.program.compiled(prefix + name) for name in ("act", "draw"))
-        return Player(self.program.agent, self._pool, act, draw)
+        return Player(self.program.agent, manner, self._pool, act, draw)
 
     def _place(self, tree: Any) -> Any:
         return jax.device_put(tree, self.layout.everywhere, may_alias=False)
@@ -149,8 +150,8 @@ class HostRunner(Runner):
             member.seats = self._player.seat(index, seeds, restarts=not whole)
         first_memory, first = member.seats.memory, member.seats.records
         moves, alive = [], np.ones(len(first), bool)
-        playing = self._player.moves(member.stance, member.seats, member.seed, update)
-        for move in islice(playing, agent.ticks):
+        playing = self._player.moves(member.stance, member.seats, agent.ticks, member.seed, update)
+        for move in playing:
             moves.append(move)
             if whole:
                 alive &= ~move.records["done"]

@@ -1,11 +1,11 @@
-"""Worker processes that step Gymnasium's environments: one message each way for each tick."""
+"""Worker processes that step Gymnasium's environments."""
 
 import contextlib
 import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from jaxrl.envs.gymnasium_worker import Recipe, Worker, describe_error
+from jaxrl.envs.transcript import Transcript
 from jaxrl.errors import TrainingError
 
 # A new interpreter, because forking would copy JAX's threads in mid-work, and `multiprocessing`
@@ -31,7 +32,7 @@ class _InProcess:
     def ask(self, *request: Any) -> None:
         self._request = request
 
-    def answer(self) -> bytes:
+    def answer(self) -> Any:
         method, *arguments = self._request
         try:
             return getattr(self._worker, method)(*arguments)
@@ -59,7 +60,7 @@ class _Subprocess:
     def ask(self, *request: Any) -> None:
         self._send(request)
 
-    def answer(self) -> bytes:
+    def answer(self) -> Any:
         try:
             answer = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -134,6 +135,33 @@ class Pool:
         for worker, share in zip(self._workers, self._shares, strict=True):
             worker.ask("step", group, actions[share].tobytes(), actions.dtype.char)
         return self._answers()
+
+    @property
+    def share_sizes(self) -> set[int]:
+        return {share.stop - share.start for share in self._shares}
+
+    def play(
+        self,
+        group: Hashable,
+        policies: Mapping[int, Transcript],
+        fixed: Sequence[np.ndarray],
+        noises: np.ndarray,
+        action: np.dtype,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Let each worker play a tick for each row of noise, with the policy for its share's size.
+
+        Returns actions and records as [time, observer], with zeros once a worker's observers rest.
+        """
+        for worker, share in zip(self._workers, self._shares, strict=True):
+            worker.ask("play", group, policies[share.stop - share.start], fixed, noises[:, share])
+        answers = [worker.answer() for worker in self._workers]
+        shape = (max(map(len, answers)), self.observers)
+        tables = np.zeros(shape, action), np.zeros(shape, self._record)
+        for ticks, share in zip(answers, self._shares, strict=True):
+            for table, rows in zip(tables, zip(*ticks, strict=True), strict=False):
+                part = table[: len(ticks), share]
+                part[:] = np.frombuffer(b"".join(rows), table.dtype).reshape(part.shape)
+        return tables
 
     def close(self) -> None:
         for worker in self._workers:

@@ -6,12 +6,14 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from jaxrl.envs.transcript import Transcript
 
 Path = tuple[str | int, ...]
 
@@ -83,9 +85,20 @@ class _Group:
         self._columns["done"][:] = True
         return self._records.tobytes()
 
-    def step(self, actions: bytes, dtype: str) -> bytes:
+    def play(self, policy: Callable[..., Any], noises: np.ndarray) -> list[tuple[bytes, bytes]]:
+        """Each tick's actions and records, until the noise runs out or every observer rests."""
+        now, ticks = self._columns["now"], []
+        percept = [now[name] for name in now.dtype.names or ()]
+        for noise in noises:
+            if not self._restarts and all(observer.resting for observer in self._observers):
+                break
+            drawn, for_env = policy(*percept, noise)
+            ticks.append((drawn.tobytes(), self.step(for_env)))
+        return ticks
+
+    def step(self, actions: np.ndarray) -> bytes:
         columns, space = self._columns, self.envs.action_space
-        chosen = np.frombuffer(actions, dtype).astype(self._action_dtype).reshape(space.shape)
+        chosen = actions.astype(self._action_dtype).reshape(space.shape)
         seen, reward, terminated, truncated, _ = self.envs.step(chosen)
         done = terminated | truncated
         columns["reward"][:] = reward
@@ -126,7 +139,12 @@ class Worker:
         return self._groups[group].start(list(seeds), restarts, playing)
 
     def step(self, group: Hashable, actions: bytes, dtype: str) -> bytes:
-        return self._groups[group].step(actions, dtype)
+        return self._groups[group].step(np.frombuffer(actions, dtype))
+
+    def play(
+        self, group: Hashable, policy: Transcript, fixed: Sequence[np.ndarray], noises: np.ndarray
+    ) -> list[tuple[bytes, bytes]]:
+        return self._groups[group].play(policy.given(fixed), noises)
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -147,7 +165,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def serve() -> None:
-    """Answer requests until the trainer hangs up: with bytes, or with text if something raised."""
+    """Answer requests until the trainer hangs up: with text only if something raised."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer ends its update, then saves.
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not land among the answers.

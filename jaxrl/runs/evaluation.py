@@ -78,6 +78,7 @@ def _play_on_host(trained: Trained, env: HostEnvironment, episodes: int, manner:
     with closing(env.pool(observers)) as pool:
         player = Player(
             agent,
+            manner,
             pool,
             jax.jit(partial(act, agent, manner)),
             jax.jit(partial(draw, agent, Purpose.EVALUATION, observers)),

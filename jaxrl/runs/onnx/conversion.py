@@ -9,7 +9,7 @@ import onnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from onnx import helper
 
-from jaxrl import __version__
+from jaxrl import __version__, jaxprs
 from jaxrl.errors import InputError
 from jaxrl.runs.onnx import arithmetic, layers, layout
 from jaxrl.runs.onnx.graph import BATCH, Graph, Tensor, Unsupported, element_type, stored_dtype
@@ -19,7 +19,6 @@ _OPSET = 18
 _IR_VERSION = 8
 
 _RULES = arithmetic.RULES | layout.RULES | layers.RULES
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 
 
 def to_onnx(
@@ -85,7 +84,7 @@ def _build(
 
 def _translate(graph: Graph, program: Any, arguments: Sequence[Any]) -> list[Any]:
     """Each value is a `Tensor` or, if no input bears on it, an array computed here and now."""
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    jaxpr, constants = jaxprs.opened(program)
     values = dict(zip(jaxpr.constvars, constants, strict=True))
     values |= zip(jaxpr.invars, arguments, strict=True)
 
@@ -94,27 +93,16 @@ def _translate(graph: Graph, program: Any, arguments: Sequence[Any]) -> list[Any
             return np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
         return values[variable]
 
-    for equation in _needed(jaxpr):
+    for equation in jaxprs.needed(jaxpr):
         results = _apply(graph, equation, [read(variable) for variable in equation.invars])
         values |= zip(equation.outvars, results, strict=True)
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """Leave out what no output depends on, such as a value head."""
-    wanted = {id(variable) for variable in jaxpr.outvars}
-    equations = []
-    for equation in reversed(jaxpr.eqns):
-        if any(id(variable) in wanted for variable in equation.outvars):
-            wanted.update(map(id, equation.invars))
-            equations.append(equation)
-    return equations[::-1]
-
-
 def _apply(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     primitive, parameters = equation.primitive, equation.params
-    if primitive.name in _CALLS:
-        return _translate(graph, parameters.get("jaxpr") or parameters["call_jaxpr"], operands)
+    if (inner := jaxprs.called(equation)) is not None:
+        return _translate(graph, inner, operands)
     if primitive.name == "platform_index":
         return [np.int32(parameters["platforms"].index(None))]  # The branch for any device.
     if primitive.name == "cond" and not isinstance(operands[0], Tensor):

@@ -1,0 +1,30 @@
+"""Reading traced programs, for the code that translates them."""
+
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+
+
+def needed(jaxpr: Any) -> list[JaxprEqn]:
+    """Leave out what no output depends on, such as a value head."""
+    wanted = {id(variable) for variable in jaxpr.outvars}
+    equations = []
+    for equation in reversed(jaxpr.eqns):
+        if any(id(variable) in wanted for variable in equation.outvars):
+            wanted.update(map(id, equation.invars))
+            equations.append(equation)
+    return equations[::-1]
+
+
+def called(equation: JaxprEqn) -> Any:
+    """The program that an equation only calls, or None."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def opened(program: Any) -> tuple[Any, Any]:
+    """The jaxpr and its constants, whether or not it came closed over them."""
+    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
