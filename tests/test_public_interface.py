@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jaxrl
 from jaxrl.cli.main import COMMANDS, command_parser
+from jaxrl.runs.evaluation import Evaluation
 
 DOCS = Path(__file__).parents[1] / "docs"
 PYTHON = (DOCS / "python.md").read_text()
@@ -43,6 +44,11 @@ def test_the_members_of_classes():
     public = {name: getattr(jaxrl, name) for name in jaxrl.__all__}
     found = {name: members(kind) for name, kind in public.items() if inspect.isclass(kind)}
     assert found == listed(PYTHON, r"jaxrl\.(\w+)")
+
+
+def test_the_members_of_an_evaluation():
+    sentence = re.search(r"`run.evaluate` returns(.*)", PYTHON)[1]
+    assert members(Evaluation) == set(re.findall(r"`(\w+)`", sentence))
 
 
 def test_the_commands_and_their_options():

@@ -57,6 +57,9 @@ def run(arguments: Namespace) -> None:
     print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
     print(f"  {_sentence(policy)}  {manner} policy at step {trained.steps:,}")
     print(f"  {_sentence(random)}  random policy")
+    for name in policy.info:
+        ours, theirs = (_mean(each.info[name]) for each in (policy, random))
+        print(f"Mean info/{name}: {ours:.5g} ({manner} policy), {theirs:.5g} (random policy)")
 
 
 def _draw(trained: "Trained", path: Path) -> None:
@@ -70,10 +73,20 @@ def _draw(trained: "Trained", path: Path) -> None:
 
 
 def _figures(evaluation: "Evaluation") -> dict[str, Any]:
-    mean, low, high = (
-        value if math.isfinite(value) else None for value in (evaluation.mean, *evaluation.interval)
-    )
-    return {"mean": mean, "interval": [low, high], "length_mean": float(evaluation.lengths.mean())}
+    return {
+        "mean": _finite(evaluation.mean),
+        "interval": [_finite(end) for end in evaluation.interval],
+        "length_mean": _mean(evaluation.lengths),
+        "info_mean": {name: _finite(_mean(column)) for name, column in evaluation.info.items()},
+    }
+
+
+def _mean(column: Any) -> float:
+    return float(column.mean(dtype=float))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _sentence(evaluation: "Evaluation") -> str:

@@ -1,8 +1,10 @@
 """Scoring a policy: each episode has an observer of its own, so short ones are not favoured."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl import trees
@@ -18,6 +20,8 @@ LONGEST_EPISODE = 100_000
 class Scores(NamedTuple):
     returns: Float[Array, " episode"]
     lengths: Int[Array, " episode"]
+    info: dict[str, Float[Array, " episode"]]
+    """Entries of the `info` of each episode's last step."""
 
 
 def evaluation_tick(
@@ -29,14 +33,20 @@ def evaluation_tick(
 
 def play_evaluation(stage: Stage, actor: Actor, stream: Stream) -> Scores:
     def play(index: Array, alive: Array, carry: tuple[Observers, Scores]) -> tuple[Array, Any]:
-        observers, (returns, lengths) = carry
+        observers, (returns, lengths, info) = carry
         observers, tick = evaluation_tick(stage, actor, stream, index, observers)
-        scores = Scores(returns + jnp.where(alive, tick.reward, 0), lengths + alive)
+        info = {name: jnp.where(alive, jnp.float32(tick.info[name]), info[name]) for name in info}
+        scores = Scores(returns + jnp.where(alive, tick.reward, 0), lengths + alive, info)
         return tick.done, (observers, scores)
 
-    start = (stage.start(stream), no_scores(len(stage.indices)))
+    start = (stage.start(stream), no_scores(len(stage.indices), stage.wanted.info))
     return stage.until_all_end(play, start, stage.env.limit or LONGEST_EPISODE)[1]
 
 
-def no_scores(episodes: int) -> Scores:
-    return Scores(jnp.zeros(episodes, jnp.float32), jnp.zeros(episodes, jnp.int32))
+def no_scores(episodes: int, info: Sequence[str]) -> Scores:
+    """In NumPy arrays, which the host can fill and a traced program takes as constants."""
+
+    def zeros(dtype: type = np.float32) -> Any:
+        return np.zeros(episodes, dtype)
+
+    return Scores(zeros(), zeros(np.int32), {name: zeros() for name in info})

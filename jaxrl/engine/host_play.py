@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
 from jaxrl import trees
 from jaxrl.engine.agent import Agent, Decision, Manner
-from jaxrl.engine.evaluation import LONGEST_EPISODE, Scores
+from jaxrl.engine.evaluation import LONGEST_EPISODE, Scores, no_scores
 from jaxrl.engine.rollout import draw_ticks
 from jaxrl.engine.state import Normalizers, Settings
 from jaxrl.envs.spaces import Percept
@@ -126,17 +126,18 @@ class Player:
         width = self._pool.observers
         total = -(-episodes // width) * width
         seeds = episode_seeds(seed, Purpose.EVALUATION, update, total)
-        returns: Any = np.zeros(total, np.float32)
-        lengths: Any = np.zeros(total, np.int32)
+        scores: Any = no_scores(total, self._agent.config.logging.info)
         for first in range(0, episodes, width):
             wave, playing = slice(first, first + width), min(width, episodes - first)
             seats = self.seat("evaluation", seeds[wave], restarts=False, playing=playing)
             alive = np.arange(width) < playing
             moves = self.moves(stance, seats, seed, update, first)
             for move in islice(moves, self._agent.env.limit or LONGEST_EPISODE):
-                returns[wave] += move.records["reward"]
-                lengths[wave] += alive
+                scores.returns[wave] += move.records["reward"]
+                scores.lengths[wave] += alive
+                for name, column in scores.info.items():
+                    np.copyto(column[wave], move.records["info"][name], where=alive)
                 alive &= ~move.records["done"]
                 if not alive.any():
                     break
-        return Scores(returns[:episodes], lengths[:episodes])
+        return trees.take(scores, slice(episodes))

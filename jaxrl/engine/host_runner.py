@@ -13,7 +13,7 @@ from jaxtyping import Bool
 from jaxrl import trees
 from jaxrl.config.schema import Config
 from jaxrl.engine.chunk import Orders, Report
-from jaxrl.engine.evaluation import Scores
+from jaxrl.engine.evaluation import Scores, no_scores
 from jaxrl.engine.host_play import Player, Seats, Stance, episode_seeds
 from jaxrl.engine.host_program import HostProgram, Played, stance_of
 from jaxrl.engine.runner import Runner
@@ -78,12 +78,12 @@ class HostRunner(Runner):
         if self._failure:
             raise self._failure
         episodes, player = self.program.agent.config.evaluation.episodes, self._evaluator
-        nothing: Any = np.zeros(episodes, np.float32), np.zeros(episodes, np.int32)
+        nothing = no_scores(episodes, self.program.agent.config.logging.info)
         return _stack(
             [
                 player.evaluate(member.stance, member.seed, member.updates, episodes)
                 if wanted
-                else Scores(*nothing)
+                else nothing
                 for member, wanted in zip(self._members, due, strict=True)
             ]
         )

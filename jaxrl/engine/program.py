@@ -131,10 +131,11 @@ class Program:
         return run_chunk(update, state, orders, self.layout.whole, self.layout.members)
 
     def _evaluate(self, state: State, settings: Settings, due: Bool[Array, ""]) -> Scores:
-        config = self.agent.config.evaluation
-        stage = Stage(self.agent, settings.env, jnp.arange(config.episodes), self.layout.tuning)
+        episodes, info = self.agent.config.evaluation.episodes, self.agent.config.logging.info
+        wanted = Wanted(info=info)
+        stage = Stage(self.agent, settings.env, jnp.arange(episodes), self.layout.tuning, wanted)
         actor = self._actor(state, settings, self.agent.evaluation_manner)
         stream = Stream(settings.seed, Purpose.EVALUATION, state.progress.updates)
         return jax.lax.cond(
-            due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(config.episodes)
+            due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(episodes, info)
         )

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxrl.engine.agent import Manner
 from jaxrl.engine.evaluation import Scores, play_evaluation
 from jaxrl.engine.host_play import Player, Stance, act, draw
-from jaxrl.engine.rollout import Stage
+from jaxrl.engine.rollout import Stage, Wanted
 from jaxrl.engine.tuning import tuning_for
 from jaxrl.envs.host import HostEnvironment
 from jaxrl.runs.trained import Trained
@@ -29,6 +29,8 @@ class Evaluation:
     returns: Float[np.ndarray, " episode"]
     """Raw and undiscounted."""
     lengths: Int[np.ndarray, " episode"]
+    info: dict[str, Float[np.ndarray, " episode"]]
+    """For each name in `logging.info`, that entry of each episode's last `info`."""
 
     @property
     def mean(self) -> float:
@@ -55,8 +57,11 @@ def evaluation_stream(trained: Trained) -> Stream:
 
 
 def evaluation_stage(trained: Trained, episodes: int) -> Stage:
-    tuning = tuning_for(jax.default_backend())
-    return Stage(trained.agent, trained.settings.env, jnp.arange(episodes), tuning)
+    agent, tuning = trained.agent, tuning_for(jax.default_backend())
+    # An override may have put another environment in place of the one that was trained on.
+    shapes = {name: agent.env.info_shapes.get(name) for name in agent.config.logging.info}
+    info = tuple(name for name, entry in shapes.items() if getattr(entry, "shape", None) == ())
+    return Stage(agent, trained.settings.env, jnp.arange(episodes), tuning, Wanted(info=info))
 
 
 def evaluate(trained: Trained, episodes: int, manner: Manner) -> Evaluation:
@@ -65,17 +70,19 @@ def evaluate(trained: Trained, episodes: int, manner: Manner) -> Evaluation:
         return play_evaluation(stage, trained.actor(manner), evaluation_stream(trained))
 
     if isinstance(trained.agent.env, HostEnvironment):
-        returns, lengths = _play_on_host(trained, trained.agent.env, episodes, manner)
+        scores = _play_on_host(trained, trained.agent.env, episodes, manner)
     else:
-        returns, lengths = jax.jit(play)()
-    return Evaluation(np.asarray(returns), np.asarray(lengths))
+        scores = jax.jit(play)()
+    returns, lengths, info = jax.tree.map(np.asarray, scores)
+    missing, names = np.full(episodes, np.nan, np.float32), trained.agent.config.logging.info
+    return Evaluation(returns, lengths, {name: info.get(name, missing) for name in names})
 
 
 def _play_on_host(trained: Trained, env: HostEnvironment, episodes: int, manner: Manner) -> Scores:
     agent, observers = trained.agent, min(episodes, trained.agent.config.num_observers)
     share_done: Any = np.float32(trained.steps / agent.config.total_steps)
     stance = Stance(trained.params, trained.normalizers, trained.settings, share_done)
-    with closing(env.pool(observers)) as pool:
+    with closing(env.pool(observers, agent.config.logging.info)) as pool:
         player = Player(
             agent,
             pool,

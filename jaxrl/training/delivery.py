@@ -40,7 +40,8 @@ class Delivery:
     def deliver(self, happened: Happened, extras: dict[int, list[dict[str, float]]]) -> None:
         """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
         taken = _OUR_METRICS | {f"train/{name}" for name in happened.metric_names}
-        taken |= {f"episode/info/{name}_mean" for name in happened.episode_info}
+        for phase in ("episode", "eval"):
+            taken |= {f"{phase}/info/{name}_mean" for name in happened.episode_info}
         for update in range(len(happened.steps)):
 
             def call(callback: Callback, argument: Any, update: int = update) -> None:

@@ -29,10 +29,12 @@ class Evaluations:
         self.best_is_unsaved = mean >= self.scores.get("best", -math.inf)
         if self.best_is_unsaved:
             self.scores |= {"best": mean, "best_step": step}
+        info = {name: np.mean(column, dtype=np.float64) for name, column in scores.info.items()}
         return {
             "eval/return_mean": mean,
             "eval/return_std": float(returns.std()),
             "eval/length_mean": float(np.mean(scores.lengths)),
+            **{f"eval/info/{name}_mean": float(value) for name, value in info.items()},
         }
 
     def summary(self, is_finished: bool) -> dict[str, Any]:

@@ -129,4 +129,5 @@ def leader_for(plans: Sequence[Plan]) -> Leader | None:
 
 def _for_others(config: Config) -> dict[str, Any]:
     """They have no sinks, and so no need of those options, which may hold credentials."""
-    return config.model_dump(exclude={"logging", "callbacks"})
+    compiled = {"logging": {"info": config.logging.info}}  # All must run the same program.
+    return config.model_dump(exclude={"logging", "callbacks"}) | compiled

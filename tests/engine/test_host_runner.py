@@ -56,6 +56,9 @@ def test_a_gru_learns_to_recall_through_dict_observations_and_masks(recall):
     assert evaluation.mean > 0.9
     assert len(evaluation.lengths) == 21
     assert set(evaluation.lengths) == {2, 3, 4}
+    assert evaluation.info["half_time"].tolist() == (evaluation.lengths / 2).tolist()
+    rows = run.metrics.dropna(subset="eval/return_mean")
+    assert rows["eval/info/half_time_mean"].tolist() == (rows["eval/length_mean"] / 2).tolist()
 
 
 def test_every_step_is_real_and_ends_on_its_own_final_observation(recall):

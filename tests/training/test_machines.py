@@ -100,6 +100,7 @@ def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
         "total_steps": 10**9,
         "checkpoint": {"every_steps": 600, "keep": 10_000},
         "monitor": {"interval": 0.2},
+        "logging": REINFORCE["logging"] | {"info": ["discount"]},
         "evaluation": {"episodes": 4, "every_steps": 10_000},
     }
     (tmp_path / "config.json").write_text(json.dumps(REINFORCE | changes))
@@ -121,6 +122,7 @@ def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
     assert set(episodes["observer"]) == set(range(8))
     assert episodes["return"][:24].mean() < 40 < 70 < episodes["return"][-48:].mean()
     assert stopped.metrics["eval/return_mean"].count() >= 2
+    assert stopped.metrics["eval/info/discount_mean"].count() >= 2
     seen = np.loadtxt(run.parent / "seen.txt", int)
     assert seen.tolist() == episodes[["step", "observer"]].to_numpy().tolist()
     for rank in (0, 1):
@@ -140,7 +142,8 @@ def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
 
     saved = checkpoints.load_latest(run).notes
     kept = (run / "episodes.csv").read_bytes()[: saved["logs"]["episodes.csv"]]
-    resumed = jaxrl.fit(REINFORCE, {"total_steps": saved["steps"] + 1}, run_dir=run, resume=True)
+    one_more = {"total_steps": saved["steps"] + 1, "logging.info": ["discount"]}
+    resumed = jaxrl.fit(REINFORCE, one_more, run_dir=run, resume=True)
     assert (run / "episodes.csv").read_bytes().startswith(kept)
     assert resumed.summary["updates"] == saved["updates"] + 1
     assert resumed.episodes["length"].sum() == resumed.summary["steps"]
