@@ -41,8 +41,11 @@ class RunFolder:
                 raise InputError(f"{path} is in use by another process that is running.") from None
 
     @classmethod
-    def create(cls, run_dir: Path | None, name: str) -> Self:
-        """Start a run in `run_dir`, or else in the next free `runs/<name>-001`."""
+    def create(cls, run_dir: Path | None, name: str, **fields: Any) -> Self:
+        """Start a run in `run_dir`, or else in the next free `runs/<name>-001`.
+
+        Setting `fields` of `run.json` here saves an `update`, which waits for the disk.
+        """
         path = next_free_folder(name) if run_dir is None else Path(run_dir).expanduser()
         with _claiming(path):
             refuse_if_taken(path)
@@ -50,17 +53,18 @@ class RunFolder:
         folder = cls(path)
         with folder._closed_on_error():
             refuse_if_taken(path)  # Another process may have got there before the lock.
-            folder.update(
-                format_version=FORMAT_VERSION,
-                id=os.urandom(8).hex(),
-                name=name,
-                created=round(time.time(), 3),
-                status="running",
-                steps=0,
-                solved_at_step=None,
-                devices=[],
+            folder.manifest = {
+                "format_version": FORMAT_VERSION,
+                "id": os.urandom(8).hex(),
+                "name": name,
+                "created": round(time.time(), 3),
+                "status": "running",
+                "steps": 0,
+                "solved_at_step": None,
+                "devices": [],
                 **provenance(),
-            )
+            }
+            folder.update(**fields)
         return folder
 
     @classmethod
@@ -163,10 +167,13 @@ def read_stored_config(path: Path) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader, or a run killed meanwhile, finds either the old text or the new."""
+    """A reader, or a resume after a kill or a power cut, finds either the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())  # Or the new name could reach the disk before the text.
         partial.replace(path)
     except OSError as error:
         with suppress(OSError):

@@ -65,11 +65,11 @@ class Member:
                 running: Any = np.int32(Status.RUNNING)
                 state = state._replace(progress=state.progress._replace(status=running))
             self._checkpoint = None
+            self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         if self.plan.callbacks:
             lengths = np.asarray(state.unfinished.tally.length)
             self._delivery = Delivery(self.plan.callbacks, self.position.episodes, lengths)
         self.journal.skip_time(self._stopwatch.now())
-        self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         return state
 
     @property

@@ -16,6 +16,15 @@ from jaxrl.training.plan import Plan
 from jaxrl.training.resuming import Earlier, examine
 from jaxrl.training.stopwatch import Stopwatch
 
+_UNTRAINED: dict[str, Any] = {
+    "steps": 0,
+    "updates": 0,
+    "solved_at_step": None,
+    "seconds": 0.0,
+    "evaluation": {},
+    "error": None,
+}
+
 
 def resolved(config: Config, agent: Agent) -> Config:
     """Fill in the default that only the environment knows."""
@@ -53,21 +62,23 @@ def open_member(
     stopwatch: Stopwatch,
     cleanup: ExitStack,
 ) -> Member:
+    checkpoint = earlier.checkpoint if earlier else None
+    fields = {
+        "status": "running",
+        "devices": [device.device_kind for device in devices],
+        "group": plan.group,
+        **({} if checkpoint else _UNTRAINED),
+    }
     if earlier is None:
-        folder, checkpoint, changes = RunFolder.create(plan.run_dir, plan.name), None, []
+        folder = RunFolder.create(plan.run_dir, plan.name, **fields, changes=[])
         cleanup.callback(folder.close)
     else:
-        folder, checkpoint = earlier.folder, earlier.checkpoint
+        folder = earlier.folder
         changes = [
             {"step": earlier.steps, "key": key, "from": old, "to": new}
             for key, (old, new) in earlier.changes.items()
         ]
-    folder.update(
-        status="running",
-        devices=[device.device_kind for device in devices],
-        group=plan.group,
-        changes=folder.manifest.get("changes", []) + changes,
-    )
+        folder.update(**fields, changes=folder.manifest.get("changes", []) + changes)
     folder.write_config(to_yaml(plan.config))
     member = Member(plan, folder, checkpoint, stopwatch)
     checkpoints.set_aside_newer(folder.path, member.position.steps)

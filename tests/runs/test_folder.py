@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,13 @@ import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
-from jaxrl.runs.folder import RunFolder, next_free_folder, read_manifest, read_stored_config
+from jaxrl.runs.folder import (
+    RunFolder,
+    next_free_folder,
+    read_manifest,
+    read_stored_config,
+    write_atomically,
+)
 
 
 def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
@@ -26,6 +33,20 @@ def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
     assert manifest["versions"]["numpy"] == np.__version__
     assert manifest["command"] == "jaxrl train 'a.api_key=***'"
     assert read_stored_config(folder.path) == {"seed": 3}
+
+
+def test_a_file_is_whole_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
+    (path := tmp_path / "run.json").write_text("old")
+    synced = []
+
+    def fsync(descriptor):
+        facts = os.fstat(descriptor)
+        synced.append((facts.st_ino, facts.st_size, path.read_text()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    write_atomically(path, "newer")
+    assert synced == [(path.stat().st_ino, len("newer"), "old")]
+    assert path.read_text() == "newer"
 
 
 def test_free_folders_are_numbered_on_and_never_shared(tmp_path, monkeypatch):
