@@ -9,7 +9,7 @@ from jaxrl.messages import say
 from jaxrl.telemetry.follower import Follower
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.records import RunInfo
-from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sink import Dashboard, Sink
 
 _BACKLOG_PATIENCES = 3
 _HURRY_SECONDS = 0.4
@@ -27,14 +27,19 @@ class Dispatcher:
     def __init__(self, sinks: Sequence[Sink], info: RunInfo, logbook: Logbook) -> None:
         self._info = info
         self._logbook = logbook
-        earlier = logbook.initial_lengths
-        self._followers = [Follower(sink, info, logbook.lengths, earlier) for sink in sinks]
+        self._followers = [
+            Follower(sink, info, logbook.lengths, logbook.initial_lengths, lambda: logbook.preview)
+            for sink in sinks
+        ]
         self._finished_at: float | None = None
         self._hurried_at: float | None = None
 
     def start(self) -> None:
         self._logbook.on_write = self._warn_of_laggards
         for follower in self._followers:
+            if isinstance(follower.sink, Dashboard):
+                with suppress(Exception):  # `open` will meet it again, and report it.
+                    follower.sink.preload()
             follower.thread.start()
 
     def finish(self, status: str, hurry: bool = False) -> None:
@@ -46,8 +51,11 @@ class Dispatcher:
             for follower in self._followers:
                 follower.finish(status)
 
-    def close(self, status: str, hurry: bool = False) -> list[str]:
-        """Wait for the sinks, in a hurry for half a second, and say what each one missed."""
+    def close(self, status: str, hurry: bool = False, reached: int | None = None) -> list[str]:
+        """Wait for the sinks, in a hurry for half a second, and say what each one missed.
+
+        `reached` is the step at which the run ended.
+        """
         self.finish(status, hurry)
         try:
             for follower in self._followers:
@@ -57,7 +65,12 @@ class Dispatcher:
                 follower.abandon()
         for follower in self._followers:
             self._wait_for_closing(follower)
-        return [report for each in self._followers if (report := describe_loss(each, self._info))]
+        followers = self._followers
+        if self._hurried_at is not None and reached == self._info.start_step:
+            # Interrupted during start-up, so there is nothing new to miss. A sink that had begun
+            # to replay the earlier steps may have lost those, though.
+            followers = [each for each in followers if each.error or (each.fed and reached)]
+        return [report for each in followers if (report := describe_loss(each, self._info))]
 
     def _warn_of_laggards(self) -> None:
         for follower in self._followers:

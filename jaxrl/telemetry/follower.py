@@ -8,9 +8,9 @@ from typing import Any
 from jaxrl.messages import warn
 from jaxrl.telemetry.cursor import Cursor
 from jaxrl.telemetry.logs import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
-from jaxrl.telemetry.records import RunInfo
+from jaxrl.telemetry.records import Metrics, RunInfo
 from jaxrl.telemetry.redaction import describe_error
-from jaxrl.telemetry.sink import Dashboard, Sink
+from jaxrl.telemetry.sink import Dashboard, Display, Sink
 from jaxrl.telemetry.sinks.registry import sink_name
 
 _WAKE_SECONDS = 0.4
@@ -26,6 +26,7 @@ class Follower:
         info: RunInfo,
         lengths: Callable[[], Mapping[str, int]],
         earlier: Mapping[str, int],
+        preview: Callable[[], Metrics | None] = lambda: None,
     ) -> None:
         self.sink = sink
         self.name = sink_name(sink)
@@ -33,9 +34,10 @@ class Follower:
         self.call_started: float | None = None
         self.behind_since: float | None = None
         self.error: str | None = None
-        self.closed = False
+        self.fed = self.closed = False
         self._info = info
         self._lengths = lengths
+        self._preview = preview
         self._earlier = earlier if info.resumed or isinstance(sink, Dashboard) else {}
         self._delivered = {log: self._earlier.get(log, 0) * info.resumed for log in LOGS}
         self._status = "failed"
@@ -95,6 +97,7 @@ class Follower:
         cursor = Cursor(self._info.path, sink.episodes_per_second, self._earlier, bookmark)
         while not self._abandoned:
             is_last = self._ending.is_set()
+            recent = self._preview()  # First, so that it never overtakes a row.
             lengths = self._lengths()
             self.behind_since = time.monotonic()
             while cursor.is_behind(lengths) and not self._abandoned:
@@ -102,6 +105,8 @@ class Follower:
             self.behind_since = None
             if is_last:
                 return
+            if recent is not None and isinstance(sink, Display):
+                self._call(sink.preview, recent)
             self._ending.wait(_WAKE_SECONDS)
 
     def _deliver_batch(self, cursor: Cursor, lengths: Mapping[str, int]) -> None:
@@ -112,8 +117,8 @@ class Follower:
         for record in cursor.advance(lengths):
             if self._abandoned:
                 break
+            written = self.fed = True
             self._call(self.sink.write, record)
-            written = True
         if written:
             self._call(self.sink.flush)
         if isinstance(self.sink, Dashboard):

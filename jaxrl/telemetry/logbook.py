@@ -21,6 +21,7 @@ from jaxrl.messages import warn
 from jaxrl.telemetry.csv_text import format_rows
 from jaxrl.telemetry.logs import EPISODE_COLUMNS, EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
 from jaxrl.telemetry.media import bin_values, encode_image
+from jaxrl.telemetry.records import Metrics
 
 if TYPE_CHECKING:
     from jaxtyping import Real, Shaped, UInt8
@@ -49,6 +50,8 @@ class Logbook:
     ) -> None:
         self.path = Path(path)
         self.on_write: Callable[[], None] = lambda: None
+        self.preview: Metrics | None = None
+        """The latest news from within a long window, for displays. It is never written."""
         info = [name if name.startswith("info/") else f"info/{name}" for name in info_columns]
         self._columns = EPISODE_COLUMNS | dict.fromkeys(info, np.float32)
         self._lock = threading.Lock()

@@ -1,6 +1,6 @@
 """The interface between a run and a place where its logs are shown or kept."""
 
-from jaxrl.telemetry.records import Record, RunInfo
+from jaxrl.telemetry.records import Metrics, Record, RunInfo
 
 __all__ = ["RunInfo", "Sink"]
 
@@ -36,9 +36,19 @@ class Dashboard(Sink):
     A bookmark says how much of each log the destination holds.
     """
 
+    def preload(self) -> None:
+        """Called on the run's own thread, to import what would leave `open` behind training."""
+
     def load_bookmark(self) -> dict[str, int]:
         """Called after `open`."""
         return {}
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
         """Called after each `flush`. Never let the bookmark outlast records that it covers."""
+
+
+class Display(Sink):
+    """A sink that someone watches, and so must not stand still during a long logging window."""
+
+    def preview(self, recent: Metrics) -> None:
+        """Called between rows, with the metrics of the last moments. They are in no log."""

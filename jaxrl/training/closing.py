@@ -46,5 +46,5 @@ def close_members(
     for member, dispatcher in dispatchers.items():
         dispatcher.finish(member.status, hurry)
     for member, dispatcher in dispatchers.items():
-        for loss in dispatcher.close(member.status, hurry):
+        for loss in dispatcher.close(member.status, hurry, member.position.steps):
             warn(loss)

@@ -2,8 +2,10 @@
 
 import math
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.loading import ConfigSource, config_name, load_config
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError
-from jaxrl.imports import given_name
+from jaxrl.imports import given_names
 from jaxrl.messages import say
 from jaxrl.runs.folder import refuse_if_taken
 from jaxrl.runs.run import Run
@@ -59,8 +61,7 @@ def fit(
 
 def naming_given(config: Config, env: Any, network: Any) -> Config:
     """Make the config say so where objects that were passed in take the place of its names."""
-    names = {"env.id": env, "network.kind": network}
-    given = {key: given_name(thing) for key, thing in names.items() if thing is not None}
+    given = given_names(env, network)
     return load_config(config, given) if given else config
 
 
@@ -130,8 +131,15 @@ def _result(member: "Member") -> list[str]:
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
     lines.append(f"Run: {path}")
     if "tensorboard" in config.logging.sinks:
-        lines.append(f"View it: tensorboard --logdir {shlex.quote(str(path / 'tensorboard'))}")
+        lines.append(_how_to_view(path / "tensorboard"))
     return lines
+
+
+def _how_to_view(events: Path) -> str:
+    """Writing the events does not need TensorBoard itself, so it may well be missing."""
+    installed = find_spec("tensorboard") or shutil.which("tensorboard")
+    first = "" if installed else ", after `pip install tensorboard`"
+    return f"View it{first}: tensorboard --logdir {shlex.quote(str(events))}"
 
 
 def _unfinished(member: "Member") -> str:

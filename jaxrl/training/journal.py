@@ -9,10 +9,12 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.records import Metrics
 from jaxrl.training.decoding import Happened, Position
-from jaxrl.training.windows import Extras, Row, Window, axes, rounded, spans
+from jaxrl.training.windows import Extras, Row, Span, Window, axes, rounded, spans
 
 _MOST_ROWS = 1000
+_PREVIEW_SECONDS = 0.3
 _WINDOWS_FOR_EACH_HISTOGRAM = 20
 _RETURNS_IN_A_HISTOGRAM = 4096
 
@@ -27,6 +29,7 @@ class Journal:
             **{"most": _RETURNS_IN_A_HISTOGRAM} | notes.get("return_sample", {})
         )
         self._rows: list[Row] = list(notes.get("rows", []))
+        self._recent: Window | None = None
 
     def notes(self) -> dict[str, Any]:
         """What a checkpoint needs to carry on these logs."""
@@ -48,7 +51,8 @@ class Journal:
         before, after = happened.before, happened.after
         returns, sampled = happened.episodes["return"], 0
         period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
-        for span in spans(happened, self._every):
+        parts = spans(happened, self._every)
+        for span in parts:
             stop = span.updates.stop
             self._window.add(span, extras)
             if self._config.stop_rule == "smoothed_worst":
@@ -64,6 +68,10 @@ class Journal:
             share = (step - before.steps) / (after.steps - before.steps)
             self._close(step, before.updates + stop, began + share * (ended - began))
         self._sample.add(returns[sampled:])
+        if parts[0].closes_window:
+            self._recent = None
+        else:
+            self._preview(parts[0], happened, began, ended)
 
     def add_evaluation(self, at: Position, time: float, metrics: Mapping[str, float]) -> None:
         """Join the row of this update, if there is one still unwritten."""
@@ -79,6 +87,17 @@ class Journal:
     def flush(self) -> None:
         rows, self._rows = self._rows, []
         self.logbook.add_metrics(rows)
+
+    def _preview(self, chunk: Span, happened: Happened, began: float, ended: float) -> None:
+        """Sum the chunks that close no window, and now and then offer them to the displays."""
+        after, recent = happened.after, self._recent or Window(happened.before.steps, began)
+        recent.add(chunk, {})
+        if ended - recent.start_time >= _PREVIEW_SECONDS:
+            row = recent.row(after.steps, after.updates, ended) | self._window.latest
+            del row["step"], row["time"]
+            self.logbook.preview = Metrics(after.steps, ended, row)
+            recent = Window(after.steps, ended)
+        self._recent = recent
 
     def _close(self, step: int, update: int, time: float) -> None:
         self._rows.append(self._window.row(step, update, time))

@@ -128,8 +128,8 @@ class Session:
         with self.stopwatch.during("compiling"):
             while wait(compiling, timeout=0.05).not_done:
                 if self.signals.received:
-                    return False
-        return True
+                    break
+        return not self.signals.received
 
     def _run(self, program: Program, monitor: Monitor, saver: Saver, cleanup: ExitStack) -> None:
         configs, leader = [member.config for member in self.members], self._leader

@@ -138,6 +138,7 @@ def test_ctrl_c_while_compiling_does_not_wait_for_the_compiler(home):
         status, _, err = finish(process)
     assert status == 130, err
     assert "Interrupted at step 0" in err and "Traceback" not in err
+    assert "did not finish in time" not in err
     assert jaxrl.load_run(folder).summary["status"] == "interrupted"
 
 

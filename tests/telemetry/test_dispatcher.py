@@ -147,6 +147,18 @@ def test_hurry_cuts_short_a_close_that_is_already_waiting(tmp_path):
     sink.released.set()
 
 
+@pytest.mark.parametrize(("reached", "losses"), [(0, 0), (100, 1)])
+def test_a_sink_still_opening_at_ctrl_c_is_reported_only_after_training(tmp_path, reached, losses):
+    sink = Stuck()
+    sink.patience_seconds, sink.open = math.inf, lambda info: sink.released.wait()
+    logbook, dispatcher = start(tmp_path, [sink])
+    add_samples(logbook, 1)
+    if reached:
+        add_window(logbook, 1)
+    assert len(dispatcher.close("interrupted", hurry=True, reached=reached)) == losses
+    sink.released.set()
+
+
 def test_dispatchers_close_concurrently(tmp_path):
     together = threading.Barrier(8, timeout=5)
     sinks = [Recorder() for _ in range(8)]

@@ -1,7 +1,9 @@
 """The run folder's contract, against a replay of the run in plain Python."""
 
 import itertools
+import re
 import statistics
+import sys
 import threading
 import time
 
@@ -13,8 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxrl
 from jaxrl.engine.runner import Runner
 from jaxrl.runs import checkpoints
-from jaxrl.training import loop
+from jaxrl.telemetry.sinks import console
+from jaxrl.training import journal, loop
 from jaxrl.training.stopwatch import Stopwatch
+from tests.telemetry.recording import Recorder
 from tests.training import scripted
 from tests.training.scripted import LIMIT, OBSERVERS, TICKS, train
 
@@ -209,6 +213,39 @@ def test_closing_lines(tmp_path, capsys, overrides, verdict):
     assert where == f"Run: {folder}"
     assert board == f"View it: tensorboard --logdir '{folder}/tensorboard'"
     assert "Device: cpu" in err
+
+
+def test_the_closing_lines_say_how_to_get_tensorboard(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    train("whole", tmp_path, {"logging.sinks": ["console", "tensorboard"]})
+    advice = (
+        f"View it, after `pip install tensorboard`: tensorboard --logdir {tmp_path}/tensorboard"
+    )
+    assert capsys.readouterr().out.splitlines()[-1] == advice
+
+
+def test_the_console_is_live_within_a_window_that_is_logged_as_one_row(tmp_path, monkeypatch):
+    lines, shown = [], threading.Event()
+    monkeypatch.setattr(console, "say", lambda line: (lines.append(line), shown.set()))
+    monkeypatch.setattr(journal, "_PREVIEW_SECONDS", 0)
+
+    def wait_for_a_line(episode):
+        if episode.update == 20:
+            assert shown.wait(30)
+            raise KeyboardInterrupt
+
+    huge = {"total_steps": 10**12, "logging.every_steps": None, "logging.sinks": ["console"]}
+    with pytest.raises(KeyboardInterrupt):
+        train("whole", tmp_path, huge, on_episode=wait_for_a_line, sinks=[other := Recorder()])
+    run = jaxrl.load_run(tmp_path)
+    assert run.metrics["step"].tolist() == other.steps() == [run.summary["steps"]]
+    pattern = r"step (\d+)/1,000,000,000,000  return ([\d.]+)  [\d,]+ steps/s  [\d:]+ left"
+    step, mean = re.fullmatch(pattern, lines[0]).groups()
+    # It is the mean of the episodes of the latest few updates.
+    assert int(step) in set(run.episodes.groupby("update")["step"].max().loc[:19])
+    latest_first = run.episodes["return"][run.episodes["step"] <= int(step)][::-1].astype(float)
+    assert mean in {f"{value:.5g}" for value in latest_first.expanding().mean()[3::OBSERVERS]}
 
 
 def test_solving_stops_at_the_first_update_with_enough_episodes(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 from jaxrl.config.telemetry import ConsoleConfig
 from jaxrl.messages import say
 from jaxrl.telemetry.records import Metrics, Record, RunInfo, SystemSample
-from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sink import Display
 from jaxrl.telemetry.sinks.sketch import Sketch
 
 _HEADLINES = {
@@ -24,7 +24,7 @@ _SPEED = "speed/steps_per_second"
 _GPU_KEY = re.compile(r"(?:node/\d+/)?gpu/\d+/(\w+)")
 
 
-class ConsoleSink(Sink):
+class ConsoleSink(Display):
     episodes_per_second = 0
 
     def __init__(self, options: ConsoleConfig) -> None:
@@ -35,6 +35,7 @@ class ConsoleSink(Sink):
         self._system: dict[str, float] = {}
         self._shown: Metrics | None = None
         self._shown_at = -math.inf
+        self._previewed = False
 
     def open(self, info: RunInfo) -> None:
         self._total = info.total_steps
@@ -43,13 +44,17 @@ class ConsoleSink(Sink):
 
     def write(self, record: Record) -> None:
         if isinstance(record, Metrics):
-            self._first, self._latest = self._first or record, record
-            self._values |= record.values
-            if isinstance(self._display, _Notebook):
-                mean = record.values.get("episode/return_mean", math.nan)
-                self._display.curve.add(record.step, mean)
+            # The mean of a whole long window would be a step back after its previews.
+            self._take(record, draw=not self._previewed)
+            self._previewed = False
         elif isinstance(record, SystemSample):
             self._system |= record.values
+
+    def preview(self, recent: Metrics) -> None:
+        if self._latest is None or recent.step > self._latest.step:
+            self._take(recent, draw=True)
+            self._previewed = True
+            self.flush()
 
     def flush(self) -> None:
         is_due = (
@@ -61,6 +66,13 @@ class ConsoleSink(Sink):
     def close(self, status: str) -> None:
         if self._latest is not self._shown or self._display.redraws:
             self._show(is_last=True)
+
+    def _take(self, metrics: Metrics, draw: bool) -> None:
+        self._first, self._latest = self._first or metrics, metrics
+        self._values |= metrics.values
+        if draw and isinstance(self._display, _Notebook):
+            mean = metrics.values.get("episode/return_mean", math.nan)
+            self._display.curve.add(metrics.step, mean)
 
     def _show(self, is_last: bool = False) -> None:
         if self._latest is None:

@@ -9,6 +9,7 @@ import struct
 import time
 from collections.abc import Mapping
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 from jaxrl.config.telemetry import DashboardConfig
@@ -42,11 +43,15 @@ class TensorBoardSink(Dashboard):
         # Rows repeat their names, and refilling a message is far cheaper than building one.
         self._scalar_event = lru_cache(_KINDS_OF_ROW)(self._blank_scalars)
 
+    def preload(self) -> None:
+        """It loads any cloud clients that it finds, which can outlast the wait after Ctrl-C."""
+        import_module("tensorboardX")
+
     def open(self, info: RunInfo) -> None:
         folder = info.path / "tensorboard"
         folder.mkdir(exist_ok=True)
-        for stale in folder.glob("events.out.tfevents.*.jaxrl"):
-            stale.unlink()
+        # They stay until there are records to replace them, in case start-up is interrupted.
+        self._stale = list(folder.glob("events.out.tfevents.*.jaxrl"))
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.jaxrl"
         self._started = info.metadata.get("created", time.time())
 
@@ -61,7 +66,8 @@ class TensorBoardSink(Dashboard):
             self._add(self._event(0, summary=summary))
         self._add_text("config", info.config)
         self._add_text("metadata", info.metadata)
-        self.flush()
+        if not self._stale:
+            self.flush()
 
     def write(self, record: Record) -> None:
         match record:
@@ -81,6 +87,8 @@ class TensorBoardSink(Dashboard):
             self.flush()
 
     def flush(self) -> None:
+        while self._stale:
+            self._stale.pop().unlink(missing_ok=True)
         with self._path.open("ab") as file:
             file.write(self._buffer)
         self._buffer.clear()

@@ -59,12 +59,14 @@ def test_members_of_a_study_get_named_lines_even_on_a_terminal(tmp_path, monkeyp
 def test_a_notebook_gets_one_display_that_is_updated(tmp_path, request):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     source = f"""
-import pathlib, time
+import jaxrl, pathlib, time
 from tests.telemetry.recording import start
 logbook, dispatcher = start(pathlib.Path({str(tmp_path)!r}), ["console"])
 logbook.add_metrics([{{"step": 100, "time": 1, "<b>": 1}}])
 time.sleep(0.6)
-logbook.add_metrics([{{"step": 250, "time": 2, "<b>": 2}}])
+logbook.preview = jaxrl.Metrics(250, 2, {{"<b>": 2}})
+while dispatcher._followers[0].sink._latest is not logbook.preview:
+    time.sleep(0.01)
 dispatcher.close("finished");
 """
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])

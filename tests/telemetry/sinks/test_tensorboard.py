@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import PIL.Image
@@ -8,7 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+from jaxrl.config.telemetry import DashboardConfig
+from jaxrl.runs.folder import read_manifest, run_info
 from jaxrl.runs.sync import sync_run
+from jaxrl.telemetry.sinks.tensorboard import TensorBoardSink
 from tests.telemetry.recording import PICTURE, add_samples, add_window, make_run, start
 
 
@@ -73,6 +78,15 @@ def test_after_a_resume_each_step_is_stored_once(tmp_path, saved):
         assert [step for step, _ in series(tmp_path, tag)] == list(range(1, 221))
 
 
+def test_a_resume_that_ends_while_the_sink_opens_keeps_the_earlier_events(tmp_path):
+    make_run(tmp_path)
+    sync_run(tmp_path, ["tensorboard"])
+    sink = TensorBoardSink(DashboardConfig())
+    sink.open(run_info(tmp_path, read_manifest(tmp_path), {}))
+    sink.close("interrupted")
+    assert [step for step, _ in series(tmp_path, "train/loss")] == [100, 200, 300]
+
+
 def test_syncing_twice_stores_each_step_once(tmp_path):
     make_run(tmp_path)
     for _ in range(2):
@@ -86,3 +100,17 @@ def test_a_failed_write_is_reported_and_hangs_nothing(tmp_path):
     add_window(logbook, 1)
     (loss,) = dispatcher.close("finished")
     assert loss.startswith("Sink tensorboard failed and missed 1 metrics row,")
+
+
+def test_the_slow_import_is_done_before_training_could_get_ahead(tmp_path, request):
+    script = """
+import pathlib, sys
+from tests.telemetry.recording import start
+from jaxrl.telemetry.sinks.tensorboard import TensorBoardSink
+TensorBoardSink.open = lambda *_: None
+start(pathlib.Path(sys.argv[1]), ["tensorboard"])
+assert "tensorboardX.summary" in sys.modules
+"""
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path], cwd=request.config.rootpath, check=True
+    )
