@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree, UInt32
 from jaxrl import trees
 from jaxrl.engine.agent import Agent
 from jaxrl.engine.chunk import Report, add_update, empty_report
-from jaxrl.engine.host_play import Cue, Stance, act, blank_memory, decide, draw
+from jaxrl.engine.host_acting import Cue, Stance, act, blank_memory, decide, draw
 from jaxrl.engine.program import Program
 from jaxrl.engine.rollout import Tick
 from jaxrl.engine.state import Settings, State

@@ -14,8 +14,9 @@ from jaxrl import trees
 from jaxrl.config.schema import Config
 from jaxrl.engine.agent import Manner
 from jaxrl.engine.chunk import Orders, Report
-from jaxrl.engine.evaluation import Scores
-from jaxrl.engine.host_play import Player, Seats, Stance, episode_seeds
+from jaxrl.engine.evaluation import Scores, no_scores
+from jaxrl.engine.host_acting import Stance
+from jaxrl.engine.host_play import Player, Seats, episode_seeds
 from jaxrl.engine.host_program import HostProgram, Played, stance_of
 from jaxrl.engine.runner import Runner
 from jaxrl.engine.state import Settings, State, Status
@@ -79,12 +80,12 @@ class HostRunner(Runner):
         if self._failure:
             raise self._failure
         episodes, player = self.program.agent.config.evaluation.episodes, self._evaluator
-        nothing: Any = np.zeros(episodes, np.float32), np.zeros(episodes, np.int32)
+        nothing = no_scores(episodes, self.program.agent.config.logging.info)
         return _stack(
             [
                 player.evaluate(member.stance, member.seed, member.updates, episodes)
                 if wanted
-                else Scores(*nothing)
+                else nothing
                 for member, wanted in zip(self._members, due, strict=True)
             ]
         )

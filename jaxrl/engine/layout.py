@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from jaxrl import trees
 from jaxrl.engine.multiplying import lower_without_mulhi
-from jaxrl.engine.tuning import Tuning, tuning_for
+from jaxrl.engine.tuning import LIGHT, Tuning, tuning_for
 from jaxrl.errors import InputError
 from jaxrl.reductions import WholeBatch
 
@@ -81,16 +81,17 @@ class Layout:
     def lower(self, traced: Any) -> Any:
         return traced.lower() if self._mesh is None else lower_without_mulhi(traced)
 
-    def compiler_options(self, deterministic: bool) -> dict[str, Any]:
+    def compiler_options(self, deterministic: bool, parameters: int) -> dict[str, Any]:
         """Options for our programs alone; the user's own are compiled as before."""
         platform = self.devices[0].platform
         if platform == "cpu":
-            return {
-                # Higher levels take twice as long to compile and run no faster.
-                "xla_backend_optimization_level": 1,
-                # Reused buffers stay in cache, and keep small kernels in order on one thread.
-                "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-            }
+            # Higher levels take twice as long to compile and run no faster.
+            options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+            if parameters <= LIGHT:
+                # Reusing buffers keeps kernels in order on one thread, and these are too short
+                # to be worth waking another.
+                options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+            return options
         if deterministic and platform == "gpu":
             return {"xla_gpu_deterministic_ops": True}
         return {}

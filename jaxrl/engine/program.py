@@ -38,9 +38,10 @@ class Program:
     def compile(self) -> list[Future[Any]]:
         """Compile in the background, where XLA needs no interpreter and Ctrl-C can be heard."""
         pool = ThreadPoolExecutor(len(self.traced), thread_name_prefix="jaxrl-compile")
+        parameters = self.agent.network.parameter_count
+        options = self.layout.compiler_options(self.agent.config.deterministic, parameters)
         for name, traced in self.traced.items():
             if name not in self._compiled:
-                options = self.layout.compiler_options(self.agent.config.deterministic)
                 self._compiled[name] = pool.submit(_compile, self.layout.lower(traced), options)
         pool.shutdown(wait=False)
         return list(self._compiled.values())
@@ -131,12 +132,13 @@ class Program:
         return run_chunk(update, state, orders, self.layout.whole, self.layout.members)
 
     def _evaluate(self, state: State, settings: Settings, due: Bool[Array, ""]) -> Scores:
-        config = self.agent.config.evaluation
-        stage = Stage(self.agent, settings.env, jnp.arange(config.episodes), self.layout.tuning)
+        episodes, info = self.agent.config.evaluation.episodes, self.agent.config.logging.info
+        wanted = Wanted(info=info)
+        stage = Stage(self.agent, settings.env, jnp.arange(episodes), self.layout.tuning, wanted)
         actor = self._actor(state, settings, self.agent.evaluation_manner)
         stream = Stream(settings.seed, Purpose.EVALUATION, state.progress.updates)
         return jax.lax.cond(
-            due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(config.episodes)
+            due, lambda: play_evaluation(stage, actor, stream), lambda: no_scores(episodes, info)
         )
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-_LIGHT = 2**14
+LIGHT = 2**14
+"""The most parameters of a network that counts as small."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Tuning:
     """Train a study's members side by side rather than in turn."""
 
     def block_for(self, parameters: int, padded: bool) -> int:
-        return self.block if padded or parameters > _LIGHT else self.light_block
+        return self.block if padded or parameters > LIGHT else self.light_block
 
 
 # On a CPU a branch is free and the cache is small, but XLA leaves a small product to one core.
