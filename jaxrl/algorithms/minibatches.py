@@ -59,10 +59,9 @@ def train_on_minibatches(
         rows, gathered = turn
         chosen = samples
         if rows is not None:
-            chosen = structure.unflatten(
-                _gather(leaf, rows) if column is None else column
-                for leaf, column in zip(leaves, gathered, strict=True)
-            )
+            pairs = zip(leaves, gathered, strict=True)
+            parts = [_gather(leaf, rows) if column is None else column for leaf, column in pairs]
+            chosen = jax.tree.unflatten(structure, parts)
         learner, metrics = learn(learner, chosen)
         return learner, pack(metrics)
 

@@ -66,6 +66,16 @@ def act(
     return decision.action, decision.memory
 
 
+def _suits_workers(agent: Agent) -> bool:
+    network = agent.network
+    work = network.parameter_count * agent.config.num_observers
+    return work <= _MOST_WORK_FOR_NUMPY and not (network.recurrent or network.has_dropout)
+
+
+def ticks_for_each_message(agent: Agent) -> int:
+    return min(agent.ticks, TICKS_DRAWN) if _suits_workers(agent) else 1
+
+
 def policy_for_workers(
     agent: Agent, manner: Manner, stance: Stance, observers: int
 ) -> Transcript | None:
@@ -74,8 +84,7 @@ def policy_for_workers(
     None for a network that workers cannot run, or would run too slowly.
     """
     network, spaces = agent.network, agent.env.spaces
-    work = network.parameter_count * agent.config.num_observers
-    if network.recurrent or network.has_dropout or work > _MOST_WORK_FOR_NUMPY:
+    if not _suits_workers(agent):
         return None
 
     def policy(stance: Stance, seen: tuple[Percept, Array]) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from jaxrl.config.schema import Config
 from jaxrl.engine.agent import Manner
 from jaxrl.engine.chunk import Orders, Report
 from jaxrl.engine.evaluation import Scores, no_scores
-from jaxrl.engine.host_acting import Stance
+from jaxrl.engine.host_acting import Stance, ticks_for_each_message
 from jaxrl.engine.host_play import Player, Seats, episode_seeds
 from jaxrl.engine.host_program import HostProgram, Played, stance_of
 from jaxrl.engine.runner import Runner
@@ -62,7 +62,8 @@ class HostRunner(Runner):
             for index, config in enumerate(configs)
         ]
         self._failure: TrainingError | None = None
-        self._pool = self._env.pool(self.layout.observers_here, program.wanted.info)
+        stretch = ticks_for_each_message(program.agent)
+        self._pool = self._env.pool(self.layout.observers_here, program.wanted.info, stretch)
 
     def start(self) -> None:
         self._player = self._player_for("", "sampled")

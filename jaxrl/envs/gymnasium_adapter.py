@@ -31,7 +31,9 @@ from jaxrl.imports import import_object
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 _MESSAGE_SECONDS = 5e-5
-"""Roughly what one more worker adds to a tick."""
+"""Roughly what one more worker adds to a tick..."""
+_POLICY_SECONDS = 5e-4
+"""...and to a stretch of ticks that it plays by itself."""
 
 
 class GymnasiumEnvironment(HostEnvironment):
@@ -45,7 +47,7 @@ class GymnasiumEnvironment(HostEnvironment):
             self._options = _options(config) | {"max_episode_steps": self.limit or -1}  # -1: none
             self._inspect(env)
 
-    def pool(self, observers: int, info: Sequence[str] = ()) -> Pool:
+    def pool(self, observers: int, info: Sequence[str] = (), stretch: int = 1) -> Pool:
         shapes = self.spaces.percept_shapes()
         leaves = jax.tree.leaves_with_path(shapes.observation)
         percept = [(str(i), leaf.dtype, leaf.shape) for i, (_, leaf) in enumerate(leaves)]
@@ -62,7 +64,7 @@ class GymnasiumEnvironment(HostEnvironment):
             tuple(key.key if hasattr(key, "key") else key.idx for key in path) for path, _ in leaves
         )
         recipe = Recipe(self._spec, self._options, np.dtype(columns, align=True), paths, MASK_KEY)
-        workers = self._best_workers(observers) if self._workers is None else self._workers
+        workers = self._best_workers(observers, stretch) if self._workers is None else self._workers
         return Pool(recipe, observers, workers)
 
     def percept(self, column: np.ndarray) -> Percept:
@@ -70,9 +72,10 @@ class GymnasiumEnvironment(HostEnvironment):
         mask: Any = column["mask"] if self.spaces.masked else None
         return Percept(self._structure.unflatten(parts), mask)
 
-    def _best_workers(self, observers: int) -> int:
+    def _best_workers(self, observers: int, stretch: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
-        best = round(math.sqrt(observers * self._step_seconds / _MESSAGE_SECONDS))
+        message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / stretch)
+        best = round(math.sqrt(observers * self._step_seconds / message))
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         return max(min(best, len(usable) or os.cpu_count() or 1), 1)
 

@@ -21,8 +21,11 @@ class HostEnvironment(Environment):
     """
 
     @abstractmethod
-    def pool(self, observers: int, info: Sequence[str] = ()) -> "Pool":
-        """Start the environments, recording these entries of `info`. The caller closes it."""
+    def pool(self, observers: int, info: Sequence[str] = (), stretch: int = 1) -> "Pool":
+        """Start the environments, recording these entries of `info`. The caller closes it.
+
+        `stretch` is how many ticks the workers are expected to play for each message.
+        """
 
     @abstractmethod
     def percept(self, column: np.ndarray) -> Percept:

@@ -1,13 +1,17 @@
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy import stats
 
-from jaxrl.algorithms.gradients import Samples
+from jaxrl.algorithms.gradients import Samples, mean_gradient
 from jaxrl.algorithms.minibatches import shuffled, train_on_minibatches
+from jaxrl.algorithms.optimizer import descend, initial_learner
+from jaxrl.config.algorithms import PPOConfig
 from tests.algorithms.batches import context
 
 DRAWS = 6000
+PARAMS = {"kernel": np.arange(6, dtype="f4").reshape(2, 3), "bias": {"one": np.float32(-1)}}
 
 
 def assert_uniform(counts):
@@ -39,19 +43,63 @@ def test_shuffling_is_uniform_in_positions_and_pairs(size):
 def test_each_epoch_sees_every_step_once_in_an_order_of_its_own():
     steps = np.arange(96)
 
-    def note(seen, minibatch):
-        count, log = seen
-        rows = jax.numpy.stack([minibatch.action, minibatch.target])
-        return (count + 1, log.at[count].set(rows)), {"loss": count}
+    def note(learner, minibatch):
+        count, log = learner.extra
+        rows = jax.numpy.stack([minibatch.action, minibatch.target[:, 1]])
+        return learner._replace(extra=(count + 1, log.at[count].set(rows))), {"loss": count}
 
     @jax.jit
     def train(samples):
-        start = (0, jax.numpy.zeros((12, 2, 24), int))
+        start = initial_learner(PARAMS)._replace(extra=(0, jax.numpy.zeros((12, 2, 24), int)))
         return train_on_minibatches(note, start, samples, context(1), epochs=3, minibatches=4)
 
-    (_, log), metrics = jax.device_get(train(Samples(None, steps, None, steps >= 0, None, -steps)))
+    wide = np.stack([steps, -steps], axis=1)
+    learner, metrics = jax.device_get(train(Samples(None, steps, None, steps >= 0, None, wide)))
+    _, log = learner.extra
     assert (log[:, 0] == -log[:, 1]).all(), "A step's fields stay together."
     epochs = log[:, 0].reshape(3, 96)
     assert (np.sort(epochs) == steps).all()
     assert len(np.unique(epochs, axis=0)) == 3
     assert metrics["loss"] == np.arange(12).mean()
+
+
+@pytest.mark.parametrize("block", [3, 8])
+def test_packed_training_is_optax_on_the_plain_tree(block):
+    config = PPOConfig(learning_rate=0.1, max_grad_norm=0.5, adam_epsilon=1e-5, schedule="constant")
+    x = np.random.default_rng(0).normal(size=(8, 2)).astype("f4")
+    samples = Samples(x, None, None, np.arange(8) != 2, None, None)
+
+    def step_loss(params, steps):
+        found = steps.inputs @ params["kernel"] + params["bias"]["one"]
+        return {"loss": (found**2).sum(-1), "first": found[:, 0]}
+
+    def learn(learner, steps):
+        gradient, metrics = mean_gradient(step_loss, learner.params, steps, context(1, block))
+        return descend(learner, gradient, config, 0.0)[0], metrics
+
+    learner, metrics = jax.jit(
+        lambda start: train_on_minibatches(
+            learn, start, samples, context(1), epochs=4, minibatches=1
+        )
+    )(initial_learner(PARAMS))
+
+    def mean_loss(params):
+        means = {
+            name: term[samples.valid].mean() for name, term in step_loss(params, samples).items()
+        }
+        return means["loss"], means
+
+    adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.1, eps=1e-5))
+
+    def plain_step(carry, _):
+        params, state = carry
+        gradient, means = jax.grad(mean_loss, has_aux=True)(params)
+        change, state = adam.update(gradient, state)
+        return (optax.apply_updates(params, change), state), means
+
+    (params, state), means = jax.lax.scan(plain_step, (PARAMS, adam.init(PARAMS)), length=4)
+    jax.tree.map(
+        lambda found, expected: np.testing.assert_allclose(found, expected, rtol=1e-4),
+        (learner.params, learner.optimizer, metrics),
+        (params, state[1][0], jax.tree.map(np.mean, means)),
+    )

@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.engine.layout import Layout, study_layout
+from jaxrl.engine.program import _compile
 from tests.sharding import PPO, REINFORCE, assert_same_training
 
 
@@ -52,3 +53,10 @@ def test_the_high_word_of_a_product_is_exact_on_several_devices():
     product = layout.spread(lambda x: jax.lax.mulhi(np.uint32(2**32 - 3), x), (-1,), -1)
     high = layout.lower(jax.jit(product).trace(x)).compile()(x)
     assert high.tolist() == [[(2**32 - 3) * n >> 32 for n in row] for row in x.tolist()]
+
+
+def test_only_a_cpu_option_that_xla_has_dropped_is_left_out():
+    lowered = jax.jit(lambda value: value + 1).lower(1.0)
+    assert _compile(lowered, {"xla_cpu_gone": True, "xla_cpu_scheduler_type": "GONE"})(1.0) == 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_gone"):
+        _compile(lowered, {"xla_gpu_gone": True})
