@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+from jaxrl.cli.process import collect_garbage_less_often
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -13,3 +16,15 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+collect_garbage_less_often()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory, worker_id):
+    """Many tests build the same programs. Each session starts with none."""
+    import jax
+
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder if worker_id == "master" else folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
