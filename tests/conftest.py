@@ -12,6 +12,8 @@ os.environ.update(
     DO_NOT_TRACK="true",
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
+    # Quicker for the tests' own small functions. Training programs set their own level.
+    XLA_FLAGS=f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}".strip(),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
