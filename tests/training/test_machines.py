@@ -108,7 +108,7 @@ def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
 
     with two_processes(tmp_path, *config, "callbacks.on_episode=[watch:count]") as (pair, port):
         wait_for_checkpoint(run, 30_000, pair)
-        sockets = psutil.Process(pair[0].pid).net_connections()
+        sockets = [each for each in psutil.net_connections() if each.pid == pair[0].pid]
         bound = {each.laddr.ip for each in sockets if each.laddr.port == port}
         assert {address.removeprefix("::ffff:") for address in bound} == {"127.0.0.1"}
         pair[1].send_signal(signal.SIGTERM)
