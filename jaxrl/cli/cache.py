@@ -1,6 +1,5 @@
 """Mending the compilation cache, in which JAX passes over a damaged entry but never replaces it."""
 
-import os
 import re
 import warnings
 from contextlib import suppress
@@ -10,16 +9,13 @@ from typing import Any
 from jaxrl.cli.process import use_compilation_cache
 from jaxrl.messages import warn
 
-_FOLDER = "JAX_COMPILATION_CACHE_DIR"
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
 def use_self_mending_cache() -> None:
     """Call before importing JAX. Nothing is removed from a folder that the user chose."""
-    is_users = _FOLDER in os.environ
-    use_compilation_cache()
-    if not is_users and _FOLDER in os.environ:
-        _mend_when_warned(Path(os.environ[_FOLDER]))
+    if folder := use_compilation_cache():
+        _mend_when_warned(folder)
 
 
 def _mend_when_warned(folder: Path) -> None:

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import NoReturn
 
 
-def use_compilation_cache() -> None:
-    """Call before importing JAX."""
+def use_compilation_cache() -> Path | None:
+    """Call before importing JAX. Returns the folder if it is ours, and not the user's choice."""
+    folder = None
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         try:
             folder = _user_cache() / "jaxrl" / "xla"
             folder.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError):  # No home, or a read-only one.
-            return
+            return None
         if not os.access(folder, os.W_OK):
-            return
+            return None
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    return folder
 
 
 def collect_garbage_less_often() -> None:

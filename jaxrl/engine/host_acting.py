@@ -23,7 +23,7 @@ _MOST_WORK_FOR_NUMPY = 2**19
 
 
 class Stance(NamedTuple):
-    """All that acting depends on, which stays on the device throughout a rollout."""
+    """All that acting depends on, which stays the same throughout a rollout."""
 
     params: Params
     normalizers: Normalizers

@@ -46,13 +46,8 @@ class Player:
         act: Callable[..., Any],
         draw: Callable[..., Any],
     ) -> None:
-        self._agent, self._manner, self._pool, self._act, self._draw = (
-            agent,
-            manner,
-            pool,
-            act,
-            draw,
-        )
+        self._agent, self._manner, self._pool = agent, manner, pool
+        self._act, self._draw = act, draw
         self._blank = blank_memory(agent, pool.observers)
         self._policies: dict[int, Transcript | None] = {}
 

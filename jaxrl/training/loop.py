@@ -129,8 +129,9 @@ class Loop:
             scores = None
             with self._environment_may_break(), self.stopwatch.during("evaluating"):
                 scores = self.runner.evaluate(due)
-            for index in np.flatnonzero(due).tolist() if scores is not None else ():
-                self.members[index].add_evaluation(trees.take(scores, index))
+            if scores is not None:
+                for index in np.flatnonzero(due).tolist():
+                    self.members[index].add_evaluation(trees.take(scores, index))
 
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
