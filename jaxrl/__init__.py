@@ -11,8 +11,15 @@ if TYPE_CHECKING:
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
     from jaxrl.runs.run import Run, load_run
-    from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, RunInfo, SystemSample
-    from jaxrl.telemetry.sink import Sink
+    from jaxrl.telemetry.sink import (
+        Episodes,
+        Histogram,
+        Image,
+        Metrics,
+        RunInfo,
+        Sink,
+        SystemSample,
+    )
     from jaxrl.training.callbacks import batched, with_trajectory
     from jaxrl.training.fit import fit
 
@@ -45,8 +52,15 @@ _HOMES = {
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),
     "runs.run": ("Run", "load_run"),
-    "telemetry.records": ("Episodes", "Histogram", "Image", "Metrics", "RunInfo", "SystemSample"),
-    "telemetry.sink": ("Sink",),
+    "telemetry.sink": (
+        "Episodes",
+        "Histogram",
+        "Image",
+        "Metrics",
+        "RunInfo",
+        "Sink",
+        "SystemSample",
+    ),
     "training.callbacks": ("batched", "with_trajectory"),
     "training.fit": ("fit",),
 }

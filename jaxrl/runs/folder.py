@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.runs.provenance import provenance
-from jaxrl.telemetry.records import RunInfo
+from jaxrl.telemetry.sink import RunInfo
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"

@@ -1,7 +1,13 @@
-"""A run folder, sinks and the monitor for someone's own training loop."""
+"""`jaxrl.Logger`: a run folder, sinks and the monitor for someone's own training loop."""
 
+from __future__ import annotations
+
+import io
+import json
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -11,21 +17,25 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.typing import ArrayLike
+from ruamel.yaml import YAML
 
 from jaxrl.config.loading import config_name, load_config
+from jaxrl.config.secrets import is_secret, redact
 from jaxrl.config.settings import flatten
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError, Terminated
 from jaxrl.messages import say, warn
 from jaxrl.runs.folder import RunFolder, run_info
-from jaxrl.runs.hyperparameters import storable, yaml_text
-from jaxrl.runs.pending import PendingRows, Row, make_row
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.monitor import Monitor
+from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
-from jaxrl.telemetry.summary import describe_devices
+
+Row = dict[str, Any]
+
+_WAKE_SECONDS = 0.2
+_MOST_ROWS = 10_000
 
 
 class Logger:
@@ -200,3 +210,132 @@ def _status_after(error: BaseException | None) -> str:
         return "interrupted"
     is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
     return "finished" if is_clean else "failed"
+
+
+def make_row(metrics: Mapping[str, Any], step: Any) -> Row:
+    """Flatten and check metrics from their shapes alone, so that nothing waits for a device."""
+    if not isinstance(metrics, Mapping):
+        raise InputError(f"metrics must be a mapping of names to numbers, not {type(metrics)}.")
+    row = _flatten(metrics)
+    if reserved := row.keys() & {"step", "time"}:
+        raise InputError(f"The name {min(reserved)!r} is taken by an axis. Rename that metric.")
+    row = {key: _scalar(key, value) for key, value in {"step": step, **row}.items()}
+    step = row["step"]
+    is_whole = isinstance(step, int) or step.dtype.kind in "iu"
+    if not is_whole and (isinstance(step, jax.Array) or not float(step).is_integer()):
+        raise InputError("step must be an integer.")
+    return row
+
+
+def _flatten(metrics: Mapping[str, Any], prefix: str = "") -> Row:
+    row: Row = {}
+    for key, value in metrics.items():
+        name = f"{prefix}{key}"
+        row |= _flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+    return row
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, int):
+        return value
+    array = value if isinstance(value, jax.Array) else np.array(value)
+    if not any(jax.dtypes.issubdtype(array.dtype, k) for k in (np.floating, np.integer, np.bool_)):
+        raise InputError(f"{name!r} must be a real number, not {value!r}.")
+    if array.size != 1:
+        raise InputError(
+            f"{name!r} has shape {list(array.shape)}, but must be one number. Take its mean, or"
+            " use log_histogram."
+        )
+    return array
+
+
+class PendingRows:
+    """A thread writes the rows once their values are ready. Its failure reaches the caller."""
+
+    def __init__(self, write: Callable[[list[Row]], None]) -> None:
+        self._write = write
+        # Apart, because a row that awaits a running program must not hold up that program's own.
+        self._on_device: deque[Row] = deque()
+        self._on_host: deque[Row] = deque()
+        self._writing = threading.Lock()
+        self._stopping = threading.Event()
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="jaxrl-logger", daemon=True)
+        self._thread.start()
+
+    def add(self, row: Row) -> None:
+        if self._error is not None:
+            raise self._error
+        # A copy is asynchronous too, and outlives an original that is donated to the next call.
+        row = {key: v.copy() if isinstance(v, jax.Array) else v for key, v in row.items()}
+        if any(isinstance(value, jax.core.Tracer) for value in row.values()):
+            raise InputError("log cannot take traced values. Inside jit or scan, use log_in_jit.")
+        self._on_device.append(row)
+        if len(self._on_device) > _MOST_ROWS:
+            jax.block_until_ready(row)
+            self._write_ready()
+
+    def add_from_callback(self, row: Row) -> None:
+        if self._error is None:
+            self._on_host.append({key: np.array(value) for key, value in row.items()})
+
+    def close(self, wait: bool) -> None:
+        """Write what is ready, and with `wait` everything."""
+        self._stopping.set()
+        self._thread.join()
+        try:
+            if wait:
+                jax.effects_barrier()
+                jax.block_until_ready(list(self._on_device))
+        finally:
+            self._write_ready()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping.wait(_WAKE_SECONDS):
+                self._write_ready()
+        except Exception as error:
+            self._error = error
+
+    def _write_ready(self) -> None:
+        with self._writing:
+            rows = []
+            try:
+                for queue in (self._on_device, self._on_host):
+                    for _ in range(len(queue)):
+                        if not _is_ready(queue[0]):
+                            break
+                        rows.append({key: _number(v) for key, v in queue.popleft().items()})
+            finally:  # A computation that failed does not take the rows before it along.
+                if rows:
+                    self._write(sorted(rows, key=lambda row: row["time"]))
+
+
+def _is_ready(row: Row) -> bool:
+    return all(value.is_ready() for value in row.values() if hasattr(value, "is_ready"))
+
+
+def _number(value: Any) -> float:
+    number = np.asarray(value).item()
+    return int(number) if isinstance(number, bool) else number
+
+
+def storable(value: Any) -> Any:
+    """Plain data without secrets."""
+    if isinstance(value, Mapping):
+        return {str(k): storable(v) for k, v in value.items() if not is_secret(str(k), v)}
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return storable(value.tolist()) if value.dtype.kind in "biuf" else str(value)
+    if isinstance(value, list | tuple):
+        return [storable(item) for item in value]
+    if isinstance(value, int | float | None):
+        return json.loads(json.dumps(value))  # Drops a subclass, which YAML would refuse.
+    return redact(str(value))
+
+
+def yaml_text(plain: Mapping[str, Any]) -> str:
+    text = io.StringIO()
+    YAML().dump(plain, text)
+    return text.getvalue()

@@ -19,9 +19,8 @@ from jaxrl.runs.folder import (
     read_stored_config,
     run_info,
 )
-from jaxrl.telemetry.dispatcher import describe_loss
-from jaxrl.telemetry.follower import Follower
-from jaxrl.telemetry.logs import EPISODES, measure_logs
+from jaxrl.telemetry.dispatcher import Follower, describe_loss
+from jaxrl.telemetry.logbook import EPISODES, measure_logs
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 
 

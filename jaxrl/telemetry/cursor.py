@@ -1,23 +1,34 @@
-"""One sink's place in a run folder's logs, and the records that lie beyond it."""
+"""Reading a run folder's logs as the records that a sink has not had yet.
 
+A sink may ask for thinned episodes. Each logging window then gets a quota from its row in
+`metrics.jsonl`, so the choice depends on the run folder alone, and a replay agrees with what was
+sent live. The episodes that are left out are never parsed.
+"""
+
+import csv
 import math
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic_core import from_json
 
-from jaxrl.telemetry.episode_log import EpisodeLog
-from jaxrl.telemetry.logs import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
-from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, Record, SystemSample
-from jaxrl.telemetry.thinning import Budget, end_of_window, spread_lines
+from jaxrl.telemetry.logbook import EPISODE_COLUMNS, EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
+from jaxrl.telemetry.sink import Episodes, Histogram, Image, Metrics, Record, SystemSample
 
 _JSON_LOGS = (METRICS, SYSTEM, MEDIA)
 _CRC_KEYS = {log: f"{log} crc" for log in _JSON_LOGS}
 BOOKMARK_KEYS = (*_JSON_LOGS, *_CRC_KEYS.values())
 """A bookmark has each log's count of lines, and the checksum of the last of them."""
+# A run starts with this many seconds' worth of episodes in reserve, so that short runs stay
+# whole. A window may draw only a share of what is left, so the series thins gradually.
+_RESERVE_SECONDS = 40
+_RESERVE_SHARE = 32
+_LINES_AT_ONCE = 4_096
 
 
 class Cursor:
@@ -115,3 +126,88 @@ class Cursor:
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:
     return {key: math.nan if value is None else value for key, value in row.items()}
+
+
+class EpisodeLog(Log):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with path.open("rb") as file:
+            header = file.readline()
+        self.header_length = len(header)
+        names = next(csv.reader([header.decode()]))
+        self._row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
+        self._parsed = Episodes({})
+        self._edges = [0]
+        """The offsets between which the lines of `_parsed` lie."""
+
+    def parse(self, block: bytes) -> Episodes:
+        rows = np.loadtxt(block.decode().splitlines(), self._row_type, delimiter=",", ndmin=1)
+        return Episodes({name: rows[name].copy() for name in self._row_type.names or ()})
+
+    def through(self, step: int, start: int, end: int) -> tuple[Episodes, int]:
+        """The first episodes in `start:end` that ended by `step`, and the offset after them.
+
+        A window may hold only a line or two, so a whole block is parsed and kept for the next.
+        """
+        if not self._edges[0] <= start < self._edges[-1]:
+            block = self.block(start, end)
+            self._parsed = self.parse(block)
+            self._edges = list(accumulate(map(len, block.splitlines(True)), initial=start))
+        columns, first = self._parsed.columns, bisect_right(self._edges, start) - 1
+        stop = first + int(columns["step"][first:].searchsorted(step, "right"))
+        episodes = Episodes({name: column[first:stop] for name, column in columns.items()})
+        return episodes, self._edges[stop]
+
+
+class Budget:
+    """How many episodes each window in turn may show."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second = per_second
+        self._reserve = _RESERVE_SECONDS * per_second
+        self._fraction = 0.5
+        self._time = 0.0
+
+    def grant(self, count: int, time: float) -> int:
+        due = min(count, self._per_second * max(0, time - self._time))
+        earned, self._fraction = divmod(self._fraction + due, 1)
+        drawn = min(count - earned, self._reserve / _RESERVE_SHARE) // 1
+        self._reserve -= drawn
+        self._time = time
+        return int(earned + drawn)
+
+
+def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
+    """The offset of the first line in `start:end` whose episode ended after `step`."""
+
+    def is_past(offset: int) -> bool:
+        line = episodes.line_after(offset, end)[1]
+        return not line or int(line[: line.index(b",")]) > step
+
+    # Gallop before bisecting: the end is usually close, in the block that is already read.
+    low = high = start - 1
+    stride = 1024
+    while not is_past(high):
+        low, high, stride = high + 1, min(high + stride, end - 1), stride * 4
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_past(middle) else (middle + 1, high)
+    return episodes.line_after(low, end)[0]
+
+
+def spread_lines(episodes: Log, start: int, end: int, count: int, shown: int) -> Iterator[bytes]:
+    """Of the `count` lines in `start:end`, up to `shown` at even distances, in blocks."""
+    lines: list[bytes] = []
+    latest = -1
+    for index in range(shown):
+        # The middle of each stretch: at a window's start gather an update's shortest episodes.
+        share = (index + 0.5) / shown - 1 / count
+        position, line = episodes.line_after(start - 1 + max(0, int((end - start) * share)), end)
+        if line and position > latest:
+            lines.append(line)
+            latest = position
+        if len(lines) == _LINES_AT_ONCE:
+            yield b"".join(lines)
+            lines.clear()
+    if lines:
+        yield b"".join(lines)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.config.schema import Config
 from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.records import Metrics
+from jaxrl.telemetry.sink import Metrics
 from jaxrl.training.decoding import Happened, Position
 from jaxrl.training.windows import Extras, Row, Span, Window, axes, rounded, spans
 

@@ -20,8 +20,7 @@ from jaxrl.messages import say
 from jaxrl.runs.filming import check_filmable, film
 from jaxrl.runs.trained import Trained
 from jaxrl.telemetry.dispatcher import Dispatcher
-from jaxrl.telemetry.monitor import Monitor
-from jaxrl.telemetry.summary import describe_devices
+from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.training.closing import close_members, release_concluded
 from jaxrl.training.leading import Leader, LeadingRunner, leader_for
 from jaxrl.training.loop import Loop

@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl.cli.main import main
 from jaxrl.runs.folder import RunFolder
-from jaxrl.telemetry.records import SystemSample
+from jaxrl.telemetry.sink import SystemSample
 from tests.telemetry import recording
 from tests.telemetry.recording import Recorder, make_run
 

@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl.runs.folder import RunFolder, read_manifest, read_stored_config
 from jaxrl.runs.sync import sync_run
-from jaxrl.telemetry.records import Histogram, Image, SystemSample
+from jaxrl.telemetry.sink import Histogram, Image, SystemSample
 from tests.telemetry.recording import PICTURE, Recorder
 
 

@@ -10,8 +10,7 @@ from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.records import Episodes, Metrics, RunInfo
-from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sink import Episodes, Metrics, RunInfo, Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 
 CONFIG = {"total_steps": 1000, "algorithm": {"gamma": 0.5}, "network": {"hidden": [4, 8]}}

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from jaxrl.telemetry.records import Episodes, Histogram, Image, Metrics, SystemSample
+from jaxrl.telemetry.sink import Episodes, Histogram, Image, Metrics, SystemSample
 from tests.telemetry.recording import PICTURE, Recorder, add_samples, add_window, start
 
 

@@ -9,8 +9,7 @@ import PIL.Image
 import pytest
 
 from jaxrl.errors import InputError
-from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.logs import measure_logs
+from jaxrl.telemetry.logbook import Logbook, measure_logs
 from tests.telemetry.recording import PICTURE, add_samples, add_window, episodes_at
 
 

@@ -9,8 +9,7 @@ import pytest
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.errors import TrainingError
 from jaxrl.telemetry import monitor as monitor_module
-from jaxrl.telemetry.host import Host
-from jaxrl.telemetry.monitor import Monitor
+from jaxrl.telemetry.monitor import Host, Monitor
 
 
 def counting_stamp():

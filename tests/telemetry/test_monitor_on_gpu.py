@@ -18,7 +18,7 @@ import json, subprocess, time
 import jax, jax.numpy as jnp
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.telemetry.monitor import Monitor
-from jaxrl.telemetry.visible_gpus import ask_cuda_driver
+from jaxrl.telemetry.nvml import ask_cuda_driver
 
 device = jax.local_devices()[-1]
 if device.platform != "gpu":

@@ -13,9 +13,8 @@ import pynvml
 import pytest
 
 from jaxrl.config.telemetry import MonitorConfig
-from jaxrl.telemetry import visible_gpus
-from jaxrl.telemetry.monitor import Monitor
-from jaxrl.telemetry.summary import describe_devices
+from jaxrl.telemetry import nvml
+from jaxrl.telemetry.monitor import Monitor, describe_devices
 from tests.telemetry.stand_in import build_stand_in
 
 GIB = 2**30
@@ -35,7 +34,7 @@ def driver(library, tmp_path, monkeypatch):
     loaded = ctypes.CDLL(copy)
     monkeypatch.setattr(pynvml, "nvmlLib", loaded)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(visible_gpus, "_CUDA_DRIVER", copy)
+    monkeypatch.setattr(nvml, "_CUDA_DRIVER", copy)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     return lambda name: ctypes.c_int.in_dll(loaded, name)

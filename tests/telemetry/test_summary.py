@@ -1,6 +1,6 @@
 import pytest
 
-from jaxrl.telemetry.summary import DeviceSummary, Tally, describe_devices
+from jaxrl.telemetry.monitor import DeviceSummary, Tally, describe_devices
 
 
 def summarise(samples, in_use=frozenset({0})):

@@ -18,7 +18,8 @@ from jaxrl.config.secrets import redact
 from jaxrl.config.telemetry import MlflowConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
-from jaxrl.telemetry.records import (
+from jaxrl.telemetry.sink import (
+    Dashboard,
     Episodes,
     Histogram,
     Image,
@@ -27,7 +28,6 @@ from jaxrl.telemetry.records import (
     RunInfo,
     SystemSample,
 )
-from jaxrl.telemetry.sink import Dashboard
 from jaxrl.telemetry.sinks.series import Milliseconds, episode_points, flat_settings
 
 _BATCH_METRICS = 1_000

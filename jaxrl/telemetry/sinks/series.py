@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.telemetry.records import Episodes, SystemSample
+from jaxrl.telemetry.sink import Episodes, SystemSample
 
 
 def episode_points(episodes: Episodes) -> Iterator[tuple[int, dict[str, float]]]:

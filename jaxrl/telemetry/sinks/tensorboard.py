@@ -13,7 +13,8 @@ from importlib import import_module
 from typing import Any
 
 from jaxrl.config.telemetry import DashboardConfig
-from jaxrl.telemetry.records import (
+from jaxrl.telemetry.sink import (
+    Dashboard,
     Episodes,
     Histogram,
     Image,
@@ -22,7 +23,6 @@ from jaxrl.telemetry.records import (
     RunInfo,
     SystemSample,
 )
-from jaxrl.telemetry.sink import Dashboard
 from jaxrl.telemetry.sinks.series import Milliseconds, episode_points, flat_settings
 
 _BUFFER_BYTES = 1 << 20

@@ -14,7 +14,9 @@ from jaxrl.config.telemetry import WandbConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
 from jaxrl.telemetry.cursor import BOOKMARK_KEYS
-from jaxrl.telemetry.records import (
+from jaxrl.telemetry.redaction import describe_error
+from jaxrl.telemetry.sink import (
+    Dashboard,
     Episodes,
     Histogram,
     Image,
@@ -23,8 +25,6 @@ from jaxrl.telemetry.records import (
     RunInfo,
     SystemSample,
 )
-from jaxrl.telemetry.redaction import describe_error
-from jaxrl.telemetry.sink import Dashboard
 from jaxrl.telemetry.sinks.series import episode_points
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the

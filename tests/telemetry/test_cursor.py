@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
 
-from jaxrl.telemetry import logs
-from jaxrl.telemetry.cursor import Cursor
-from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.logs import EPISODES, Log
-from jaxrl.telemetry.records import Episodes
-from jaxrl.telemetry.thinning import end_of_window
+from jaxrl.telemetry import logbook as logbook_module
+from jaxrl.telemetry.cursor import Cursor, end_of_window
+from jaxrl.telemetry.logbook import EPISODES, Log, Logbook
+from jaxrl.telemetry.sink import Episodes
 from tests.telemetry.recording import add_window, episodes_at
 
 
@@ -22,7 +20,7 @@ def shown_steps(cursor, logbook):
 
 @pytest.mark.parametrize("block_bytes", [16, 256, 1 << 18])
 def test_a_window_ends_where_a_scan_of_every_line_says(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(logs, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(logbook_module, "BLOCK_BYTES", block_bytes)
     steps = np.sort(np.random.default_rng(0).integers(5, 200, 400))
     Logbook(tmp_path).add_episodes(episodes_at(steps))
     lines = (tmp_path / EPISODES).read_bytes().splitlines(True)
@@ -35,7 +33,7 @@ def test_a_window_ends_where_a_scan_of_every_line_says(tmp_path, monkeypatch, bl
 
 @pytest.mark.parametrize("block_bytes", [16, 700, 1 << 18])
 def test_a_short_run_is_shown_whole(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(logs, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(logbook_module, "BLOCK_BYTES", block_bytes)
     logbook = Logbook(tmp_path)
     for update in range(1, 61):
         add_window(logbook, update, episodes=16, steps=16, seconds=0.002)

@@ -2,7 +2,7 @@ import math
 from itertools import pairwise
 from xml.etree import ElementTree
 
-from jaxrl.telemetry.sinks.sketch import Sketch
+from jaxrl.telemetry.sinks.console import Sketch
 
 
 def drawn(values):
