@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxrl.cli import together
+from jaxrl.cli import cluster
 from jaxrl.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
         "--resume", action="store_true", help="go on with the run in --run-dir, or start it"
     )
     parser.add_argument("--seeds", help="train several seeds together, as in 0-19 or 1,5,7")
-    together.add_arguments(parser)
+    cluster.add_arguments(parser)
 
 
 def config_source(arguments: Namespace) -> "ConfigSource":

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from jaxrl.cli import together
+from jaxrl.cli import cluster
 from jaxrl.cli.run_options import add_run_arguments
 from jaxrl.cli.study import train_study
 
@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int | None:
-    return together.run(_sweep, arguments)
+    return cluster.run(_sweep, arguments)
 
 
 def _sweep(arguments: Namespace) -> int:

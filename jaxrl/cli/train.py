@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from jaxrl.cli import together
+from jaxrl.cli import cluster
 from jaxrl.cli.run_options import add_run_arguments, config_source
 from jaxrl.cli.study import resumes_study, train_study
 
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int | None:
-    return together.run(_train, arguments)
+    return cluster.run(_train, arguments)
 
 
 def _train(arguments: Namespace) -> int | None:

@@ -34,7 +34,7 @@ from jaxrl.telemetry.sinks.registry import prepare_sinks
 
 Row = dict[str, Any]
 
-_WAKE_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _MOST_ROWS = 10_000
 
 
@@ -250,11 +250,11 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 class PendingRows:
-    """A thread writes the rows once their values are ready. Its failure reaches the caller."""
+    """Rows that a device may still be computing. A thread writes each once it is ready."""
 
     def __init__(self, write: Callable[[list[Row]], None]) -> None:
         self._write = write
-        # Apart, because a row that awaits a running program must not hold up that program's own.
+        # Two queues, or a row that waits for a running program would block that program's rows.
         self._on_device: deque[Row] = deque()
         self._on_host: deque[Row] = deque()
         self._writing = threading.Lock()
@@ -294,7 +294,7 @@ class PendingRows:
 
     def _run(self) -> None:
         try:
-            while not self._stopping.wait(_WAKE_SECONDS):
+            while not self._stopping.wait(_POLL_SECONDS):
                 self._write_ready()
         except Exception as error:
             self._error = error

@@ -19,7 +19,7 @@ from jaxrl.runs.folder import (
     read_stored_config,
     run_info,
 )
-from jaxrl.telemetry.dispatcher import Follower, describe_loss
+from jaxrl.telemetry.dispatcher import SinkWorker, describe_loss
 from jaxrl.telemetry.logbook import EPISODES, measure_logs
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 
@@ -50,14 +50,14 @@ def sync_run(
         if not lengths[EPISODES]:
             raise InputError(f"{path} cannot be sent: its {EPISODES} is missing or empty.")
         info = run_info(path, manifest, config)
-        followers = [Follower(sink, info, lambda: lengths, lengths) for sink in prepared]
-        for follower in followers:
-            stack.callback(follower.abandon)
-            follower.finish(status)
-            follower.thread.start()
-        for follower in followers:
-            follower.thread.join()
-    return [report for follower in followers if (report := describe_loss(follower, info))]
+        workers = [SinkWorker(sink, info, lambda: lengths, lengths) for sink in prepared]
+        for worker in workers:
+            stack.callback(worker.abandon)
+            worker.finish(status)
+            worker.thread.start()
+        for worker in workers:
+            worker.thread.join()
+    return [report for worker in workers if (report := describe_loss(worker, info))]
 
 
 def _options(

@@ -17,7 +17,15 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from jaxrl.telemetry.logbook import EPISODE_COLUMNS, EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log
+from jaxrl.telemetry.logbook import (
+    EPISODE_COLUMNS,
+    EPISODES,
+    LOGS,
+    MEDIA,
+    METRICS,
+    SYSTEM,
+    LogReader,
+)
 from jaxrl.telemetry.sink import Episodes, Histogram, Image, Metrics, Record, SystemSample
 
 _JSON_LOGS = (METRICS, SYSTEM, MEDIA)
@@ -34,27 +42,27 @@ _LINES_AT_ONCE = 4_096
 class Cursor:
     """Yields each record once, and moves past it only when asked for the next.
 
-    What lies within the lengths `earlier` is passed over: all of it, or only what the bookmark
-    `held` covers.
+    Records within `initial_lengths` are from before a resume, and are skipped. If the sink has a
+    bookmark, `received`, only those of them that it covers are skipped.
     """
 
     def __init__(
         self,
         path: Path,
         episodes_per_second: float | None,
-        earlier: Mapping[str, int],
-        held: Mapping[str, int] | None = None,
+        initial_lengths: Mapping[str, int],
+        received: Mapping[str, int] | None = None,
     ) -> None:
         self.offsets = dict.fromkeys(LOGS, 0)
         self.bookmark = dict.fromkeys(BOOKMARK_KEYS, 0)
         self._path = path
-        self._logs = {log: Log(path / log) for log in _JSON_LOGS}
-        self._episodes = EpisodeLog(path / EPISODES)
-        self._earlier = earlier
-        self._held = held
+        self._logs = {log: LogReader(path / log) for log in _JSON_LOGS}
+        self._episodes = EpisodeReader(path / EPISODES)
+        self._initial_lengths = initial_lengths
+        self._received = received
         self._every_episode = episodes_per_second is None
-        self._budget = Budget(episodes_per_second) if episodes_per_second else None
-        passed = earlier.get(EPISODES, 0) if self._every_episode else 0
+        self._quota = EpisodeQuota(episodes_per_second) if episodes_per_second else None
+        passed = initial_lengths.get(EPISODES, 0) if self._every_episode else 0
         self.offsets[EPISODES] = max(self._episodes.header_length, passed)
 
     def is_behind(self, lengths: Mapping[str, int]) -> bool:
@@ -89,24 +97,26 @@ class Cursor:
             return
         for line in self._logs[log].block(self.offsets[log], lengths[log]).splitlines(True):
             number, crc = self.bookmark[log] + 1, zlib.crc32(line)
-            is_new = self.offsets[log] >= self._earlier.get(log, 0) or self._lacks(log, number, crc)
-            if is_new or log == METRICS:  # Old windows still move the place among the episodes.
+            is_new = self.offsets[log] >= self._initial_lengths.get(log, 0) or self._is_missing(
+                log, number, crc
+            )
+            if is_new or log == METRICS:  # A skipped window's episodes must be skipped too.
                 yield from_json(line), is_new
             self.offsets[log] += len(line)
             self.bookmark[log], self.bookmark[_CRC_KEYS[log]] = number, crc
 
-    def _lacks(self, log: str, number: int, crc: int) -> bool:
-        if self._held is None:
+    def _is_missing(self, log: str, number: int, crc: int) -> bool:
+        if self._received is None:
             return False
-        last = self._held.get(log, 0)
+        last = self._received.get(log, 0)
         # An interrupted run ends with part of a window, which a resume replaces with the whole.
-        return number > last or (number == last and crc != self._held.get(_CRC_KEYS[log]))
+        return number > last or (number == last and crc != self._received.get(_CRC_KEYS[log]))
 
     def _thinned_window(self, row: dict[str, Any], is_new: bool, length: int) -> Iterator[Episodes]:
         log, start, count = self._episodes, self.offsets[EPISODES], row.get("episode/count")
-        if not self._budget or not count or start >= length:
+        if not self._quota or not count or start >= length:
             return
-        shown = self._budget.grant(int(count), row["time"])
+        shown = self._quota.grant(int(count), row["time"])
         if is_new and shown >= count:
             yield from self._whole_window(row["step"], length)
             return
@@ -117,7 +127,7 @@ class Cursor:
 
     def _whole_window(self, step: int, length: int) -> Iterator[Episodes]:
         while (start := self.offsets[EPISODES]) < length:
-            episodes, end = self._episodes.through(step, start, length)
+            episodes, end = self._episodes.up_to_step(step, start, length)
             if end == start:
                 return
             yield episodes
@@ -128,7 +138,7 @@ def _numbers(row: dict[str, Any]) -> dict[str, float]:
     return {key: math.nan if value is None else value for key, value in row.items()}
 
 
-class EpisodeLog(Log):
+class EpisodeReader(LogReader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with path.open("rb") as file:
@@ -144,7 +154,7 @@ class EpisodeLog(Log):
         rows = np.loadtxt(block.decode().splitlines(), self._row_type, delimiter=",", ndmin=1)
         return Episodes({name: rows[name].copy() for name in self._row_type.names or ()})
 
-    def through(self, step: int, start: int, end: int) -> tuple[Episodes, int]:
+    def up_to_step(self, step: int, start: int, end: int) -> tuple[Episodes, int]:
         """The first episodes in `start:end` that ended by `step`, and the offset after them.
 
         A window may hold only a line or two, so a whole block is parsed and kept for the next.
@@ -159,8 +169,8 @@ class EpisodeLog(Log):
         return episodes, self._edges[stop]
 
 
-class Budget:
-    """How many episodes each window in turn may show."""
+class EpisodeQuota:
+    """How many episodes each window may show: those that its seconds earn, plus some reserve."""
 
     def __init__(self, per_second: float) -> None:
         self._per_second = per_second
@@ -177,14 +187,14 @@ class Budget:
         return int(earned + drawn)
 
 
-def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
+def end_of_window(episodes: LogReader, start: int, end: int, step: int) -> int:
     """The offset of the first line in `start:end` whose episode ended after `step`."""
 
     def is_past(offset: int) -> bool:
         line = episodes.line_after(offset, end)[1]
         return not line or int(line[: line.index(b",")]) > step
 
-    # Gallop before bisecting: the end is usually close, in the block that is already read.
+    # An exponential search: the end is usually close, in the block that is already read.
     low = high = start - 1
     stride = 1024
     while not is_past(high):
@@ -195,12 +205,14 @@ def end_of_window(episodes: Log, start: int, end: int, step: int) -> int:
     return episodes.line_after(low, end)[0]
 
 
-def spread_lines(episodes: Log, start: int, end: int, count: int, shown: int) -> Iterator[bytes]:
+def spread_lines(
+    episodes: LogReader, start: int, end: int, count: int, shown: int
+) -> Iterator[bytes]:
     """Of the `count` lines in `start:end`, up to `shown` at even distances, in blocks."""
     lines: list[bytes] = []
     latest = -1
     for index in range(shown):
-        # The middle of each stretch: at a window's start gather an update's shortest episodes.
+        # Take the middle of each stretch: a window begins with its update's shortest episodes.
         share = (index + 0.5) / shown - 1 / count
         position, line = episodes.line_after(start - 1 + max(0, int((end - start) * share)), end)
         if line and position > latest:

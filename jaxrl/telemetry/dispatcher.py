@@ -11,17 +11,17 @@ from typing import Any
 
 from jaxrl.messages import say, warn
 from jaxrl.telemetry.cursor import Cursor
-from jaxrl.telemetry.logbook import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Log, Logbook
+from jaxrl.telemetry.logbook import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Logbook, LogReader
 from jaxrl.telemetry.redaction import describe_error
-from jaxrl.telemetry.sink import Dashboard, Display, Metrics, RunInfo, Sink
+from jaxrl.telemetry.sink import Dashboard, LiveSink, Metrics, RunInfo, Sink
 from jaxrl.telemetry.sinks.registry import sink_name
 
-_BACKLOG_PATIENCES = 3
+_BACKLOG_PATIENCES = 3  # A backlog may take this many times a sink's `patience_seconds`.
 _HURRY_SECONDS = 0.4
 _HURRY_CLOSING_SECONDS = 0.15
 _CLOSING_SECONDS = 3.0
-_QUIET_SECONDS = 3.0
-_WAKE_SECONDS = 0.4
+_QUIET_SECONDS = 3.0  # A longer wait is announced.
+_POLL_SECONDS = 0.4
 _ROW_NAMES = {METRICS: "metrics row", SYSTEM: "system sample", MEDIA: "media record"}
 
 
@@ -34,118 +34,123 @@ class Dispatcher:
     def __init__(self, sinks: Sequence[Sink], info: RunInfo, logbook: Logbook) -> None:
         self._info = info
         self._logbook = logbook
-        self._followers = [
-            Follower(sink, info, logbook.lengths, logbook.initial_lengths, lambda: logbook.preview)
+        self._workers = [
+            SinkWorker(
+                sink, info, logbook.lengths, logbook.initial_lengths, lambda: logbook.preview
+            )
             for sink in sinks
         ]
         self._finished_at: float | None = None
         self._hurried_at: float | None = None
 
     def start(self) -> None:
-        self._logbook.on_write = self._warn_of_laggards
-        for follower in self._followers:
-            if isinstance(follower.sink, Dashboard):
-                with suppress(Exception):  # `open` will meet it again, and report it.
-                    follower.sink.preload()
-            follower.thread.start()
+        self._logbook.on_write = self._warn_of_slow_sinks
+        for worker in self._workers:
+            if isinstance(worker.sink, Dashboard):
+                with suppress(Exception):  # `open` will fail in the same way, and report it.
+                    worker.sink.preload()
+            worker.thread.start()
 
     def finish(self, status: str, hurry: bool = False) -> None:
-        """Let the sinks wind up, without waiting. A later call may add `hurry` to a `close`."""
+        """Tell the sinks to finish, and return. `hurry` also shortens a `close` that is waiting."""
         if hurry and self._hurried_at is None:
             self._hurried_at = time.monotonic()
         if self._finished_at is None:
             self._finished_at = time.monotonic()
-            for follower in self._followers:
-                follower.finish(status)
+            for worker in self._workers:
+                worker.finish(status)
 
     def close(self, status: str, hurry: bool = False, reached: int | None = None) -> list[str]:
-        """Wait for the sinks, in a hurry for half a second, and say what each one missed.
+        """Wait for the sinks, and return a sentence for each one that missed something.
 
-        `reached` is the step at which the run ended.
+        With `hurry` the wait is half a second. `reached` is the step at which the run ended.
         """
         self.finish(status, hurry)
         try:
-            for follower in self._followers:
-                self._wait_for_backlog(follower)
+            for worker in self._workers:
+                self._wait_for_backlog(worker)
         finally:
-            for follower in self._followers:
-                follower.abandon()
-        for follower in self._followers:
-            self._wait_for_closing(follower)
-        followers = self._followers
+            for worker in self._workers:
+                worker.abandon()
+        for worker in self._workers:
+            self._wait_for_closing(worker)
+        workers = self._workers
         if self._hurried_at is not None and reached == self._info.start_step:
             # Interrupted during start-up, so there is nothing new to miss. A sink that had begun
             # to replay the earlier steps may have lost those, though.
-            followers = [each for each in followers if each.error or (each.fed and reached)]
-        return [report for each in followers if (report := describe_loss(each, self._info))]
+            workers = [each for each in workers if each.error or (each.has_records and reached)]
+        return [report for each in workers if (report := describe_loss(each, self._info))]
 
-    def _warn_of_laggards(self) -> None:
-        for follower in self._followers:
-            since, patience = follower.behind_since, follower.sink.patience_seconds
+    def _warn_of_slow_sinks(self) -> None:
+        for worker in self._workers:
+            since, patience = worker.behind_since, worker.sink.patience_seconds
             if since is not None and time.monotonic() - since > patience:
-                follower.warn_once(f"is hung or slow: it is more than {patience:g} s behind")
+                worker.warn_once(f"is hung or slow: it is more than {patience:g} s behind")
 
-    def _wait_for_backlog(self, follower: Follower) -> None:
-        patience, announced = follower.sink.patience_seconds, False
+    def _wait_for_backlog(self, worker: SinkWorker) -> None:
+        patience, announced = worker.sink.patience_seconds, False
         limit = _BACKLOG_PATIENCES * patience
-        while follower.thread.is_alive():
+        while worker.thread.is_alive():
             now = time.monotonic()
             waited = now - (self._finished_at or now)
             if self._hurried_at is not None and now > self._hurried_at + _HURRY_SECONDS:
                 break
-            if _is_hung(follower):
-                follower.warn_once(f"is hung: one call has lasted more than {patience:g} s")
+            if _is_hung(worker):
+                worker.warn_once(f"is hung: one call has lasted more than {patience:g} s")
                 break
             if waited > limit:
-                follower.warn_once(f"is slow: it did not catch up within {limit:g} s")
+                worker.warn_once(f"is slow: it did not catch up within {limit:g} s")
                 break
             if waited > _QUIET_SECONDS and not announced:
-                say(f"Waiting up to {limit:g} s for sink {follower.name}.")
+                say(f"Waiting up to {limit:g} s for sink {worker.name}.")
                 announced = True
-            follower.thread.join(0.05)  # Returns the moment that the thread ends.
-        follower.abandon()
+            worker.thread.join(0.05)  # Returns the moment that the thread ends.
+        worker.abandon()
 
-    def _wait_for_closing(self, follower: Follower) -> None:
-        patience = follower.sink.patience_seconds
-        while follower.thread.is_alive() and not _is_hung(follower):
+    def _wait_for_closing(self, worker: SinkWorker) -> None:
+        patience = worker.sink.patience_seconds
+        while worker.thread.is_alive() and not _is_hung(worker):
             deadline = (self._finished_at or 0) + _BACKLOG_PATIENCES * patience + _CLOSING_SECONDS
             if self._hurried_at is not None:
                 deadline = min(deadline, self._hurried_at + _HURRY_SECONDS + _HURRY_CLOSING_SECONDS)
             if (left := deadline - time.monotonic()) <= 0:
                 return
-            follower.thread.join(min(left, 0.05))
+            worker.thread.join(min(left, 0.05))
 
 
-def _is_hung(follower: Follower) -> bool:
-    started = follower.call_started
-    return started is not None and time.monotonic() - started > follower.sink.patience_seconds
+def _is_hung(worker: SinkWorker) -> bool:
+    started = worker.call_started
+    return started is not None and time.monotonic() - started > worker.sink.patience_seconds
 
 
-def describe_loss(follower: Follower, info: RunInfo) -> str | None:
+def describe_loss(worker: SinkWorker, info: RunInfo) -> str | None:
     """A sentence on what a sink missed and how to send it, if it missed anything."""
     loss = "may lack its last records"
     with suppress(OSError):
-        if missed := follower.missed():
+        if missed := worker.missed():
             loss = f"missed {', '.join(missed)}"
-        elif follower.closed and not follower.error:
+        elif worker.closed and not worker.error:
             return None
-    cause = "failed" if follower.error else "did not finish in time"
+    cause = "failed" if worker.error else "did not finish in time"
     # A class that only the running script defines has no name that the command could import.
-    is_named = "__main__:" not in follower.name and "<locals>" not in follower.name
-    target = follower.name if is_named else "my_module:" + type(follower.sink).__name__
+    is_named = "__main__:" not in worker.name and "<locals>" not in worker.name
+    target = worker.name if is_named else "my_module:" + type(worker.sink).__name__
     command = shlex.join(["jaxrl", "sync", str(info.path), "--to", target])
-    return f"Sink {follower.name} {cause} and {loss}. To send the run: {command}"
+    return f"Sink {worker.name} {cause} and {loss}. To send the run: {command}"
 
 
-class Follower:
-    """`lengths` tells how much of each log is written now, and `earlier` how much was at first."""
+class SinkWorker:
+    """The thread that feeds one sink from the run folder, at the sink's own pace.
+
+    `lengths` returns the size of each log now, and `initial_lengths` are those at start-up.
+    """
 
     def __init__(
         self,
         sink: Sink,
         info: RunInfo,
         lengths: Callable[[], Mapping[str, int]],
-        earlier: Mapping[str, int],
+        initial_lengths: Mapping[str, int],
         preview: Callable[[], Metrics | None] = lambda: None,
     ) -> None:
         self.sink = sink
@@ -154,12 +159,14 @@ class Follower:
         self.call_started: float | None = None
         self.behind_since: float | None = None
         self.error: str | None = None
-        self.fed = self.closed = False
+        self.has_records = self.closed = False
         self._info = info
         self._lengths = lengths
         self._preview = preview
-        self._earlier = earlier if info.resumed or isinstance(sink, Dashboard) else {}
-        self._delivered = {log: self._earlier.get(log, 0) * info.resumed for log in LOGS}
+        self._initial_lengths = (
+            initial_lengths if info.resumed or isinstance(sink, Dashboard) else {}
+        )
+        self._delivered = {log: self._initial_lengths.get(log, 0) * info.resumed for log in LOGS}
         self._status = "failed"
         self._ending = threading.Event()
         self._abandoned = False
@@ -182,12 +189,12 @@ class Follower:
         """Phrases for what has not reached the sink."""
         lengths, delivered, phrases = self._lengths(), self._delivered, []
         for log, noun in _ROW_NAMES.items():
-            blocks = Log(self._info.path / log).blocks(delivered[log], lengths[log])
+            blocks = LogReader(self._info.path / log).blocks(delivered[log], lengths[log])
             if count := sum(block.count(b"\n") for block in blocks):
                 phrases.append(f"{count:,} {noun}{'s' * (count > 1)}")
         rate = self.sink.episodes_per_second
         if rate is None or (rate and delivered[METRICS] < lengths[METRICS]):
-            episodes = Log(self._info.path / EPISODES)
+            episodes = LogReader(self._info.path / EPISODES)
             if line := episodes.line_after(max(0, delivered[EPISODES] - 1), lengths[EPISODES])[1]:
                 phrases.append(f"the episodes from step {int(line.partition(b',')[0]):,} on")
         return phrases
@@ -214,10 +221,10 @@ class Follower:
     def _follow(self) -> None:
         sink = self.sink
         bookmark = self._call(sink.load_bookmark) if isinstance(sink, Dashboard) else None
-        cursor = Cursor(self._info.path, sink.episodes_per_second, self._earlier, bookmark)
+        cursor = Cursor(self._info.path, sink.episodes_per_second, self._initial_lengths, bookmark)
         while not self._abandoned:
             is_last = self._ending.is_set()
-            recent = self._preview()  # First, so that it never overtakes a row.
+            recent = self._preview()  # Read first, so that no unread row is older than it.
             lengths = self._lengths()
             self.behind_since = time.monotonic()
             while cursor.is_behind(lengths) and not self._abandoned:
@@ -225,9 +232,9 @@ class Follower:
             self.behind_since = None
             if is_last:
                 return
-            if recent is not None and isinstance(sink, Display):
+            if recent is not None and isinstance(sink, LiveSink):
                 self._call(sink.preview, recent)
-            self._ending.wait(_WAKE_SECONDS)
+            self._ending.wait(_POLL_SECONDS)
 
     def _deliver_batch(self, cursor: Cursor, lengths: Mapping[str, int]) -> None:
         # A dashboard buffers, so its records count as delivered only once they are flushed.
@@ -237,7 +244,7 @@ class Follower:
         for record in cursor.advance(lengths):
             if self._abandoned:
                 break
-            written = self.fed = True
+            written = self.has_records = True
             self._call(self.sink.write, record)
         if written:
             self._call(self.sink.flush)

@@ -49,7 +49,7 @@ _BINS = 30
 _FRAME_MILLISECONDS = 40
 
 
-class Log:
+class LogReader:
     """Reads an append-only file of lines by byte offset, and keeps it open only while reading."""
 
     def __init__(self, path: Path) -> None:
@@ -110,7 +110,7 @@ class Log:
 
 def measure_logs(path: Path) -> dict[str, int]:
     """What `Logbook.lengths` would say of a run folder that no logbook has open."""
-    return {log: Log(path / log).whole_length() for log in LOGS}
+    return {log: LogReader(path / log).whole_length() for log in LOGS}
 
 
 @contextmanager
@@ -135,7 +135,7 @@ class Logbook:
         self.path = Path(path)
         self.on_write: Callable[[], None] = lambda: None
         self.preview: Metrics | None = None
-        """The latest news from within a long window, for displays. It is never written."""
+        """The latest metrics from within a long window, for a `LiveSink`. Never written."""
         info = [name if name.startswith("info/") else f"info/{name}" for name in info_columns]
         self._columns = EPISODE_COLUMNS | dict.fromkeys(info, np.float32)
         self._lock = threading.Lock()
@@ -189,7 +189,7 @@ class Logbook:
         """The bytes in each log, which always end on a whole line."""
         return self._lengths.copy()
 
-    def sync(self) -> None:
+    def fsync(self) -> None:
         """Make all that was added so far survive a power cut."""
         with self._lock:
             names, self._unsynced = self._unsynced, set()
@@ -219,7 +219,7 @@ class Logbook:
             size = file.tell()
             if size < length:
                 warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap.")
-                length = Log(path).whole_length()
+                length = LogReader(path).whole_length()
             if size > length:
                 if log == MEDIA:
                     self._remove_images(after=length)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 GIB = 2**30
-_PATIENCE = 2.0  # Seconds. A call into the driver can hang for good once a GPU has failed.
+_STOP_SECONDS = 2.0  # A call into the driver can hang for good once a GPU has failed.
 _JAX_MEMORY = {
     "jax_live_gib": "bytes_in_use",
     "jax_peak_gib": "peak_bytes_in_use",
@@ -57,7 +57,7 @@ class Monitor:
             names |= self._sampler.gpu_names
         names = dict(sorted(names.items()))
         on_cpu = bool(devices) and all(device.platform == "cpu" for device in devices)
-        self._tally = Tally(names, in_use=set(jax_gpus), on_cpu=on_cpu)
+        self._statistics = SampleStatistics(names, in_use=set(jax_gpus), on_cpu=on_cpu)
         self._pending: list[Row] = []
         self._state_lock = threading.Lock()
         self._write_lock = threading.Lock()  # Keeps batches in order when two threads flush.
@@ -69,7 +69,7 @@ class Monitor:
         """Take the first sample and go on sampling in the background."""
         if self._sampler is None:
             return
-        self._sampler.explain_absence()
+        self._sampler.explain_missing_gpus()
         self._sample(self._sampler)
         self._thread = threading.Thread(
             target=self._watch, args=(self._sampler,), name="jaxrl-monitor", daemon=True
@@ -94,7 +94,7 @@ class Monitor:
             return
         self._stopping.set()
         if self._thread is not None:
-            self._thread.join(_PATIENCE)
+            self._thread.join(_STOP_SECONDS)
         if self._thread is not None and self._thread.is_alive():
             warn("The monitor is stuck in a system call, so its last sample is missing.")
         else:
@@ -103,7 +103,7 @@ class Monitor:
 
     def summary(self) -> DeviceSummary:
         with self._state_lock:
-            return self._tally.summary()
+            return self._statistics.summary()
 
     def _watch(self, sampler: Sampler) -> None:
         interval, flush_interval = self._config.interval, self._config.flush_interval
@@ -113,10 +113,10 @@ class Monitor:
             while not self._sleep_until(min(next_sample, next_flush)):
                 if time.monotonic() >= next_sample:
                     self._sample(sampler)
-                    next_sample = _next_tick(next_sample, interval)
+                    next_sample = _next_time(next_sample, interval)
                 if time.monotonic() >= next_flush and not self._stopping.is_set():
                     self._write_pending()
-                    next_flush = _next_tick(next_flush, flush_interval)
+                    next_flush = _next_time(next_flush, flush_interval)
             self._sample(sampler)
         except BaseException as error:
             self._error = error
@@ -130,7 +130,7 @@ class Monitor:
         stamp = self._stamp()
         row = stamp | {self._prefix + name: value for name, value in readings.items()}
         with self._state_lock:
-            self._tally.add(stamp["time"], stamp["step"], readings)
+            self._statistics.add(stamp["time"], stamp["step"], readings)
             self._pending.append(row)
 
     def _write_pending(self) -> None:
@@ -141,23 +141,25 @@ class Monitor:
                 self._write(rows)
 
 
-def _next_tick(last: float, period: float) -> float:
-    """Keep the beat without drift, but after a stall skip the ticks missed."""
+def _next_time(last: float, period: float) -> float:
+    """One period after `last`, so that nothing drifts. After a stall, one period from now."""
     now = time.monotonic()
     return last + period if last + period > now else now + period
 
 
 class Sampler:
+    """One sample of everything: the visible GPUs, JAX's memory on them, and the host."""
+
     def __init__(self, jax_gpus: dict[int, jax.Device]) -> None:
         from jaxrl.telemetry.nvml import Nvml
 
         self._jax_gpus = jax_gpus
         self._jax_failed: set[int] = set()
         self._nvml = Nvml(cuda_started=bool(jax_gpus))
-        self._host = Host()
+        self._host = HostSampler()
         self.gpu_names = {number: gpu.name for number, gpu in self._nvml.gpus.items()}
 
-    def explain_absence(self) -> None:
+    def explain_missing_gpus(self) -> None:
         if self._nvml.absence:
             scope = "No GPU metrics but JAX's memory" if self._jax_gpus else "No GPU metrics"
             say(f"{scope}: {self._nvml.absence}.")
@@ -188,7 +190,9 @@ class Sampler:
         return {name: stats[key] / GIB for name, key in _JAX_MEMORY.items() if key in stats}
 
 
-class Host:
+class HostSampler:
+    """Readings of the machine's CPU and memory, and of this process's share."""
+
     def __init__(self) -> None:
         self._counters: tuple[float, float, float, float] | None = None
         self._readings: dict[str, Callable[[], dict[str, float]]] = {
@@ -271,7 +275,7 @@ class _Integral:
         return self.area / self.seconds if self.seconds > shortest else None
 
 
-class Tally:
+class SampleStatistics:
     """Peaks and time integrals of the readings, in constant memory."""
 
     def __init__(self, gpu_names: Mapping[int, str], in_use: Set[int], on_cpu: bool) -> None:

@@ -108,22 +108,22 @@ class Sink:
 class Dashboard(Sink):
     """A sink that holds a whole run, and so is sent whatever it lacks from before a resume.
 
-    A bookmark says how much of each log the destination holds.
+    The destination stores a bookmark, which says how much of each log it has received.
     """
 
     def preload(self) -> None:
-        """Called on the run's own thread, to import what would leave `open` behind training."""
+        """Do slow imports here, before training starts, or `open` would lag behind it."""
 
     def load_bookmark(self) -> dict[str, int]:
         """Called after `open`."""
         return {}
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
-        """Called after each `flush`. Never let the bookmark outlast records that it covers."""
+        """Called after each `flush`. It must not be stored before the records that it covers."""
 
 
-class Display(Sink):
-    """A sink that someone watches, and so must not stand still during a long logging window."""
+class LiveSink(Sink):
+    """A sink that someone watches, which needs news even in the middle of a logging window."""
 
     def preview(self, recent: Metrics) -> None:
-        """Called between rows, with the metrics of the last moments. They are in no log."""
+        """Called with the metrics of the last fraction of a second, which no log holds."""

@@ -175,7 +175,7 @@ class Member:
         facts = self._facts(self.status if self.concluded else "running")
 
         def save_latest() -> None:
-            self.journal.logbook.sync()  # A checkpoint must never outlast the lines it counts.
+            self.journal.logbook.fsync()  # A checkpoint must never outlast the lines it counts.
             checkpoints.save_latest(path, checkpoint, keep)
             self.folder.update(**facts)
 

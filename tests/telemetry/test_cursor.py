@@ -3,7 +3,7 @@ import pytest
 
 from jaxrl.telemetry import logbook as logbook_module
 from jaxrl.telemetry.cursor import Cursor, end_of_window
-from jaxrl.telemetry.logbook import EPISODES, Log, Logbook
+from jaxrl.telemetry.logbook import EPISODES, Logbook, LogReader
 from jaxrl.telemetry.sink import Episodes
 from tests.telemetry.recording import add_window, episodes_at
 
@@ -25,7 +25,7 @@ def test_a_window_ends_where_a_scan_of_every_line_says(tmp_path, monkeypatch, bl
     Logbook(tmp_path).add_episodes(episodes_at(steps))
     lines = (tmp_path / EPISODES).read_bytes().splitlines(True)
     ends = np.cumsum([len(line) for line in lines]).tolist()
-    log = Log(tmp_path / EPISODES)
+    log = LogReader(tmp_path / EPISODES)
     for step in range(0, 205, 3):
         assert end_of_window(log, ends[0], ends[-1], step) == ends[(steps <= step).sum()]
     assert list(b"".join(log.blocks(0, ends[-1])).splitlines(True)) == lines

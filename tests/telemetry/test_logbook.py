@@ -67,7 +67,7 @@ def test_cutting_back_restores_the_folder(tmp_path):
         add_window(logbook, update)
         add_samples(logbook, 2)
         logbook.add_image("frame", update, PICTURE)
-        logbook.sync()
+        logbook.fsync()
         states.append((logbook.lengths(), contents(tmp_path)))
     for log in logbook.lengths():
         with (tmp_path / log).open("a") as file:

@@ -9,7 +9,7 @@ import pytest
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.errors import TrainingError
 from jaxrl.telemetry import monitor as monitor_module
-from jaxrl.telemetry.monitor import Host, Monitor
+from jaxrl.telemetry.monitor import HostSampler, Monitor
 
 
 def counting_stamp():
@@ -98,7 +98,7 @@ def test_a_failed_write_reaches_the_caller_once(method):
 
 
 def test_a_stuck_sample_does_not_hold_up_the_end(monkeypatch, capsys):
-    monkeypatch.setattr(monitor_module, "_PATIENCE", 0.01)
+    monkeypatch.setattr(monitor_module, "_STOP_SECONDS", 0.01)
     release, rows = threading.Event(), []
 
     def stamp():
@@ -135,7 +135,7 @@ def test_a_disabled_monitor_is_silent(capsys):
 
 
 def test_host_memory_follows_an_allocation():
-    host = Host()
+    host = HostSampler()
     before = host.read()
     array = np.ones(2**27, np.uint8)
     after = host.read()
@@ -145,7 +145,7 @@ def test_host_memory_follows_an_allocation():
 
 
 def test_cpu_use_is_cpu_time_over_elapsed_time():
-    host = Host()
+    host = HostSampler()
     assert "cpu_percent" not in host.read()  # There is no span to average over yet.
     started, used = time.monotonic(), time.process_time()
     while time.process_time() - used < 0.15:
@@ -161,7 +161,7 @@ def test_a_hidden_host_reading_warns_once(monkeypatch, capsys):
         raise PermissionError("/proc/meminfo")
 
     monkeypatch.setattr(psutil, "virtual_memory", denied)
-    host = Host()
+    host = HostSampler()
     host.read()
     assert {key for key in host.read() if "memory" in key} == {"process_memory_gib"}
     assert capsys.readouterr().err.count("\n") == 1

@@ -1,13 +1,13 @@
 import pytest
 
-from jaxrl.telemetry.monitor import DeviceSummary, Tally, describe_devices
+from jaxrl.telemetry.monitor import DeviceSummary, SampleStatistics, describe_devices
 
 
 def summarise(samples, in_use=frozenset({0})):
-    tally = Tally({0: "Card"}, in_use, on_cpu=False)
+    statistics = SampleStatistics({0: "Card"}, in_use, on_cpu=False)
     for time, step, readings in samples:
-        tally.add(time, step, {f"gpu/0/{name}": value for name, value in readings.items()})
-    return tally.summary()
+        statistics.add(time, step, {f"gpu/0/{name}": value for name, value in readings.items()})
+    return statistics.summary()
 
 
 def busy(*samples):

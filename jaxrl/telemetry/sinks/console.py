@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl.config.telemetry import ConsoleConfig
 from jaxrl.messages import say
 from jaxrl.telemetry.even_sample import EvenSample
-from jaxrl.telemetry.sink import Display, Metrics, Record, RunInfo, SystemSample
+from jaxrl.telemetry.sink import LiveSink, Metrics, Record, RunInfo, SystemSample
 
 _HEADLINES = {
     "episode/return_mean": "return",
@@ -27,7 +27,7 @@ _WIDTH, _HEIGHT, _MARGIN = 480, 120, 60
 _MOST_POINTS = 400
 
 
-class ConsoleSink(Display):
+class ConsoleSink(LiveSink):
     episodes_per_second = 0
 
     def __init__(self, options: ConsoleConfig) -> None:
@@ -42,12 +42,12 @@ class ConsoleSink(Display):
 
     def open(self, info: RunInfo) -> None:
         self._total = info.total_steps
-        # The members of a study would fight over one bar.
+        # The runs of a study cannot share one bar, so each prints lines under its name.
         self._display = choose_display() if info.group is None else _Lines(f"{info.name}: ")
 
     def write(self, record: Record) -> None:
         if isinstance(record, Metrics):
-            # The mean of a whole long window would be a step back after its previews.
+            # After previews, the whole window's mean is older news, and would dent the curve.
             self._take(record, draw=not self._previewed)
             self._previewed = False
         elif isinstance(record, SystemSample):
@@ -160,7 +160,7 @@ class _Notebook:
 
     def __init__(self) -> None:
         self._handle: Any = None
-        self.curve = Sketch()
+        self.curve = Sparkline()
 
     def show(self, text: str, done: float | None, is_last: bool) -> None:
         from IPython.display import display
@@ -197,7 +197,9 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-class Sketch:
+class Sparkline:
+    """A small SVG of a growing curve, cheap enough to redraw while training."""
+
     def __init__(self) -> None:
         self._points = EvenSample(_MOST_POINTS)
 

@@ -75,10 +75,10 @@ class WandbSink(Dashboard):
         run.define_metric("*", step_metric="step", step_sync=False)
         stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
         bookmark = offline_bookmark if is_offline else _last_bookmark(stored.encode())
-        self._rows, *self._held = bookmark or [0]
+        self._rows, *self._received = bookmark or [0]
 
     def load_bookmark(self) -> dict[str, int]:
-        return dict(zip(BOOKMARK_KEYS, self._held, strict=False))
+        return dict(zip(BOOKMARK_KEYS, self._received, strict=False))
 
     def write(self, record: Record) -> None:
         match record:
@@ -109,7 +109,7 @@ class WandbSink(Dashboard):
         self._run.finish(exit_code={"finished": 0, "interrupted": 255}.get(status, 1))
 
     def _log(self, row: Mapping[str, Any]) -> None:
-        # Offline, W&B would number each attempt from 0. Online, it knows best.
+        # Offline, W&B would number each attempt's rows from 0. Online, the server continues.
         self._run.log(row, step=self._rows if self._run.offline else None, commit=True)
         self._rows += 1
 

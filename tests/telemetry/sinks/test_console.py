@@ -65,7 +65,7 @@ logbook, dispatcher = start(pathlib.Path({str(tmp_path)!r}), ["console"])
 logbook.add_metrics([{{"step": 100, "time": 1, "<b>": 1}}])
 time.sleep(0.6)
 logbook.preview = jaxrl.Metrics(250, 2, {{"<b>": 2}})
-while dispatcher._followers[0].sink._latest is not logbook.preview:
+while dispatcher._workers[0].sink._latest is not logbook.preview:
     time.sleep(0.01)
 dispatcher.close("finished");
 """

@@ -2,14 +2,14 @@ import math
 from itertools import pairwise
 from xml.etree import ElementTree
 
-from jaxrl.telemetry.sinks.console import Sketch
+from jaxrl.telemetry.sinks.console import Sparkline
 
 
 def drawn(values):
-    sketch = Sketch()
+    sparkline = Sparkline()
     for step, value in enumerate(values):
-        sketch.add(step, value)
-    points = ElementTree.fromstring(sketch.svg()).find("polyline").get("points")
+        sparkline.add(step, value)
+    points = ElementTree.fromstring(sparkline.svg()).find("polyline").get("points")
     return [tuple(map(float, point.split(","))) for point in points.split()]
 
 

@@ -138,7 +138,7 @@ path = pathlib.Path(sys.argv[1])
 logbook, dispatcher = start(path, ["wandb"])
 for update in range(1, 601):
     add_window(logbook, update)
-    while update in (150, 300) and dispatcher._followers[0].missed():
+    while update in (150, 300) and dispatcher._workers[0].missed():
         time.sleep(0.02)
 print(json.dumps(logbook.lengths()), flush=True)
 os.killpg(0, 9)
