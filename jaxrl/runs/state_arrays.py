@@ -5,14 +5,36 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from jaxrl.algorithms.optimizer import Learner
-from jaxrl.engine.state import State
+from jaxrl.engine.state import Normalizers, Observers, Progress, State, Tally, Unfinished
+from jaxrl.engine.stopping import Standing
+from jaxrl.envs.spaces import Percept
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
+from jaxrl.networks.normalizers import Moments
 from jaxrl.trees import Tree
 
 Arrays = Mapping[str, np.ndarray]
+
+# From each field to the name that it is stored under. Rename a field on the left only.
+_STORED_NAMES: dict[type, dict[str, str]] = {
+    Normalizers: {"observations": "observations", "returns": "returns"},
+    Moments: {"seen": "seen", "mean": "mean", "variance": "variance"},
+    Progress: {"steps": "steps", "updates": "updates", "status": "status", "standing": "standing"},
+    Standing: {"score": "score", "counts": "counts", "sums": "sums"},
+    Unfinished: {"observers": "observers", "tally": "tally"},
+    Observers: {
+        "env_state": "env_state",
+        "percept": "percept",
+        "memory": "memory",
+        "length": "length",
+    },
+    Percept: {"observation": "observation", "mask": "mask"},
+    Tally: {"total_reward": "total_reward", "length": "length", "discounted": "discounted"},
+    optax.ScaleByAdamState: {"count": "count", "mu": "mu", "nu": "nu"},
+}
 
 
 def to_arrays(state: State) -> dict[str, np.ndarray]:
@@ -32,7 +54,7 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
     except InputError:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
         unfinished = fresh.unfinished
-    learner = Learner(*(parts[name] for name in Learner._fields))
+    learner = Learner(parts["params"], parts["optimizer"], parts["extra"])
     return State(learner, parts["normalizers"], parts["progress"], unfinished)
 
 
@@ -57,11 +79,26 @@ def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
 
 
 def _stable_parts(state: State) -> dict[str, Any]:
-    return state.learner._asdict() | {"normalizers": state.normalizers, "progress": state.progress}
+    return {
+        "params": state.learner.params,
+        "optimizer": state.learner.optimizer,
+        "extra": state.learner.extra,
+        "normalizers": state.normalizers,
+        "progress": state.progress,
+    }
 
 
 def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+    """In the order of `jax.tree.leaves`."""
+    if names := _STORED_NAMES.get(type(tree)):
+        parts = [(names[field], part) for field, part in tree._asdict().items()]
+    else:
+        children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+        if children and not children[0][0]:
+            return {prefix: tree}
+        parts = [(jax.tree_util.keystr(path, simple=True), part) for path, part in children]
     return {
-        f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}": leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        name: leaf
+        for key, part in parts
+        for name, leaf in _named_leaves(f"{prefix}/{key}", part).items()
     }

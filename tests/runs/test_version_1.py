@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.runs import checkpoints
 
-STORED = Path(__file__).with_name("version_1")
+STORED = Path(__file__).parents[1] / "stored" / "version_1" / "cartpole"
 
 
 @pytest.fixture
