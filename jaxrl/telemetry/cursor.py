@@ -9,7 +9,8 @@ import csv
 import math
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from jaxrl.telemetry.logbook import (
     LogReader,
 )
 from jaxrl.telemetry.sink import Episodes, Histogram, Image, Metrics, Record, SystemSample
+from jaxrl.telemetry.sinks.dashboard import node_of
 
 _JSON_LOGS = (METRICS, SYSTEM, MEDIA)
 _CRC_KEYS = {log: f"{log} crc" for log in _JSON_LOGS}
@@ -37,13 +39,18 @@ BOOKMARK_KEYS = (*_JSON_LOGS, *_CRC_KEYS.values())
 _RESERVE_SECONDS = 40
 _RESERVE_SHARE = 32
 _LINES_AT_ONCE = 4_096
+# A tapered series is whole up to this many points, and gains a fixed number each time that its
+# length doubles. It would reach 100,000 points at a length of 4e10.
+_UNTAPERED_POINTS = 40_000
+_POINTS_PER_DOUBLING = 3_000
 
 
 class Cursor:
     """Yields each record once, and moves past it only when asked for the next.
 
     Records within `initial_lengths` are from before a resume, and are skipped. If the sink has a
-    bookmark, `received`, only those of them that it covers are skipped.
+    bookmark, `received`, only those of them that it covers are skipped. `on_skip` is shown the
+    skipped records, except episodes. With `tapers`, long series of episodes and samples thin out.
     """
 
     def __init__(
@@ -52,6 +59,8 @@ class Cursor:
         episodes_per_second: float | None,
         initial_lengths: Mapping[str, int],
         received: Mapping[str, int] | None = None,
+        on_skip: Callable[[Record], object] = lambda record: None,
+        tapers: bool = False,
     ) -> None:
         self.offsets = dict.fromkeys(LOGS, 0)
         self.bookmark = dict.fromkeys(BOOKMARK_KEYS, 0)
@@ -60,6 +69,9 @@ class Cursor:
         self._episodes = EpisodeReader(path / EPISODES)
         self._initial_lengths = initial_lengths
         self._received = received
+        self._on_skip = on_skip
+        self._tapers = tapers
+        self._series_lengths: Counter[str] = Counter()
         self._every_episode = episodes_per_second is None
         self._quota = EpisodeQuota(episodes_per_second) if episodes_per_second else None
         passed = initial_lengths.get(EPISODES, 0) if self._every_episode else 0
@@ -75,35 +87,50 @@ class Cursor:
             block = self._episodes.block(self.offsets[EPISODES], lengths[EPISODES])
             yield self._episodes.parse(block)
             self.offsets[EPISODES] += len(block)
-        for row, is_new in self._rows(METRICS, lengths):
-            yield from self._thinned_window(row, is_new, lengths[EPISODES])
-            if is_new:
-                yield Metrics(row.pop("step"), row.pop("time"), _numbers(row))
-        for row, is_new in self._rows(SYSTEM, lengths):
-            if is_new:
-                yield SystemSample(row.pop("step"), row.pop("time"), _numbers(row))
-        for row, is_new in self._rows(MEDIA, lengths):
-            if is_new and row["kind"] == "histogram":
-                edges, counts = np.array(row["edges"]), np.array(row["counts"])
-                yield Histogram(row["step"], row["name"], edges, counts)
-            elif is_new and row["kind"] == "image":
-                file = self._path / "media" / Path(row["file"]).name
-                # In a run from someone else, a link could send one of the user's own files.
-                if file.is_file() and not file.is_symlink():
-                    yield Image(row["step"], row["name"], file)
+        for log in _JSON_LOGS:
+            for row, is_new in self._rows(log, lengths):
+                if log == METRICS:
+                    yield from self._thinned_window(row, is_new, lengths[EPISODES])
+                if (record := self._record(log, row)) is None:
+                    continue
+                if is_new:
+                    yield record
+                else:
+                    self._on_skip(record)
 
     def _rows(self, log: str, lengths: Mapping[str, int]) -> Iterator[tuple[dict[str, Any], bool]]:
         if self.offsets[log] >= lengths[log]:
             return
         for line in self._logs[log].block(self.offsets[log], lengths[log]).splitlines(True):
             number, crc = self.bookmark[log] + 1, zlib.crc32(line)
-            is_new = self.offsets[log] >= self._initial_lengths.get(log, 0) or self._is_missing(
-                log, number, crc
-            )
-            if is_new or log == METRICS:  # A skipped window's episodes must be skipped too.
-                yield from_json(line), is_new
+            is_since_start = self.offsets[log] >= self._initial_lengths.get(log, 0)
+            yield from_json(line), is_since_start or self._is_missing(log, number, crc)
             self.offsets[log] += len(line)
             self.bookmark[log], self.bookmark[_CRC_KEYS[log]] = number, crc
+
+    def _record(self, log: str, row: dict[str, Any]) -> Record | None:
+        if log == METRICS:
+            return Metrics(row.pop("step"), row.pop("time"), _numbers(row))
+        if log == SYSTEM:
+            sample = SystemSample(row.pop("step"), row.pop("time"), _numbers(row))
+            return sample if self._taper(f"node/{node_of(row)}", 1) else None
+        if row["kind"] == "histogram":
+            edges, counts = np.array(row["edges"]), np.array(row["counts"])
+            return Histogram(row["step"], row["name"], edges, counts)
+        if row["kind"] == "image":
+            file = self._path / "media" / Path(row["file"]).name
+            # In a run from someone else, a link could send one of the user's own files.
+            if file.is_file() and not file.is_symlink():
+                return Image(row["step"], row["name"], file)
+        return None
+
+    def _taper(self, series: str, points: int) -> int:
+        """How many of a series' next `points` are shown."""
+        if not self._tapers:
+            return points
+        before = self._series_lengths[series]
+        self._series_lengths[series] += points
+        return _tapered_length(before + points) - _tapered_length(before)
 
     def _is_missing(self, log: str, number: int, crc: int) -> bool:
         if self._received is None:
@@ -116,7 +143,7 @@ class Cursor:
         log, start, count = self._episodes, self.offsets[EPISODES], row.get("episode/count")
         if not self._quota or not count or start >= length:
             return
-        shown = self._quota.grant(int(count), row["time"])
+        shown = self._taper(EPISODES, self._quota.grant(int(count), row["time"]))
         if is_new and shown >= count:
             yield from self._whole_window(row["step"], length)
             return
@@ -132,6 +159,12 @@ class Cursor:
                 return
             yield episodes
             self.offsets[EPISODES] = end
+
+
+def _tapered_length(points: int) -> int:
+    if points <= _UNTAPERED_POINTS:
+        return points
+    return _UNTAPERED_POINTS + int(_POINTS_PER_DOUBLING * math.log2(points / _UNTAPERED_POINTS))
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:

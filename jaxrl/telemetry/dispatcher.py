@@ -13,7 +13,8 @@ from jaxrl.messages import say, warn
 from jaxrl.telemetry.cursor import Cursor
 from jaxrl.telemetry.logbook import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Logbook, LogReader
 from jaxrl.telemetry.redaction import describe_error
-from jaxrl.telemetry.sink import Dashboard, LiveSink, Metrics, RunInfo, Sink
+from jaxrl.telemetry.sink import LiveSink, Metrics, RunInfo, Sink
+from jaxrl.telemetry.sinks.dashboard import Dashboard
 from jaxrl.telemetry.sinks.registry import sink_name
 
 _BACKLOG_PATIENCES = 3  # A backlog may take this many times a sink's `patience_seconds`.
@@ -220,8 +221,11 @@ class SinkWorker:
 
     def _follow(self) -> None:
         sink = self.sink
-        bookmark = self._call(sink.load_bookmark) if isinstance(sink, Dashboard) else None
-        cursor = Cursor(self._info.path, sink.episodes_per_second, self._initial_lengths, bookmark)
+        place = self._info.path, sink.episodes_per_second, self._initial_lengths
+        if isinstance(sink, Dashboard):
+            cursor = Cursor(*place, self._call(sink.load_bookmark), sink.note, sink.tapers)
+        else:
+            cursor = Cursor(*place)
         while not self._abandoned:
             is_last = self._ending.is_set()
             recent = self._preview()  # Read first, so that no unread row is older than it.

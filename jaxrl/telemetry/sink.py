@@ -105,23 +105,6 @@ class Sink:
         """Called last, if `open` returned, with `finished`, `interrupted` or `failed`."""
 
 
-class Dashboard(Sink):
-    """A sink that holds a whole run, and so is sent whatever it lacks from before a resume.
-
-    The destination stores a bookmark, which says how much of each log it has received.
-    """
-
-    def preload(self) -> None:
-        """Do slow imports here, before training starts, or `open` would lag behind it."""
-
-    def load_bookmark(self) -> dict[str, int]:
-        """Called after `open`."""
-        return {}
-
-    def save_bookmark(self, bookmark: dict[str, int]) -> None:
-        """Called after each `flush`. It must not be stored before the records that it covers."""
-
-
 class LiveSink(Sink):
     """A sink that someone watches, which needs news even in the middle of a logging window."""
 

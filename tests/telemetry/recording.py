@@ -1,10 +1,18 @@
 """A made-up run to log, and a sink that keeps what it is given."""
 
+import json
+import os
+import socket
+import subprocess
+import sys
 import threading
-from contextlib import contextmanager
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import psutil
 
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.runs.folder import RunFolder, run_info
@@ -38,6 +46,15 @@ def add_window(logbook, update, episodes=2, steps=100, seconds=1.0):
     logbook.add_episodes(episodes_at(np.arange(step - episodes, step) + 1, update))
     row = {"step": step, "update": update, "time": update * seconds, "train/loss": 1 / update}
     logbook.add_metrics([row | {"episode/count": episodes}])
+
+
+def add_ticks(logbook, update, observers=32, ticks=5):
+    """A window in which every observer ends an equally long episode on every tick."""
+    first = (update - 1) * ticks * observers
+    numbers = np.arange(first, first + ticks * observers)
+    steps = (numbers // observers + 1) * observers
+    logbook.add_episodes(episodes_at(steps, update) | {"return": numbers, "length": 0 * steps + 1})
+    logbook.add_metrics([{"step": steps[-1], "time": 10.0 * update, "episode/count": len(steps)}])
 
 
 def add_samples(logbook, count, start=0):
@@ -118,8 +135,46 @@ def refusing_server():
     class Refuse(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_error(401)
+            self.send_error(401, "The token has expired")
 
         do_GET = do_POST
 
     return serving(Refuse)
+
+
+def fetch(url, body=None):
+    """The JSON at a local address."""
+    request = urllib.request.Request(
+        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)
+
+
+def eventually(read, expected):
+    """Wait until a server that is still starting or loading gives the expected answer."""
+    deadline = time.monotonic() + 90
+    while time.monotonic() < deadline:
+        with suppress(OSError, LookupError):
+            if read() == expected:
+                return
+        time.sleep(0.1)
+    assert read() == expected
+
+
+@contextmanager
+def real_server(module, *arguments):
+    """The URL of a library's own server, which may not be listening yet."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", module, *map(str, arguments), "--host=127.0.0.1"]
+    environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    server = psutil.Popen([*command, f"--port={port}"], env=environ, stdin=subprocess.DEVNULL)
+    try:
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        for process in [server, *server.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()

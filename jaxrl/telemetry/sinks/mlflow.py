@@ -4,34 +4,28 @@ import json
 import math
 import os
 import re
+import sqlite3
 import sys
 import threading
-import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from jaxrl.config.secrets import redact
 from jaxrl.config.telemetry import MlflowConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
-from jaxrl.telemetry.sink import (
-    Dashboard,
-    Episodes,
-    Histogram,
-    Image,
-    Metrics,
-    Record,
-    RunInfo,
-    SystemSample,
-)
-from jaxrl.telemetry.sinks.series import Milliseconds, episode_points, flat_settings
+from jaxrl.telemetry.redaction import hide_secrets
+from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
+from jaxrl.telemetry.sinks.dashboard import Dashboard, UniqueKeys, Values, flat_settings, start_time
 
 _BATCH_METRICS = 1_000
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6_000
+_LONGEST_REASON = 300
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED"}
 _SQLITE = "sqlite:///"
 # A study's sinks would race to create the store and the experiment, and SQLite has one writer.
@@ -53,18 +47,19 @@ class MlflowSink(Dashboard):
                 raise missing_extra("mlflow", "sqlalchemy", "alembic")
             self._turn = _one_at_a_time
         elif self._uri.startswith(("http://", "https://")):
-            _require_login(self._uri)
-        self.episodes_per_second = options.episodes_per_second
+            _require_access(self._uri)
+        super().__init__(options.episodes_per_second)
         self._experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "jaxrl"
         self._metrics: list[Any] = []
         self._histograms: dict[str, list[dict[str, Any]]] = {}
-        self._milliseconds = Milliseconds()
-        self._seconds = 0.0
+        self._latest_timestamps: dict[tuple[str, int], int] = {}
 
     def open(self, info: RunInfo) -> None:
-        self._started = info.metadata.get("created", time.time())
+        self._started = start_time(info)
         with _one_at_a_time:
             mlflow = import_extra("mlflow", "mlflow")
+            if self._uri.startswith(_SQLITE):
+                _create_store(self._uri)
             self._entities, self._client = mlflow.entities, mlflow.MlflowClient(self._uri)
             run = self._find_or_create_run(info)
         self._id = run.info.run_id
@@ -85,24 +80,23 @@ class MlflowSink(Dashboard):
     def load_bookmark(self) -> dict[str, int]:
         return self._bookmark
 
-    def write(self, record: Record) -> None:
-        match record:
-            case Metrics():
-                self._seconds = record.time
-                self._add(record.values, record.step, record.time)
-            case SystemSample():
-                self._add(record.values, self._milliseconds.of(record), record.time)
-            case Episodes():
-                for step, values in episode_points(record):
-                    self._add(values, step, self._seconds)
-            case Histogram():
-                bins = {"edges": record.edges.tolist(), "counts": record.counts.tolist()}
-                self._histograms.setdefault(record.name, []).append({"step": record.step, **bins})
-            case Image():
-                with self._turn:
-                    self._client.log_artifact(self._id, str(record.path), "images")
-        if len(self._metrics) >= _BATCH_METRICS:
-            self.flush()
+    def legal_key(self, name: str, kind: type[Record]) -> str:
+        return _key(name)
+
+    def add_metrics(self, step: int, values: Values) -> None:
+        self._add(values, step, self.seconds)
+
+    def add_sample(self, sample: SystemSample, values: Values) -> None:
+        self._add(values, self.milliseconds(sample), sample.time)
+
+    def add_histogram(self, key: str, histogram: Histogram) -> None:
+        bins = {"edges": histogram.edges.tolist(), "counts": histogram.counts.tolist()}
+        batch = self._histograms.setdefault(key.removesuffix("/histogram"), [])
+        batch.append({"step": histogram.step, **bins})
+
+    def add_image(self, key: str, image: Image) -> None:
+        with self._turn:
+            self._client.log_artifact(self._id, str(image.path), "images")
 
     def flush(self) -> None:
         with self._turn:
@@ -110,9 +104,11 @@ class MlflowSink(Dashboard):
                 self._send(metrics=self._metrics)
             # MLflow has no histograms, so each batch of them is one JSON artifact.
             for name, batch in self._histograms.items():
-                file = f"histograms/{_key(name)}/{batch[0]['step']}-{batch[-1]['step']}.json"
+                file = f"histograms/{name}/{batch[0]['step']}-{batch[-1]['step']}.json"
                 self._client.log_text(self._id, json.dumps(batch), file)
         self._metrics, self._histograms = [], {}
+        now = self._timestamp(self.seconds)
+        self._latest_timestamps = {at: t for at, t in self._latest_timestamps.items() if t >= now}
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
         with self._turn:
@@ -122,12 +118,19 @@ class MlflowSink(Dashboard):
         with self._turn:
             self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
 
-    def _add(self, values: Mapping[str, float], step: int, seconds: float) -> None:
-        timestamp, metric = round((self._started + seconds) * 1000), self._entities.Metric
+    def _add(self, values: Values, step: int, seconds: float) -> None:
+        now, latest = self._timestamp(seconds), self._latest_timestamps
         for key, value in values.items():
+            # MLflow merges points that are equal in everything, as two episodes' lengths may be.
+            timestamp = latest[key, step] = max(now, latest.get((key, step), 0) + 1)
             # A SQL store would turn infinity into the largest float.
             number = float(value) if math.isfinite(value) else math.nan
-            self._metrics.append(metric(_key(key), number, timestamp, step))
+            self._metrics.append(self._entities.Metric(key, number, timestamp, step))
+        if len(self._metrics) >= _BATCH_METRICS:
+            self.flush()
+
+    def _timestamp(self, seconds: float) -> int:
+        return round((self._started + seconds) * 1000)
 
     def _send(self, **batch: list[Any]) -> None:
         self._client.log_batch(self._id, synchronous=True, **batch)
@@ -146,7 +149,7 @@ class MlflowSink(Dashboard):
         tag = re.sub(r"[^\w-]", "_", info.id)  # It goes into a query.
         if found := client.search_runs([experiment.experiment_id], f"tags.`jaxrl.id` = '{tag}'"):
             return found[0]
-        started = round(self._started * 1000)
+        started = self._timestamp(0)
         return client.create_run(experiment.experiment_id, started, {"jaxrl.id": tag}, info.name)
 
 
@@ -161,8 +164,35 @@ def _tracking_uri(options: MlflowConfig) -> str:
     return uri
 
 
+def _create_store(uri: str) -> None:
+    """Give a new SQLite file all of MLflow's tables, or none.
+
+    MLflow makes them in many transactions, and cannot open a store whose making was interrupted.
+    So it makes a scratch store, which is then copied in one transaction.
+    """
+    from mlflow import MlflowClient
+    from sqlalchemy import make_url
+
+    def is_empty(store: sqlite3.Connection) -> bool:
+        return store.execute("SELECT count(*) FROM sqlite_master").fetchall() == [(0,)]
+
+    file = Path(make_url(uri).database or "")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(file, timeout=30, isolation_level=None)) as store:
+        if not is_empty(store):
+            return
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            MlflowClient(f"{_SQLITE}{folder}/scratch.db").search_experiments()
+            with closing(sqlite3.connect(f"{folder}/scratch.db")) as scratch:
+                _begin, *statements = scratch.iterdump()  # The last is COMMIT.
+        store.execute("BEGIN IMMEDIATE")
+        if is_empty(store):  # Another job may have been quicker.
+            for statement in statements:
+                store.execute(statement)
+
+
 @cache
-def _require_login(uri: str) -> None:
+def _require_access(uri: str) -> None:
     """Only a refusal stops the run. A server that is down may be back in time, or synced later."""
     import_extra("mlflow", "mlflow")
     from mlflow.exceptions import MlflowException
@@ -180,14 +210,22 @@ def _require_login(uri: str) -> None:
         )
     except MlflowException:
         return
-    if response.status_code in (401, 403):
-        raise InputError(
-            f"The MLflow server at {redact(uri)} needs a login. Set MLFLOW_TRACKING_TOKEN, or"
-            " MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
-        )
+    if response.status_code not in (401, 403):
+        return
+    words = re.sub(r"<[^>]*>|[\x00-\x1f\x7f-\x9f]", " ", response.text[:10_000]).split()
+    reason = hide_secrets(" ".join(words))[:_LONGEST_REASON] or response.reason
+    advice = (
+        "Start the server with this address in its --allowed-hosts."
+        if "Host header" in reason
+        else "To log in, set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and"
+        " MLFLOW_TRACKING_PASSWORD."
+    )
+    raise InputError(
+        f"The MLflow server at {redact(uri)} refused the request ({response.status_code}:"
+        f" {reason}). {advice}"
+    )
 
 
-@cache
 def _key(name: str) -> str:
     """The nearest name that MLflow accepts."""
     parts = re.sub(r"[^\w ./-]", "_", name[:_LONGEST_KEY]).split("/")
@@ -195,4 +233,6 @@ def _key(name: str) -> str:
 
 
 def _texts(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {_key(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}
+    keys = UniqueKeys().assign([(name, _key(name)) for name in settings])
+    texts = [str(value)[:_LONGEST_VALUE] for value in settings.values()]
+    return dict(zip(keys, texts, strict=True))

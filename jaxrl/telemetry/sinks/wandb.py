@@ -15,17 +15,8 @@ from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
 from jaxrl.telemetry.cursor import BOOKMARK_KEYS
 from jaxrl.telemetry.redaction import describe_error
-from jaxrl.telemetry.sink import (
-    Dashboard,
-    Episodes,
-    Histogram,
-    Image,
-    Metrics,
-    Record,
-    RunInfo,
-    SystemSample,
-)
-from jaxrl.telemetry.sinks.series import episode_points
+from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
+from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
 # rows of W&B's history, then the values of `BOOKMARK_KEYS`.
@@ -40,12 +31,14 @@ class WandbSink(Dashboard):
     """W&B's own step only counts rows. Charts use `step` or `time`, so neither drops the other."""
 
     patience_seconds = 40.0
+    reserved_keys = ("_step", "_runtime", "_timestamp", "_wandb", _BOOKMARK_KEY)
+    tapers = True  # W&B advises fewer than 100,000 points for a metric.
 
     def __init__(self, options: WandbConfig) -> None:
         if find_spec("wandb") is None:
             raise missing_extra("wandb", "wandb")
         _require_login(options.mode)
-        self.episodes_per_second = options.episodes_per_second
+        super().__init__(options.episodes_per_second)
         self._options = options
         self._timed_keys: set[str] = set()
 
@@ -80,26 +73,28 @@ class WandbSink(Dashboard):
     def load_bookmark(self) -> dict[str, int]:
         return dict(zip(BOOKMARK_KEYS, self._received, strict=False))
 
-    def write(self, record: Record) -> None:
-        match record:
-            case Metrics():
-                self._log({"step": record.step, "time": record.time, **record.values})
-            case SystemSample():
-                for key in record.values.keys() - self._timed_keys:
-                    self._run.define_metric(key, step_metric="time", step_sync=False)
-                    self._timed_keys.add(key)
-                self._log({"time": record.time, **record.values})
-            case Episodes():
-                for step, values in episode_points(record):
-                    self._log({"step": step, **values})
-            case Histogram():
-                histogram = self._wandb.Histogram(np_histogram=(record.counts, record.edges))
-                self._log({"step": record.step, f"{record.name}/histogram": histogram})
-            case Image():
-                image = self._wandb.Image(str(record.path))
-                # W&B names the file after the key.
-                name = re.sub(r"[^\w/-]+", "_", record.name).strip("/")
-                self._log({"step": record.step, f"{name}/image": image})
+    def legal_key(self, name: str, kind: type[Record]) -> str:
+        # W&B names an image's file after its key.
+        return re.sub(r"[^\w/-]+", "_", name).strip("/") if kind is Image else name
+
+    def add_metrics(self, step: int, values: Values) -> None:
+        self._log({"step": step, "time": self.seconds, **values})
+
+    def add_episode(self, step: int, values: Values) -> None:
+        self._log({"step": step, **values})
+
+    def add_sample(self, sample: SystemSample, values: Values) -> None:
+        for key in values.keys() - self._timed_keys:
+            self._run.define_metric(key, step_metric="time", step_sync=False)
+            self._timed_keys.add(key)
+        self._log({"time": sample.time, **values})
+
+    def add_histogram(self, key: str, histogram: Histogram) -> None:
+        bins = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log({"step": histogram.step, key: bins})
+
+    def add_image(self, key: str, image: Image) -> None:
+        self._log({"step": image.step, key: self._wandb.Image(str(image.path))})
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
         numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS)]

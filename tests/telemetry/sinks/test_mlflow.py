@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 import socket
 import subprocess
 import sys
@@ -16,8 +17,12 @@ from tests.telemetry.recording import (
     CONFIG,
     PICTURE,
     add_samples,
+    add_ticks,
     add_window,
+    eventually,
+    fetch,
     make_run,
+    real_server,
     refusing_server,
     start,
 )
@@ -54,7 +59,9 @@ def log_and_check_everything(path, request):
     for update in range(1, 6):
         add_samples(logbook, 10, start=10 * update - 10)
         add_window(logbook, update)
-    logbook.add_metrics([{"step": 2_147_484_672, "time": 9, "/odd//(%)": 1, "inf": math.inf}])
+    add_ticks(logbook, 6)
+    logbook.add_metrics([{"step": 7, "time": 61, "same": 1}] * 3)
+    logbook.add_metrics([{"step": 2_147_484_672, "time": 62, "/odd//(%)": 1, "inf": math.inf}])
     logbook.add_histogram("episode/return", 500, [1, 1, 4])
     logbook.add_image("frame", 500, PICTURE)
     assert dispatcher.close("finished") == []
@@ -63,6 +70,8 @@ def log_and_check_everything(path, request):
     assert series(run, "train/loss") == [(100 * n, 1 / n) for n in range(1, 6)]
     assert series(run, "gpu/0/utilization_percent") == [(10 * n, n) for n in range(50)]
     assert series(run, "episode/return")[:3] == [(99, 49.5), (100, 50), (199, 99.5)]
+    assert series(run, "episode/length")[10:] == [(832 + n // 32 * 32, 1) for n in range(160)]
+    assert series(run, "same") == [(7, 1)] * 3
     assert series(run, "odd/___") == [(2_147_484_672, 1)]
     assert math.isnan(series(run, "inf")[0][1])
     assert (run.info.status, run.info.run_name) == ("FINISHED", "demo")
@@ -86,24 +95,71 @@ def test_a_sqlite_store_gets_everything(tmp_path, request):
     log_and_check_everything(tmp_path, request)
 
 
-def test_a_server_gets_everything(tmp_path, store, monkeypatch, request):
+@pytest.mark.slow
+def test_a_server_gets_everything_and_its_refusal_is_explained(tmp_path, monkeypatch, request):
     pytest.importorskip("flask_cors")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    mlflow.MlflowClient().search_experiments()  # Spares the server making the tables.
+    with real_server("mlflow", "server", "--workers=1", "--allowed-hosts=127.0.0.1:*") as url:
+        search = f"{url}/api/2.0/mlflow/experiments/search?max_results=1"
+        eventually(lambda: "experiments" in fetch(search), True)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+        log_and_check_everything(tmp_path, request)
+        with pytest.raises(InputError, match=r"403: Invalid Host header.*--allowed-hosts") as error:
+            MlflowSink(MlflowConfig(tracking_uri=url.replace("127.0.0.1", "localhost")))
+    assert "log in" not in str(error.value)
+
+
+def test_names_that_mlflow_spells_alike_stay_apart_through_a_resume(tmp_path, request):
+    long = "x" * 250
+    rows = [{"a(b": 1, "a_b": 2, "a)b": 3, f"{long}1": 4, f"{long}2": 5}, {"a)b": 6}]
+    checkpoint = None
+    for step, row in enumerate(rows):
+        logbook, dispatcher = start(tmp_path, ["mlflow"], checkpoint, config={"k<": 1, "k>": 2})
+        logbook.add_metrics([{"step": step, "time": step} | row])
+        assert dispatcher.close("finished") == []
+        checkpoint = logbook.lengths()
+    (run,) = stored_runs(request)
+    assert {key: series(run, key) for key in run.data.metrics} == {
+        "a_b": [(0, 2)],
+        "a_b_2": [(0, 1)],
+        "a_b_3": [(0, 3), (1, 6)],
+        long: [(0, 4)],
+        f"{long[:240]}_2": [(0, 5)],
+    }
+    assert run.data.params == {"k_": "1", "k__2": "2"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["migrating", "copying"])
+def test_ctrl_c_while_the_store_is_made_leaves_it_usable(tmp_path, request, monkeypatch, moment):
     script = """
-from mlflow.server import app
-from werkzeug.serving import make_server
-server = make_server("127.0.0.1", 0, app, threaded=True)
-print(server.server_port, flush=True)
-server.serve_forever()
+import os, pathlib, signal, sqlite3, sys, threading
+from tests.telemetry.recording import start
+
+connect, seen = sqlite3.connect, []
+
+def watch(statement):
+    seen.extend([statement] * ("CREATE TABLE" in statement))
+    if len(seen) == 12:
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+
+def watched(file, *arguments, **options):
+    connection = connect(file, *arguments, **options)
+    if sys.argv[2] == "migrating" or str(file).endswith("new.db"):
+        connection.set_trace_callback(watch)
+    return connection
+
+sqlite3.connect = sqlite3.dbapi2.connect = watched
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+start(pathlib.Path(sys.argv[1]), ["mlflow"])[1].close("finished")
 """
-    monkeypatch.setenv("_MLFLOW_SERVER_FILE_STORE", f"sqlite:///{store}/mlflow.db")
-    monkeypatch.setenv("_MLFLOW_SERVER_ARTIFACT_ROOT", str(store / "artifacts"))
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as server:
-        try:
-            port = int(server.stdout.readline())
-            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-            log_and_check_everything(tmp_path, request)
-        finally:
-            server.kill()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/new.db")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [sys.executable, "-c", script, tmp_path / "first", moment]
+    assert subprocess.run(command, cwd=request.config.rootpath).returncode == -signal.SIGINT
+    log_and_check_everything(tmp_path / "second", request)
 
 
 def test_a_resume_continues_the_run_with_what_the_store_lacks(tmp_path, request, monkeypatch):
@@ -149,7 +205,10 @@ def test_syncing_twice_gives_one_run(tmp_path, request):
 
 
 def test_a_refused_login_is_reported_before_training_without_the_password():
-    with refusing_server() as address, pytest.raises(InputError, match="TRACKING_TOKEN") as refusal:
+    with (
+        refusing_server() as address,
+        pytest.raises(InputError, match=r"expired.*_TOKEN") as refusal,
+    ):
         MlflowSink(MlflowConfig(tracking_uri=f"http://me:hunter2@{address}"))
     assert "hunter2" not in str(refusal.value)
 

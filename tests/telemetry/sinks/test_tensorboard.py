@@ -1,7 +1,10 @@
 import io
 import json
+import math
 import subprocess
 import sys
+import time
+from urllib.parse import urlencode
 
 import numpy as np
 import PIL.Image
@@ -10,11 +13,23 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+import jaxrl
 from jaxrl.config.telemetry import DashboardConfig
 from jaxrl.runs.folder import read_manifest, run_info
 from jaxrl.runs.sync import sync_run
+from jaxrl.telemetry import logbook as logbook_module
 from jaxrl.telemetry.sinks.tensorboard import TensorBoardSink
-from tests.telemetry.recording import PICTURE, add_samples, add_window, make_run, start
+from tests.telemetry.recording import (
+    PICTURE,
+    add_samples,
+    add_ticks,
+    add_window,
+    eventually,
+    fetch,
+    make_run,
+    real_server,
+    start,
+)
 
 
 def stored_values(path):
@@ -114,3 +129,98 @@ assert "tensorboardX.summary" in sys.modules
     subprocess.run(
         [sys.executable, "-c", script, tmp_path], cwd=request.config.rootpath, check=True
     )
+
+
+@pytest.mark.parametrize("block_bytes", [200, 1 << 18])
+def test_episodes_of_one_tick_get_a_step_each(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(logbook_module, "BLOCK_BYTES", block_bytes)
+    logbook, dispatcher = start(tmp_path, ["tensorboard"])
+    for update in (1, 2):
+        add_ticks(logbook, update)
+    assert dispatcher.close("finished") == []
+    assert series(tmp_path, "episode/return") == [(n + 1, n) for n in range(320)]
+
+
+def test_a_step_that_goes_back_draws_one_warning(tmp_path, capsys):
+    logbook, dispatcher = start(tmp_path, ["tensorboard"])
+    rows = [(5, "a"), (5, "b"), (3, "c"), (4, "a"), (4, "a")]
+    logbook.add_metrics([{"step": step, "time": 0, "update": 1, key: 1} for step, key in rows])
+    assert dispatcher.close("finished") == []
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'a' was logged at step 4 after step 5" in warning
+
+
+@pytest.fixture(params=["true", "false"], ids=["rust", "python"])
+def ask(request, tmp_path):
+    """Query TensorBoard's own server, which follows `tmp_path` with one of its two loaders."""
+    options = [f"--load_fast={request.param}", "--reload_interval=1", f"--logdir={tmp_path}"]
+    with real_server("tensorboard.main", *options) as url:
+
+        def ask(route, body=None, run=None, **query):
+            query |= {"run": f"{run}/tensorboard"} if run else {}
+            return fetch(f"{url}/data/plugin/{route}?{urlencode(query)}", body)
+
+        yield ask
+
+
+def shown(ask, run, tag):
+    return [(step, value) for _, step, value in ask("scalars/scalars", run=run, tag=tag)]
+
+
+@pytest.mark.slow
+def test_the_server_shows_every_episode_and_every_run_s_settings(tmp_path, ask):
+    pendulum = {
+        "num_observers": 32,
+        "total_steps": 3200,
+        "env": {"id": "Pendulum-v1", "params": {"max_steps_in_episode": 10}},
+        "network": {"hidden": [4]},
+        "evaluation": {"episodes": 0},
+    }
+    episodes = jaxrl.fit(pendulum, run_dir=tmp_path / "pendulum").episodes
+    with jaxrl.Logger(tmp_path / "own", config={"limit": math.inf, "mine": 3}) as logger:
+        logger.log({"share(reward>0)": 0.75, "share(reward<0)": 0.25, "x/histogram": 2}, 1)
+        logger.log_histogram("x", [1, 1, 4], 1)
+        logger.log_image("x", PICTURE, 1)
+
+    assert (len(episodes), episodes["step"].nunique()) == (320, 10)
+    returns = episodes["return"].to_numpy(np.float32).tolist()
+    eventually(lambda: [value for _, value in shown(ask, "pendulum", "episode/return")], returns)
+    steps = np.array([step for step, _ in shown(ask, "pendulum", "episode/length")])
+    assert (-(-steps // 32) * 32).tolist() == episodes["step"].tolist()  # Each is in its own tick.
+    eventually(lambda: shown(ask, "own", "share(reward>0)"), [(1, 0.75)])
+    assert shown(ask, "own", "share(reward<0)") == [(1, 0.25)]
+    assert shown(ask, "own", "x/histogram") == [(1, 2)]
+    ((_, _, bins),) = ask("histograms/histograms", run="own", tag="x/histogram_2")
+    assert sum(count for *_, count in bins) == 3
+    assert len(ask("images/images", run="own", tag="x/image", sample=0)) == 1
+
+    experiment = ask("hparams/experiment", {"experimentName": ""})
+    columns = {column["name"] for column in experiment["hparamInfos"]}
+    assert {"algorithm.baseline", "limit", "mine"} <= columns
+    assert "episode/return_mean" in {metric["name"]["tag"] for metric in experiment["metricInfos"]}
+    query = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9}
+    own, trained = ask("hparams/session_groups", query)["sessionGroups"]
+    assert own["hparams"] == {"limit": "Infinity", "mine": 3}
+    assert trained["hparams"]["num_observers"] == 32
+
+
+@pytest.mark.slow
+def test_an_open_server_follows_a_run_through_a_kill_and_a_resume(tmp_path, ask, monkeypatch):
+    logbook, dispatcher = start(tmp_path / "run", ["tensorboard"])
+    add_ticks(logbook, 1)
+    checkpoint = logbook.lengths()
+    add_ticks(logbook, 2, observers=40)
+    dispatcher.close("failed")
+    (events,) = (tmp_path / "run/tensorboard").iterdir()
+    with events.open("ab") as file:
+        file.write(events.read_bytes()[:17])  # What a kill in the middle of a write leaves.
+    eventually(lambda: shown(ask, "run", "episode/count"), [(160, 160), (400, 200)])
+
+    with monkeypatch.context() as other_node:
+        other_node.setattr(time, "time", lambda: 1.6e9)
+        logbook, dispatcher = start(tmp_path / "run", ["tensorboard"], checkpoint)
+        for update in (2, 3):
+            add_ticks(logbook, update)
+        assert dispatcher.close("finished") == []
+    eventually(lambda: shown(ask, "run", "episode/return"), [(n + 1, n) for n in range(480)])
+    eventually(lambda: shown(ask, "run", "episode/count"), [(160, 160), (320, 160), (480, 160)])
