@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(chooser.format_help().rstrip())
         return 2
     try:
-        arguments = command_parser(choice.command).parse_intermixed_args(choice.rest)
+        arguments = _parse(command_parser(choice.command), choice.rest)
         return _module(choice.command).run(arguments) or 0
     except status.EXPECTED as error:
         return status.report(error)
@@ -47,6 +47,18 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     )
     _module(name).add_arguments(parser)
     return parser
+
+
+def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """`--key=value`, as `wandb agent` writes a setting, is `key=value` unless it is an option."""
+    takes_settings = "KEY=" in parser.format_usage()
+
+    def undashed(word: str) -> str:
+        name, equals, _ = word.partition("=")
+        is_setting = takes_settings and equals and name not in parser._option_string_actions
+        return word.removeprefix("--") if is_setting else word
+
+    return parser.parse_intermixed_args([undashed(word) for word in words])
 
 
 def _module(command: str) -> ModuleType:

@@ -4,8 +4,8 @@ import pytest
 from jaxrl.telemetry import logbook as logbook_module
 from jaxrl.telemetry.cursor import Cursor, end_of_window
 from jaxrl.telemetry.logbook import EPISODES, Logbook, LogReader
-from jaxrl.telemetry.sink import Episodes
-from tests.telemetry.recording import add_window, episodes_at
+from jaxrl.telemetry.sink import Episodes, SystemSample
+from tests.telemetry.recording import add_samples, add_window, episodes_at
 
 
 def shown_steps(cursor, logbook):
@@ -70,3 +70,28 @@ def test_no_episodes_at_rate_zero_and_all_without_a_rate(tmp_path):
     add_window(logbook, 1, episodes=30_000, steps=30_000)
     assert shown_steps(Cursor(tmp_path, 0, {}), logbook) == []
     assert shown_steps(Cursor(tmp_path, None, {}), logbook) == list(range(1, 30_001))
+
+
+def test_tapered_series_stay_under_100_000_points_and_never_stop(tmp_path):
+    logbook = Logbook(tmp_path)
+    for update in range(1, 101):  # Over 5 hours at 20 episodes a second.
+        add_window(logbook, update, episodes=4000, steps=4000, seconds=200)
+    add_samples(logbook, 120_000)
+    cursor, steps, times = Cursor(tmp_path, 20, {}, tapers=True), [], []
+    while cursor.is_behind(logbook.lengths()):
+        for record in cursor.advance(logbook.lengths()):
+            steps += record.columns["step"].tolist() if isinstance(record, Episodes) else []
+            times += [record.time] if isinstance(record, SystemSample) else []
+    assert steps[:40_000] == list(range(1, 40_001))
+    assert (len(steps), len(times)) == (40_000 + 9965, 40_000 + 4754)  # 3,000 log2(10), and of 3.
+    assert sum(step > 200_000 for step in steps) == 3000
+    assert max(np.diff(steps)) < 200 and times[-1] > 1199
+
+
+def test_a_resume_tapers_as_the_whole_run_would(tmp_path):
+    logbook = Logbook(tmp_path)
+    add_window(logbook, 1, episodes=45_000, steps=45_000, seconds=1e4)
+    checkpoint = logbook.lengths()
+    add_window(logbook, 2, episodes=45_000, steps=45_000, seconds=1e4)
+    whole = shown_steps(Cursor(tmp_path, 20, {}, tapers=True), logbook)
+    assert shown_steps(Cursor(tmp_path, 20, checkpoint, tapers=True), logbook) == whole[-3000:]

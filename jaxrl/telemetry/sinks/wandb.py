@@ -4,16 +4,20 @@ import netrc
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
 from jaxrl.config.telemetry import WandbConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
+from jaxrl.messages import warn
 from jaxrl.telemetry.cursor import BOOKMARK_KEYS
+from jaxrl.telemetry.logbook import METRICS
 from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
@@ -23,6 +27,9 @@ from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
 _BOOKMARK_KEY = "jaxrl_bookmark"
 _BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+(?:,\d+)+);")
 _TAIL_BYTES = 1 << 24
+_ID_FILE = "wandb/run-id"  # In the run folder, when W&B knows the run by another id than its own.
+_ADVISED_POINTS = 100_000  # W&B advises fewer for each metric.
+_EXIT_CODES = {"finished": 0, "interrupted": 255, "failed": 1}
 _OFFLINE_MODES = ("offline", "dryrun", "disabled")
 _starting = threading.Lock()  # wandb.init changes state that all of a process's runs share.
 
@@ -32,42 +39,39 @@ class WandbSink(Dashboard):
 
     patience_seconds = 40.0
     reserved_keys = ("_step", "_runtime", "_timestamp", "_wandb", _BOOKMARK_KEY)
-    tapers = True  # W&B advises fewer than 100,000 points for a metric.
+    tapers = True
 
     def __init__(self, options: WandbConfig) -> None:
         if find_spec("wandb") is None:
             raise missing_extra("wandb", "wandb")
         _require_login(options.mode)
+        _check_options(options)
         super().__init__(options.episodes_per_second)
         self._options = options
         self._timed_keys: set[str] = set()
+        self._latest_values: Values = {}
+        self._trial: _SweepTrial | None = None
+        self._warned_of_size = False
 
     def open(self, info: RunInfo) -> None:
-        options, folder = self._options, Path(os.environ.get("WANDB_DIR") or info.path).absolute()
-        offline_bookmark = _offline_bookmark(folder, info.id) if info.resumed else []
+        self._folder = Path(os.environ.get("WANDB_DIR") or info.path).absolute()
+        id_file = info.path / _ID_FILE
+        known_id = id_file.read_text().strip() if id_file.is_file() else info.id
         with _starting:
-            self._wandb = wandb = import_extra("wandb", "wandb")
-            is_offline = (options.mode or wandb.setup().settings.mode) in _OFFLINE_MODES
-            self._run = run = wandb.init(
-                id=info.id,
-                name=info.name,
-                group=info.group,
-                project=options.project or os.environ.get("WANDB_PROJECT") or "jaxrl",
-                entity=options.entity,
-                tags=options.tags or None,
-                mode=options.mode,
-                dir=folder,
-                config={"metadata": info.metadata} | info.config,
-                allow_val_change=True,
-                resume=None if is_offline else "allow",
-                reinit="create_new",
-                settings=self._settings(),
-            )
+            self._wandb = import_extra("wandb", "wandb")
+            self._run = run = self._start(info, known_id)
+        if run.id != known_id:
+            id_file.parent.mkdir(exist_ok=True)
+            id_file.unlink(missing_ok=True)  # It could be a link.
+            id_file.write_text(f"{run.id}\n")
         run.define_metric("step", hidden=True)
         run.define_metric("time", hidden=True)
         run.define_metric("*", step_metric="step", step_sync=False)
-        stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
-        bookmark = offline_bookmark if is_offline else _last_bookmark(stored.encode())
+        if run.offline:
+            bookmark = _offline_bookmark(self._folder, run.id) if info.resumed else []
+        else:
+            stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
+            bookmark = _last_bookmark(stored.encode())
         self._rows, *self._received = bookmark or [0]
 
     def load_bookmark(self) -> dict[str, int]:
@@ -78,6 +82,7 @@ class WandbSink(Dashboard):
         return re.sub(r"[^\w/-]+", "_", name).strip("/") if kind is Image else name
 
     def add_metrics(self, step: int, values: Values) -> None:
+        self._latest_values |= values
         self._log({"step": step, "time": self.seconds, **values})
 
     def add_episode(self, step: int, values: Values) -> None:
@@ -99,17 +104,75 @@ class WandbSink(Dashboard):
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
         numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS)]
         self._run.summary[_BOOKMARK_KEY] = f"jaxrl-bookmark:{','.join(map(str, numbers))};"
+        if bookmark[METRICS] > _ADVISED_POINTS and not self._warned_of_size:
+            self._warned_of_size = True
+            warn(
+                f"W&B's charts may be slow, as this run has over {_ADVISED_POINTS:,} rows of"
+                " metrics. Log less often, as with a larger logging.every_steps."
+            )
 
     def close(self, status: str) -> None:
-        self._run.finish(exit_code={"finished": 0, "interrupted": 255}.get(status, 1))
+        try:
+            if self._trial is not None:
+                self._trial.add_result(self._latest_values, status)
+        finally:
+            self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+    def _start(self, info: RunInfo, run_id: str) -> Any:
+        """Start the W&B run. Under `wandb agent`, a lone run is the sweep's trial itself."""
+        fields = {"name": info.name, "group": info.group}
+        config = {"metadata": info.metadata} | info.config
+        shared = self._wandb.setup().settings
+        sweep = {"sweep_id": shared.sweep_id, "launch": shared.launch}
+        sweep = {name: value for name, value in sweep.items() if value}
+        # The script may have started the trial's run already, to read its settings.
+        if sweep and shared.run_id and shared.run_id != getattr(self._wandb.run, "id", None):
+            lone_run = info.id if info.group is None else None
+            trial = _trials.setdefault(shared.run_id, _SweepTrial(lone_run))
+            if trial.lone_run == info.id:
+                return self._init(shared.run_id, sweep, config=config, **fields)
+            if not trial.lone_run and info.group is not None:
+                trial.add_seed(lambda: self._init(shared.run_id, sweep, name=info.group))
+                self._trial = trial
+        if shared.run_id:
+            sweep = {}  # Or the sweep would take this run for another trial.
+        try:
+            return self._init(run_id, sweep, config=config, **fields)
+        except self._wandb.errors.CommError as error:
+            if "previously created and deleted" not in str(error):
+                raise
+        warn(f"W&B run {run_id} was deleted, so {info.path} is sent under a new id.")
+        return self._init(os.urandom(8).hex(), sweep, config=config, **fields)
+
+    def _init(self, run_id: str, sweep: Mapping[str, Any], **fields: Any) -> Any:
+        options, shared = self._options, self._wandb.setup().settings
+        project = options.project or os.environ.get("WANDB_PROJECT") or "jaxrl"
+        entity = options.entity
+        if shared.sweep_id or shared.launch:
+            project, entity = shared.project or project, shared.entity or entity
+        with _without_sweep(shared):
+            return self._wandb.init(
+                id=run_id,
+                project=project,
+                entity=entity,
+                tags=options.tags or None,
+                mode=options.mode,
+                dir=self._folder,
+                allow_val_change=True,
+                resume=None if (options.mode or shared.mode) in _OFFLINE_MODES else "allow",
+                reinit="create_new",
+                settings=self._settings(sweep),
+                **fields,
+            )
 
     def _log(self, row: Mapping[str, Any]) -> None:
         # Offline, W&B would number each attempt's rows from 0. Online, the server continues.
         self._run.log(row, step=self._rows if self._run.offline else None, commit=True)
         self._rows += 1
 
-    def _settings(self) -> Any:
+    def _settings(self, sweep: Mapping[str, Any]) -> Any:
         settings: dict[str, Any] = {
+            **sweep,
             "console": "off",
             "quiet": True,
             "x_disable_stats": True,  # The monitor does this.
@@ -122,6 +185,59 @@ class WandbSink(Dashboard):
         if "finish_timeout" in self._wandb.Settings.model_fields:
             settings |= {"finish_timeout": self.patience_seconds - 5, "finish_timeout_raises": True}
         return self._wandb.Settings(**settings)
+
+
+class _SweepTrial:
+    """The one run that a W&B sweep expects of this process.
+
+    A lone run takes its place. Several seeds each have a run outside the sweep, and this one
+    gets the mean of their last values, once those that train together have all ended.
+    """
+
+    def __init__(self, lone_run: str | None) -> None:
+        self.lone_run = lone_run
+        self._run: Any = None
+        self._seeds = 0
+        self._results: list[Values] = []
+        self._exit_code = 0
+
+    def add_seed(self, start_run: Callable[[], Any]) -> None:
+        if self._seeds == len(self._results):
+            self._run = start_run()
+        self._seeds += 1
+
+    def add_result(self, values: Values, status: str) -> None:
+        with _starting:
+            self._results.append(values)
+            self._exit_code = self._exit_code or _EXIT_CODES.get(status, 1)
+            if self._seeds == len(self._results):
+                keys = set(values).intersection(*self._results)
+                means = {key: fmean(result[key] for result in self._results) for key in keys}
+                self._run.log(means | {"seeds": self._seeds}, step=self._seeds, commit=True)
+                self._run.finish(exit_code=self._exit_code)
+
+
+_trials: dict[str, _SweepTrial] = {}
+
+
+@contextmanager
+def _without_sweep(shared: Any) -> Iterator[None]:
+    """While the process's settings name a sweep, `wandb.init` ignores the id that it is given."""
+    before = shared.sweep_id, shared.launch
+    shared.sweep_id, shared.launch = None, False
+    try:
+        yield
+    finally:
+        shared.sweep_id, shared.launch = before
+
+
+def _check_options(options: WandbConfig) -> None:
+    if options.project or options.tags:
+        wandb = import_extra("wandb", "wandb")
+        try:
+            wandb.Settings(project=options.project, run_tags=options.tags)
+        except (ValueError, wandb.Error) as error:
+            raise InputError(f"logging.wandb: W&B refuses these options ({error}).") from error
 
 
 def _require_login(mode: str | None) -> None:

@@ -5,19 +5,25 @@ import signal
 import struct
 import subprocess
 import sys
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.config.telemetry import WandbConfig
 from jaxrl.errors import InputError
+from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.sync import sync_run
 from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.sinks import wandb as wandb_sink
 from jaxrl.telemetry.sinks.wandb import WandbSink
 from tests.telemetry.recording import (
     PICTURE,
     add_samples,
     add_window,
+    make_run,
     refusing_server,
     serving,
     start,
@@ -168,27 +174,38 @@ def test_a_missing_login_is_refused_and_a_netrc_accepted(tmp_path, monkeypatch):
         wandb.teardown()
 
 
-def stand_in_service(history):
-    """Just enough of W&B's server to start and resume one run, whose rows go into `history`."""
-    summaries = []
+def stand_in_service(histories, deleted=(), trials=(), command=(), sweeps=None):
+    """Just enough of W&B's server to start and resume runs, whose rows go into `histories` by id.
+
+    It hands `trials` to an agent, and notes in `sweeps` which sweep each run joined.
+    """
+    summaries, trials = {}, list(trials)
 
     class Service(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             is_zipped = self.headers["Content-Encoding"] == "gzip"
-            files = json.loads(gzip.decompress(body) if is_zipped else body).get("files", {})
+            request = json.loads(gzip.decompress(body) if is_zipped else body)
+            query, variables = request.get("query", ""), request.get("variables") or {}
+            name = variables.get("name") or self.path.split("/")[-2]
+            if "upsertBucket" in query and name in deleted:
+                reason = f"run {name} was previously created and deleted; try a new run id"
+                return self.answer(410, {"errors": [{"message": reason}]})
+            if "upsertBucket" in query and sweeps is not None:
+                sweeps[name] = variables.get("sweep") or sweeps.get(name)
+            files = request.get("files", {})
             if rows := files.get("wandb-history.jsonl"):
-                history[rows["offset"] :] = rows["content"]
-            summaries.extend(files.get("wandb-summary.json", {}).get("content", []))
+                histories.setdefault(name, [])[rows["offset"] :] = rows["content"]
+            for summary in files.get("wandb-summary.json", {}).get("content", []):
+                summaries[name] = summary
+            history = histories.get(name, [])
             project = {"id": "p", "name": "p", "entity": {"id": "e", "name": "me"}}
-            run = {
-                "id": "r",
-                "name": "abc123",
-                "project": project,
-                "historyLineCount": len(history),
-            }
+            run = {"id": name, "name": name, "project": project, "historyLineCount": len(history)}
             earlier = run | {
-                "summaryMetrics": summaries[-1] if summaries else "{}",
+                "summaryMetrics": summaries.get(name, "{}"),
                 "historyTail": json.dumps(history[-1:]),
                 "eventsTail": "[]",
                 "config": "{}",
@@ -196,25 +213,43 @@ def stand_in_service(history):
                 "eventsLineCount": 0,
                 "wandbConfig": '{"t": 1}',
             }
+            orders = [trials.pop()] if "agentHeartbeat" in query and trials else []
+            sweep = {"config": json.dumps({"command": command}), "runs": {"edges": []}}
             data = {
                 "viewer": {"id": "v", "entity": "me", "flags": "{}", "teams": {"edges": []}},
                 "upsertBucket": {"bucket": run},
                 "model": {"bucket": earlier if history else None},
                 "createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []},
+                "project": {"sweep": sweep},
+                "createAgent": {"agent": {"id": "agent"}},
+                "agentHeartbeat": {"commands": json.dumps(orders)},
             }
-            self.send_response(200)
+            return self.answer(200, {"data": data})
+
+        def answer(self, status, content):
+            self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps({"data": data}).encode())
+            self.wfile.write(json.dumps(content).encode())
 
     return serving(Service)
 
 
-def test_online_a_resume_sends_what_the_server_lacks(tmp_path, monkeypatch):
-    history = []
-    with stand_in_service(history) as address:
+@contextmanager
+def online(monkeypatch, **service):
+    """Yields the rows that reach the server, by run."""
+    histories = {}
+    with stand_in_service(histories, **service) as address:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://{address}")
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         monkeypatch.setenv("WANDB_MODE", "online")
+        yield histories
+        wandb.teardown()
+    for name, history in histories.items():
+        histories[name] = [json.loads(row) for row in history]
+
+
+def test_online_a_resume_sends_what_the_server_lacks(tmp_path, monkeypatch):
+    with online(monkeypatch) as histories:
         logbook, dispatcher = start(tmp_path, ["wandb"])
         add_window(logbook, 1)
         assert dispatcher.close("interrupted") == []
@@ -223,7 +258,128 @@ def test_online_a_resume_sends_what_the_server_lacks(tmp_path, monkeypatch):
         logbook, dispatcher = start(tmp_path, ["wandb"], logbook.lengths())
         add_window(logbook, 3)
         assert dispatcher.close("finished") == []
-        wandb.teardown()
-    rows = [json.loads(row) for row in history]
+    rows = histories["abc123"]
     assert [row["step"] for row in rows if "train/loss" in row] == [100, 200, 300]
     assert [row["_step"] for row in rows] == list(range(9))
+
+
+def test_a_run_that_was_deleted_is_sent_again_and_keeps_its_new_id(tmp_path, monkeypatch, capsys):
+    make_run(tmp_path / "run")
+    with online(monkeypatch, deleted=[read_manifest(tmp_path / "run")["id"]]) as histories:
+        for _ in range(2):
+            assert sync_run(tmp_path / "run", ["wandb"]) == []
+    (rows,) = histories.values()
+    assert [row["step"] for row in rows if "train/loss" in row] == [100, 200, 300]
+    assert capsys.readouterr().err.count("sent under a new id") == 1
+
+
+def test_names_that_wandb_would_merge_stay_apart(tmp_path):
+    logbook, dispatcher = start(tmp_path, ["wandb"])
+    logbook.add_metrics([{"step": 5, "time": 1, "_step": 7, "a>": 8, "a<": 9}])
+    logbook.add_image("a>", 5, PICTURE)
+    logbook.add_image("a<", 6, 255 - PICTURE)
+    assert dispatcher.close("finished") == []
+    assert [series(tmp_path, key) for key in ("_step_2", "a>", "a<")] == [
+        [(5, n)] for n in (7, 8, 9)
+    ]
+    assert [series(tmp_path, f"a_/{key}.width") for key in ("image", "image_2")] == [
+        [(5, 6)],
+        [(6, 6)],
+    ]
+
+
+@pytest.mark.parametrize("options", [{"project": "a/b"}, {"tags": ["x" * 65]}])
+def test_options_that_wandb_refuses_are_refused_before_training(options):
+    with pytest.raises(InputError, match=r"logging\.wandb"):
+        WandbSink(WandbConfig(**options))
+
+
+@pytest.fixture(params=[("WANDB_SWEEP_ID", "sweep1"), ("WANDB_LAUNCH", "true")], ids=lambda p: p[0])
+def trial_id(request, monkeypatch):
+    monkeypatch.setenv(*request.param)
+    monkeypatch.setenv("WANDB_PROJECT", "swept")
+    monkeypatch.setenv("WANDB_RUN_ID", trial := os.urandom(4).hex())
+    return trial
+
+
+def test_a_lone_run_is_the_trial_and_stays_so_outside_the_agent(tmp_path, trial_id, monkeypatch):
+    logbook, dispatcher = start(tmp_path, ["wandb"], options={"wandb": {"project": "mine"}})
+    add_window(logbook, 1)
+    assert dispatcher.close("interrupted") == []
+    assert start(tmp_path / "next", ["wandb"], id="next")[1].close("finished") == []
+    (trial,), (other,) = records_of(tmp_path, "run"), records_of(tmp_path / "next", "run")
+    assert (trial.run_id, trial.project) == (trial_id, "swept")
+    assert trial.sweep_id == os.environ.get("WANDB_SWEEP_ID", "")
+    assert (other.run_id, other.sweep_id) == ("next", "")
+
+    wandb.teardown()
+    for name in ("SWEEP_ID", "LAUNCH", "RUN_ID"):
+        monkeypatch.delenv(f"WANDB_{name}", raising=False)
+    logbook, dispatcher = start(tmp_path, ["wandb"], logbook.lengths())
+    add_window(logbook, 2)
+    assert dispatcher.close("finished") == []
+    assert [run.run_id for run in records_of(tmp_path, "run")] == [trial_id] * 2
+    assert sorted(step for step, _ in series(tmp_path, "train/loss")) == [100, 200]
+
+
+def test_a_trial_that_the_script_started_itself_is_left_to_it(tmp_path, trial_id):
+    with wandb.init(dir=tmp_path) as own:
+        assert start(tmp_path / "run", ["wandb"])[1].close("finished") == []
+    assert (own.id, records_of(tmp_path / "run", "run")[0].run_id) == (trial_id, "abc123")
+
+
+def test_a_sweep_without_the_sink_draws_one_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
+    for _ in range(2):
+        start(tmp_path, [])[1].close("finished")
+    assert capsys.readouterr().err.count("unless logging.sinks has wandb") == 1
+
+
+def test_more_rows_than_wandb_advises_are_all_sent_with_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(wandb_sink, "_ADVISED_POINTS", 2)
+    make_run(tmp_path / "run", windows=3)
+    assert sync_run(tmp_path / "run", ["wandb"]) == []
+    assert len(series(tmp_path / "run", "train/loss")) == 3
+    assert capsys.readouterr().err.count("logging.every_steps") == 1
+
+
+def test_a_trial_gets_the_mean_of_seeds_that_train_in_turn(tmp_path, trial_id):
+    for seed, status in enumerate(["failed", "finished"]):
+        logbook, dispatcher = start(tmp_path / f"{seed}", ["wandb"], id=f"s{seed}", group="study")
+        logbook.add_metrics([{"step": 1, "time": 1, "score": 10 * seed, f"only-{seed}": 1}])
+        assert dispatcher.close(status) == []
+    (file,) = tmp_path.glob(f"1/wandb/offline-run-*/run-{trial_id}.wandb")
+    records = list(read_records(file))
+    (row,) = [as_dict(record.history.item) for record in records if record.HasField("history")]
+    assert {k: v for k, v in row.items() if k[0] != "_"} == {"score": 5, "seeds": 2}
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1]
+
+
+@pytest.mark.slow
+def test_wandb_s_own_agent_runs_the_command_with_several_seeds(tmp_path, monkeypatch):
+    command = [sys.executable, "-m", "jaxrl", "train", "--config", "cartpole", "--seeds", "0-2"]
+    command += ["--run-dir", "study", "logging.sinks=[wandb]", "${args}"]
+    settings = {
+        "algorithm.learning_rate": 1e-05,
+        "network.hidden": [4, 4],
+        "stop_at_return": None,
+        "total_steps": 300,
+        "evaluation": {"episodes": 2, "gif": False},
+    }
+    arguments = {key: {"value": value} for key, value in settings.items()}
+    trial = {"type": "run", "run_id": "trial1", "program": "", "args": arguments}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with online(monkeypatch, trials=[trial], command=command, sweeps=(sweeps := {})) as histories:
+        agent = [sys.executable, "-m", "wandb", "agent", "--count=1", "me/p/sweep1"]
+        subprocess.run(agent, cwd=tmp_path, check=True, timeout=300)
+
+    runs = [jaxrl.load_run(tmp_path / f"study/seed-{seed}") for seed in range(3)]
+    config, scores = runs[0].config, [run.summary["evaluation"]["final"] for run in runs]
+    assert (config.algorithm.learning_rate, config.network.hidden) == (1e-5, (4, 4))
+    assert (config.stop_at_return, config.evaluation.episodes) == (None, 2)
+    assert sweeps == {"trial1": "sweep1"} | {run.summary["id"]: None for run in runs}
+    for run, score in zip(runs, scores, strict=True):
+        rows = histories[run.summary["id"]]
+        assert [row["eval/return_mean"] for row in rows if "eval/return_mean" in row] == [score]
+    last = histories["trial1"][-1]
+    assert (last["seeds"], last["eval/return_mean"]) == (3, pytest.approx(np.mean(scores)))
