@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -31,6 +31,10 @@ from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
+
+if TYPE_CHECKING:
+    from jaxtyping import UInt8
+    from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 
@@ -156,10 +160,14 @@ class Logger:
         self._open_rows()
         self._logbook.add_histogram(name, int(step), np.asarray(values))
 
-    def log_image(self, name: str, frames: ArrayLike, step: int) -> None:
-        """Add a uint8 picture [height, width, 3] or animation [time, height, width, 3]."""
+    def log_image(self, name: str, frames: ArrayLike | Figure, step: int) -> None:
+        """Add a uint8 picture [height, width, 3] or animation [time, height, width, 3].
+
+        A Matplotlib figure is drawn as `savefig` would draw it, and stays open.
+        """
         self._open_rows()
-        self._logbook.add_image(name, int(step), np.asarray(frames))
+        pixels = _draw(frames) if hasattr(frames, "savefig") else np.asarray(frames)
+        self._logbook.add_image(name, int(step), pixels)
 
     def _open_rows(self) -> PendingRows:
         if self._pending is None:
@@ -205,6 +213,16 @@ class Logger:
         folder.update(status=self._status, steps=self._step, seconds=self._seconds())
 
 
+def _draw(figure: Any) -> UInt8[np.ndarray, "height width 3"]:
+    from PIL import Image
+
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    drawn = Image.open(file).convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", drawn.size, "white"), drawn)
+    return np.asarray(on_white.convert("RGB"))
+
+
 def _status_after(error: BaseException | None) -> str:
     if isinstance(error, KeyboardInterrupt | Terminated):
         return "interrupted"
@@ -231,13 +249,18 @@ def _flatten(metrics: Mapping[str, Any], prefix: str = "") -> Row:
     row: Row = {}
     for key, value in metrics.items():
         name = f"{prefix}{key}"
-        row |= _flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+        part = _flatten(value, f"{name}/") if isinstance(value, Mapping) else {name: value}
+        if twice := row.keys() & part.keys():
+            raise InputError(f"Two of these metrics are named {min(twice)!r}. Rename one.")
+        row |= part
     return row
 
 
 def _scalar(name: str, value: Any) -> Any:
     if isinstance(value, int):
         return value
+    if hasattr(value, "savefig"):
+        raise InputError(f"{name!r} is a figure. Give it to log_image.")
     array = value if isinstance(value, jax.Array) else np.array(value)
     if not any(jax.dtypes.issubdtype(array.dtype, k) for k in (np.floating, np.integer, np.bool_)):
         raise InputError(f"{name!r} must be a real number, not {value!r}.")

@@ -4,7 +4,9 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import PIL.Image
 import pytest
+from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl.runs.folder import RunFolder, read_manifest, read_stored_config
@@ -41,6 +43,19 @@ def test_a_script_gets_a_run_folder_sinks_and_the_monitor(tmp_path, monkeypatch)
     assert read_stored_config(path) == sink.info.config == stored
     assert read_manifest(path)["steps"] == 2
     assert sync_run(path, ["tensorboard"]) == []
+
+
+def test_a_figure_is_logged_as_it_looked_at_the_call(tmp_path):
+    figure, sink = Figure(figsize=(2, 1), dpi=20, facecolor="none"), Recorder()
+    left_half = figure.add_axes((0, 0, 0.5, 1), facecolor="red")
+    with jaxrl.Logger(tmp_path, sinks=[sink]) as logger:
+        logger.log_image("plot", figure, 1)
+        left_half.set_facecolor("blue")
+        logger.log_image("plot", figure, 2)
+    first, second = (np.asarray(PIL.Image.open(image.path)) for image in sink.of(Image))
+    assert first.shape == (20, 40, 3)
+    assert (first[10, 10].tolist(), second[10, 10].tolist()) == ([255, 0, 0], [0, 0, 255])
+    assert first[10, 30].tolist() == [255, 255, 255]
 
 
 def test_log_does_not_wait_for_the_device(tmp_path):
@@ -113,6 +128,8 @@ def test_a_folder_that_cannot_be_written_stops_the_script(tmp_path):
     [
         (lambda logger: logger.log({"x": jnp.ones(3)}, 1), r"shape \[3\]"),
         (lambda logger: logger.log({"x": "text"}, 1), "real number"),
+        (lambda logger: logger.log({"x": Figure()}, 1), "log_image"),
+        (lambda logger: logger.log({"a/b": 1, "a": {"b": 2}}, 1), "named 'a/b'"),
         (lambda logger: logger.log({"time": 1}, 1), "taken by an axis"),
         (lambda logger: logger.log({"x": 1}, 1.5), "integer"),
         (lambda logger: logger.log(1, {"x": 1}), "mapping"),
