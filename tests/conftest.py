@@ -1,11 +1,16 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 from jaxrl.cli.process import collect_garbage_less_often
 
+# Trackio reads its variable once, when it is imported.
+_trackio_folder = tempfile.TemporaryDirectory()
 os.environ.update(
+    TRACKIO_DIR=_trackio_folder.name,
+    HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     MLFLOW_DISABLE_TELEMETRY="true",

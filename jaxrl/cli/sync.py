@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="SINK",
-        help="tensorboard, wandb, mlflow, a registered name or my_module:MySink; may be repeated",
+        help="tensorboard, wandb, mlflow, trackio, a registered name or my_module:MySink; "
+        "may be repeated",
     )
     parser.add_argument(
         "overrides",

@@ -37,6 +37,11 @@ class MlflowConfig(DashboardConfig):
     """Null: `MLFLOW_EXPERIMENT_NAME`, or else `jaxrl`."""
 
 
+class TrackioConfig(DashboardConfig):
+    project: str = Field(default="jaxrl", min_length=1)
+    """Each project is one SQLite file in Trackio's folder, which `TRACKIO_DIR` chooses."""
+
+
 class LoggingConfig(Section):
     sinks: tuple[str, ...] = ("console", "tensorboard")
     """Built-in sinks, sinks that other packages register, or `my_module:MySink`."""
@@ -48,6 +53,7 @@ class LoggingConfig(Section):
     tensorboard: DashboardConfig = Field(default_factory=DashboardConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+    trackio: TrackioConfig = Field(default_factory=TrackioConfig)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Keyword arguments for other sinks, under the registered name or the class's name."""
 

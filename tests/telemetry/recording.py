@@ -162,12 +162,16 @@ def eventually(read, expected):
     assert read() == expected
 
 
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
 @contextmanager
 def real_server(module, *arguments):
     """The URL of a library's own server, which may not be listening yet."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", module, *map(str, arguments), "--host=127.0.0.1"]
     environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     server = psutil.Popen([*command, f"--port={port}"], env=environ, stdin=subprocess.DEVNULL)

@@ -1,5 +1,6 @@
 """Find sinks by name."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import import_object
+from jaxrl.messages import warn
 from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import Sink
 
@@ -21,6 +23,7 @@ BUILT_IN = {
     "tensorboard": "TensorBoardSink",
     "wandb": "WandbSink",
     "mlflow": "MlflowSink",
+    "trackio": "TrackioSink",
 }
 
 
@@ -34,6 +37,8 @@ def prepare_sinks(logging: LoggingConfig, extra: Sequence[Sink] = ()) -> list[Si
                 f"sinks: {sink!r} is not an instance of jaxrl.Sink. Pass instances, as in"
                 " sinks=[MySink()], and put names in the config's logging.sinks."
             )
+    if os.environ.get("WANDB_SWEEP_ID") and "wandb" not in logging.sinks:
+        _warn_of_unheard_sweep()
     return [*(_make_sink(name, logging) for name in dict.fromkeys(logging.sinks)), *extra]
 
 
@@ -42,6 +47,11 @@ def sink_name(sink: Sink) -> str:
     kind = type(sink)
     package, _, module = kind.__module__.rpartition(".")
     return module if package == __package__ else f"{kind.__module__}:{kind.__qualname__}"
+
+
+@cache
+def _warn_of_unheard_sweep() -> None:
+    warn("This is a trial of a W&B sweep, which gets no metrics unless logging.sinks has wandb.")
 
 
 def _make_sink(name: str, logging: LoggingConfig) -> Sink:
