@@ -1,5 +1,6 @@
 """A run folder: claiming one, and its `run.json` and `config.yaml`."""
 
+import errno
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxrl.errors import InputError, TrainingError
+from jaxrl.messages import say
 from jaxrl.runs.provenance import provenance
 from jaxrl.telemetry.sink import RunInfo
 
@@ -21,22 +23,23 @@ CONFIG = "config.yaml"
 STUDY = "study.json"
 # A new run would replace or prune these, so a folder with one of them is not free.
 _RUN_FILES = (CONFIG, "episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints")
+_LEASE_SECONDS = 20.0
+# How a file system says that it has no flock. 524 is the kernel's own ENOTSUPP.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, 524)
 
 
 class RunFolder:
     """A run folder that this process alone may write, until `close`."""
 
     def __init__(self, path: Path) -> None:
-        from filelock import FileLock, Timeout
+        from filelock import Timeout
 
         self.path = path
         self.manifest: dict[str, Any] = {}
         self._updating = threading.Lock()
-        # The system frees the lock when the process dies, however it dies.
-        self._lock = FileLock(path / ".lock", thread_local=False)
         with _claiming(path):
             try:
-                self._lock.acquire(timeout=0)
+                self._lock = _lock_folder(path)
             except Timeout:
                 raise InputError(f"{path} is in use by another process that is running.") from None
 
@@ -81,6 +84,11 @@ class RunFolder:
 
     def update(self, **fields: Any) -> None:
         """Set fields of `run.json`."""
+        loss = getattr(self._lock, "compromise", None)
+        if loss is not None and loss.reason != "refresh-failed":
+            raise TrainingError(
+                f"Another process took over {self.path} while this one was stalled."
+            )
         with self._updating:
             manifest = self.manifest | _json_safe(fields)
             write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
@@ -96,6 +104,32 @@ class RunFolder:
         except BaseException:
             self.close()
             raise
+
+
+def _lock_folder(path: Path) -> Any:
+    """Take a lock that does not outlast its process, however that dies, and on whichever node."""
+    from filelock import FileLock, SoftFileLease, Timeout
+
+    try:
+        lock = FileLock(path / ".lock", thread_local=False, fallback_to_soft=False)
+        lock.acquire(timeout=0)
+        return lock
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    # Without flock, the holder keeps touching a file, and loses it by ceasing to.
+    file = path / ".lease"
+    with suppress(FileNotFoundError):
+        # Spares a wait for each run of a killed study. The margin allows for unequal clocks.
+        if time.time() - file.lstat().st_mtime > 3 * _LEASE_SECONDS:
+            file.unlink()
+    lease = SoftFileLease(file, lease_duration=_LEASE_SECONDS, thread_local=False)
+    try:
+        lease.acquire(timeout=_LEASE_SECONDS / 20)
+    except Timeout:
+        say(f"Waiting {_LEASE_SECONDS:g} s to see whether the process that holds {path} is alive.")
+        lease.acquire(timeout=1.25 * _LEASE_SECONDS)
+    return lease
 
 
 def next_free_folder(name: str) -> Path:

@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.errors import InputError
+from jaxrl.messages import say, warn
 
 HEARTBEAT_SECONDS = 20
 """JAX ends every process once one has been silent for this long."""
 
+_JOIN_SECONDS = 300
 _BLOCK_BYTES = 2048
 _LENGTH_BYTES = 8
 
@@ -21,8 +24,8 @@ class Machines:
     coordinator: str
     count: int
     rank: int
-    gpu: int | None = None
-    """Where several processes see the same GPUs, the one that is this process's."""
+    gpus: tuple[int, ...] | None = None
+    """Where several processes see the same GPUs, this one's share of them. None is all."""
 
 
 def find_machines(
@@ -31,17 +34,20 @@ def find_machines(
     """From the command line, and what that leaves out from `srun`. None for a lone process."""
     if count == 1 and not rank:
         return None
-    gpu = None
+    gpus = None
     # Only srun sets a step's variables. A batch script has SLURM_NTASKS, yet is one process.
     tasks = int(environ.get("SLURM_STEP_NUM_TASKS") or environ.get("SLURM_NTASKS") or 1)
     if tasks > 1 and {"SLURM_STEP_NODELIST", "SLURM_PROCID", "SLURM_JOB_ID"} <= environ.keys():
-        port = 20_000 + int(environ["SLURM_JOB_ID"]) % 10_000  # Below those given to clients.
-        coordinator = coordinator or f"{_first_node(environ['SLURM_STEP_NODELIST'])}:{port}"
-        count = tasks if count is None else count
-        rank = int(environ["SLURM_PROCID"]) if rank is None else rank
-        shares_node = int(environ.get("SLURM_STEP_NUM_NODES", tasks)) < tasks
-        if shares_node and "," in environ.get("CUDA_VISIBLE_DEVICES", ""):
-            gpu = int(environ["SLURM_LOCALID"])
+        if count is None and rank is None and not _runs_in_every_task(environ):
+            say(f"Training as one process. To train as {tasks}, start the command with srun.")
+        else:
+            # One job may run several steps at once. Clients are given ports above this range.
+            step = int(environ.get("SLURM_STEP_ID") or 0)
+            port = 20_000 + (int(environ["SLURM_JOB_ID"]) + 997 * step) % 10_000
+            coordinator = coordinator or f"{_first_node(environ['SLURM_STEP_NODELIST'])}:{port}"
+            count = tasks if count is None else count
+            rank = int(environ["SLURM_PROCID"]) if rank is None else rank
+            gpus = _share_of_gpus(environ, tasks)
     if (coordinator, count, rank) == (None, None, None):
         return None
     if coordinator is None or count is None or rank is None:
@@ -51,7 +57,7 @@ def find_machines(
         raise InputError(f"--coordinator: {coordinator!r} is not of the form HOST:PORT.")
     if not 0 <= rank < count:
         raise InputError("--process-id must be at least 0, and less than --num-processes.")
-    return Machines(coordinator, count, rank, gpu)
+    return Machines(coordinator, count, rank, gpus)
 
 
 def join(machines: Machines) -> None:
@@ -64,15 +70,23 @@ def join(machines: Machines) -> None:
     if "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
         # Only process 0 fills the cache, and GPUs that tune kernels together must all compile.
         jax.config.update("jax_enable_compilation_cache", False)
-    jax.distributed.initialize(
-        machines.coordinator,
-        machines.count,
-        machines.rank,
-        local_device_ids=None if machines.gpu is None else [machines.gpu],
-        cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        coordinator_bind_address=machines.coordinator,
-    )
+    say(f"Process {machines.rank} of {machines.count} is joining at {machines.coordinator}.")
+    # JAX's own timeout would abort with a C++ stack trace.
+    timer = threading.Timer(_JOIN_SECONDS, _give_up_joining, [machines])
+    timer.start()
+    try:
+        jax.distributed.initialize(
+            machines.coordinator,
+            machines.count,
+            machines.rank,
+            local_device_ids=machines.gpus,
+            cluster_detection_method="deactivate",
+            initialization_timeout=_JOIN_SECONDS + 30,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            coordinator_bind_address=machines.coordinator,
+        )
+    finally:
+        timer.cancel()
     exchange(None)  # Connecting has a short timeout, so do it while all are in step.
 
 
@@ -110,6 +124,66 @@ def broadcast(tree: Any) -> Any:
     pairs = zip(parts, leaves, strict=False)  # The last part is the padding.
     arrays = [part.copy().view(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs]
     return jax.tree.unflatten(structure, arrays)
+
+
+def _give_up_joining(machines: Machines) -> None:
+    say(
+        f"error: the {machines.count} processes did not all reach {machines.coordinator} within"
+        f" {_JOIN_SECONDS} s. Check that each was started and can reach that address, or add"
+        " --num-processes 1 to train alone."
+    )
+    os._exit(1)  # The main thread is waiting in C++, where no exception can reach it.
+
+
+def _runs_in_every_task(environ: Mapping[str, str]) -> bool:
+    """False where a step's variables are only inherited, and so no other task runs this command.
+
+    That is so in the shell of `srun --pty bash`, and in a batch script submitted from one. An
+    `srun` typed there inherits the same variables, so only the task's process can tell.
+    """
+    if environ["SLURM_PROCID"] != "0":
+        return True
+    import psutil
+
+    under_pty = "SLURM_PTY_PORT" in environ
+    try:
+        task = psutil.Process(int(environ["SLURM_TASK_PID"]))
+        if under_pty and task.terminal() is not None:
+            # An interactive shell gives each command a process group of its own.
+            return os.getpgid(task.pid) == os.getpgrp()
+        launcher = task.parent()  # Its name is such as "slurmstepd: [1234.batch]".
+        return launcher is None or ".batch]" not in " ".join(launcher.cmdline())
+    except (KeyError, OSError, psutil.Error):  # A container may hide the task's process.
+        return not under_pty
+
+
+def _share_of_gpus(environ: Mapping[str, str], tasks: int) -> tuple[int, ...] | None:
+    """Which of the visible GPUs are this task's, if the node's other tasks see the same ones."""
+    # "4(x2),3" is two nodes of four tasks and one of three. All tasks need equal shares.
+    layout = re.findall(r"(?<![x\d])\d+", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    nodes = int(environ.get("SLURM_STEP_NUM_NODES", tasks))
+    neighbours = max(map(int, layout), default=-(-tasks // nodes))
+    on_node = int(environ.get("SLURM_GPUS_ON_NODE") or 0)
+    listed = environ.get("CUDA_VISIBLE_DEVICES")
+    visible = on_node if listed is None else len(re.findall(r"[^,]+", listed))
+    # --gpus-per-task sets one of these, as "2", "a100:2" or "cpu=4,gres/gpu=2".
+    tres = re.search(r"gpu[^,]*", environ.get("SLURM_TRES_PER_TASK", ""))
+    per_task = re.split("[:=]", environ.get("SLURM_GPUS_PER_TASK") or (tres[0] if tres else ""))[-1]
+    has_own = per_task == str(visible) or visible < on_node or (visible == 1 and not on_node)
+    if neighbours == 1 or not visible or has_own or environ.get("JAX_PLATFORMS") == "cpu":
+        return None
+    share, idle = divmod(visible, neighbours)
+    if not share:
+        raise InputError(
+            f"{neighbours} tasks on a node share {visible} GPU{'s' * (visible > 1)}, but each needs"
+            " its own. Ask SLURM for --gpus-per-task=1, or for fewer tasks."
+        )
+    first = share * int(environ["SLURM_LOCALID"])
+    if idle and not first:
+        warn(
+            f"{visible} GPUs do not divide among a node's {neighbours} tasks, so {idle} will idle."
+        )
+    return tuple(range(first, first + share))
 
 
 def _first_node(nodes: str) -> str:

@@ -1,14 +1,20 @@
+import errno
+import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
+from jaxrl.runs import folder as folder_module
 from jaxrl.runs.folder import (
     RunFolder,
     next_free_folder,
@@ -94,6 +100,7 @@ def test_what_is_not_a_readable_run_is_refused(tmp_path, text, message):
 def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path):
     script = """
 import sys
+from jaxrl.runs import folder as folder_module
 from jaxrl.runs.folder import RunFolder
 folder = RunFolder.create(sys.argv[1], "demo")
 print(flush=True)
@@ -106,3 +113,70 @@ input()
             RunFolder.reopen(tmp_path)
         first.kill()
     RunFolder.reopen(tmp_path).close()
+
+
+@contextmanager
+def held_on_another_node(path, monkeypatch, code=errno.ENOSYS, lease_seconds=1.0):
+    """A process that holds a new run, on a file system whose flock fails with `code`."""
+    script = f"""
+import fcntl, socket, sys, time
+def flock(*_):
+    raise OSError({code}, "no flock")
+fcntl.flock, socket.gethostname = flock, lambda: "other-node"
+from jaxrl.runs import folder
+folder._LEASE_SECONDS = {lease_seconds}
+run = folder.RunFolder.create(sys.argv[1], "demo")
+print(flush=True)
+input()
+try:
+    for _ in range(600):
+        run.update()
+        time.sleep(0.05)
+except folder.TrainingError as error:
+    print(error)
+"""
+
+    def flock(*_):
+        raise OSError(code, "no flock")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(folder_module, "_LEASE_SECONDS", lease_seconds)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script, path], **pipes) as holder:
+        try:
+            assert holder.stdout.readline() == "\n"
+            assert "other-node" in (path / ".lease").read_text()
+            yield holder
+        finally:
+            holder.kill()
+
+
+@pytest.mark.slow
+def test_without_flock_a_run_is_refused_until_its_process_is_killed(tmp_path, monkeypatch):
+    with (
+        held_on_another_node(tmp_path, monkeypatch, lease_seconds=3.0),
+        pytest.raises(InputError, match="in use"),
+    ):
+        RunFolder.reopen(tmp_path)
+    RunFolder.reopen(tmp_path).close()
+    assert not (tmp_path / ".lease").exists()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_run_killed_long_ago_opens_at_once(tmp_path, monkeypatch, capsys, code):
+    with held_on_another_node(tmp_path, monkeypatch, code, lease_seconds=20.0):
+        pass
+    os.utime(tmp_path / ".lease", (time.time() - 120,) * 2)
+    RunFolder.reopen(tmp_path).close()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_without_flock_a_stalled_process_that_lost_its_run_stops(tmp_path, monkeypatch):
+    with held_on_another_node(tmp_path, monkeypatch) as holder:
+        holder.send_signal(signal.SIGSTOP)
+        taken = RunFolder.reopen(tmp_path)
+        holder.send_signal(signal.SIGCONT)
+        assert "Another process took over" in holder.communicate("\n")[0]
+    assert (tmp_path / ".lease").exists()
+    taken.close()

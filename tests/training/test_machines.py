@@ -2,8 +2,9 @@
 
 import json
 import os
+import pty
+import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ import jaxrl
 from jaxrl.runs import checkpoints
 from jaxrl.training.machines import Machines, find_machines
 from tests.sharding import REINFORCE, assert_same_state
+from tests.telemetry.recording import free_port
 
 STEP = {
     "SLURM_JOB_ID": "1234567",
@@ -28,6 +30,7 @@ STEP = {
     "SLURM_LOCALID": "1",
     "CUDA_VISIBLE_DEVICES": "0,1",
 }
+SHELL = {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "39075"}
 CALLBACKS = """
 def count(episode):
     with open("seen.txt", "a") as file:
@@ -43,7 +46,11 @@ def count(episode):
         ((None, None, None), STEP | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         ((None, 1, None), STEP, None),
         ((None, None, None), STEP, Machines("gpu03:24567", 4, 3)),
-        (("a:5", None, None), STEP | {"SLURM_STEP_NUM_NODES": "2"}, Machines("a:5", 4, 3, gpu=1)),
+        ((None, None, None), STEP | {"SLURM_STEP_ID": "1"}, Machines("gpu03:25564", 4, 3)),
+        (("a:5", None, None), STEP | {"SLURM_STEP_NUM_NODES": "2"}, Machines("a:5", 4, 3, (1,))),
+        ((None, None, None), STEP | SHELL, None),
+        ((None, 4, None), STEP | SHELL, Machines("gpu03:24567", 4, 0)),
+        ((None, None, None), STEP | {"SLURM_PTY_PORT": "1"}, Machines("gpu03:24567", 4, 3)),
         (("[::1]:5", 2, 0), {}, Machines("[::1]:5", 2, 0)),
     ],
 )
@@ -59,12 +66,87 @@ def test_bad_options_are_refused(given):
         find_machines(*given, {})
 
 
+def on_one_node(visible, **variables):
+    """The second of two tasks."""
+    environ = STEP | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_PROCID": "1"}
+    environ |= {"CUDA_VISIBLE_DEVICES": visible} | {f"SLURM_{k}": v for k, v in variables.items()}
+    return find_machines(None, None, None, {k: v for k, v in environ.items() if v is not None})
+
+
+@pytest.mark.parametrize(
+    ("visible", "variables", "gpus"),
+    [
+        # What Slurm 22.05 sets for --gpus-per-task=2, --gpus-per-node=4 and --gpu-bind=none.
+        ("2,3", {"GPUS_ON_NODE": "4"}, None),
+        ("0,1,2,3", {"GPUS_ON_NODE": "4"}, (2, 3)),
+        (None, {"GPUS_ON_NODE": "4", "GPUS_PER_TASK": "2"}, (2, 3)),
+        # Confined by cgroups, each task numbers its own GPUs from 0.
+        ("0,1", {"GPUS_PER_TASK": "a100:2"}, None),
+        ("0,1", {"TRES_PER_TASK": "cpu=4,gres/gpu=2", "GPUS_ON_NODE": "2"}, None),
+        ("0", {}, None),
+        ("0,1,2", {"GPUS_ON_NODE": "3"}, (1,)),
+        ("0,1,2,3", {"STEP_TASKS_PER_NODE": "4(x12),1"}, (1,)),
+        ("", {"GPUS_ON_NODE": "4"}, None),
+        (None, {}, None),
+    ],
+)
+def test_each_task_uses_the_gpus_that_it_was_given(visible, variables, gpus):
+    assert on_one_node(visible, **variables).gpus == gpus
+
+
+def test_tasks_that_would_share_a_gpu_are_refused():
+    with pytest.raises(jaxrl.InputError, match="2 tasks on a node share 1 GPU"):
+        on_one_node("0", GPUS_ON_NODE="1")
+
+
+@pytest.mark.parametrize(
+    ("shell", "has_terminal", "launcher", "count"),
+    [
+        ("bash --norc -ic", True, "1.0", 1),  # srun --pty bash
+        ("bash -c", True, "1.0", 4),  # srun --pty script.sh
+        ("bash -c", False, "1.1", 4),  # srun script.sh, typed in that shell
+        ("bash -c", False, "2.batch", 1),  # sbatch script.sh, typed in that shell
+    ],
+)
+def test_only_a_command_that_every_task_runs_joins(tmp_path, shell, has_terminal, launcher, count):
+    script = """
+import os, pathlib, sys
+from jaxrl.training.machines import find_machines
+machines = find_machines(None, None, None, os.environ)
+pathlib.Path(sys.argv[1]).write_text(str(machines.count if machines else 1))
+"""
+    python = shlex.join([sys.executable, "-c", script, str(tmp_path / "count")])
+    task = f"{shell} {shlex.quote(f'export SLURM_TASK_PID=$$; {python}; exit')}"
+    ours, terminal = pty.openpty()
+    # A session's leader makes the first terminal that it opens its own.
+    opening = f"exec <>{os.ttyname(terminal)} >&0 2>&0;" if has_terminal else ""
+    step_daemon = [f"slurmstepd: [{launcher}]", "-c", f"{opening} {task}; exit"]
+    options = {"env": os.environ | STEP | SHELL, "stdin": subprocess.DEVNULL, "timeout": 60}
+    subprocess.run(step_daemon, executable="bash", start_new_session=True, **options)
+    os.close(ours)
+    os.close(terminal)
+    assert (tmp_path / "count").read_text() == str(count)
+
+
+@pytest.mark.slow
+def test_a_process_that_waits_in_vain_says_why():
+    script = """
+from jaxrl.cli.main import run
+from jaxrl.training import machines
+machines._JOIN_SECONDS = 1
+run()
+"""
+    options = [f"--coordinator=127.0.0.1:{free_port()}", "--num-processes=2", "--process-id=0"]
+    command = [sys.executable, "-c", script, "train", "--config=cartpole", *options]
+    lonely = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert lonely.returncode == 1
+    assert lonely.stderr.splitlines()[-1].startswith("error: the 2 processes did not all reach")
+
+
 @contextmanager
 def two_processes(folder, *arguments):
     """Each has a working folder of its own, as on machines that share no disk."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environ |= {"XDG_CACHE_HOME": str(folder), "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
     processes = []
@@ -161,3 +243,46 @@ def test_what_process_0_refuses_ends_them_all(tmp_path):
         assert [process.wait(300) for process in started[0]] == [2, 2]
     assert "only episode callbacks" in (tmp_path / "0.log").read_text()
     assert not list((tmp_path / "0").iterdir())
+
+
+@pytest.mark.slow
+def test_srun_s_tasks_join_and_resume_on_another_node_without_flock(tmp_path):
+    script = """
+import errno, fcntl, os, socket
+def flock(*_):
+    raise OSError(errno.ENOLCK, "No locks available")
+fcntl.flock, socket.gethostname = flock, lambda: os.environ["SLURMD_NODENAME"]
+from jaxrl.cli.main import run
+from jaxrl.runs import folder
+folder._LEASE_SECONDS = 2.0
+run()
+"""
+    config = REINFORCE | {"checkpoint": {"every_steps": 600}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    train = [sys.executable, "-c", script, "train", "--config=config.json", "--run-dir=run"]
+    environ = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environ |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
+    environ |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_TASKS": "2"}
+
+    @contextmanager
+    def srun(node, steps):
+        job = {"SLURMD_NODENAME": node, "SLURM_JOB_ID": str(free_port())}
+        command = [*train, "--resume", f"total_steps={steps}"]
+        environs = [environ | job | {"SLURM_PROCID": rank} for rank in "01"]
+        tasks = [subprocess.Popen(command, cwd=tmp_path, env=each) for each in environs]
+        try:
+            yield tasks
+        finally:
+            for task in tasks:
+                task.kill()
+                task.wait()
+
+    with srun("node1", 10**9) as tasks:
+        wait_for_checkpoint(tmp_path / "run", 600, tasks)
+    saved = checkpoints.load_latest(tmp_path / "run").notes
+    with srun("node2", saved["steps"] + 1) as tasks:
+        assert [task.wait(300) for task in tasks] == [0, 0]
+    run = jaxrl.load_run(tmp_path / "run")
+    assert (run.summary["updates"], len(run.summary["devices"])) == (saved["updates"] + 1, 2)
+    assert run.summary["changes"][0]["step"] == saved["steps"]
+    assert run.episodes["length"].sum() == run.summary["steps"]
