@@ -27,7 +27,8 @@ from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
 _BOOKMARK_KEY = "jaxrl_bookmark"
 _BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+(?:,\d+)+);")
 _TAIL_BYTES = 1 << 24
-_ID_FILE = "wandb/run-id"  # In the run folder, when W&B knows the run by another id than its own.
+# In the run folder, when W&B knows the run by an id other than its own.
+_ID_FILE = "wandb/id.txt"
 _ADVISED_POINTS = 100_000  # W&B advises fewer for each metric.
 _EXIT_CODES = {"finished": 0, "interrupted": 255, "failed": 1}
 _OFFLINE_MODES = ("offline", "dryrun", "disabled")
@@ -56,11 +57,12 @@ class WandbSink(Dashboard):
     def open(self, info: RunInfo) -> None:
         self._folder = Path(os.environ.get("WANDB_DIR") or info.path).absolute()
         id_file = info.path / _ID_FILE
-        known_id = id_file.read_text().strip() if id_file.is_file() else info.id
+        has_other_id = id_file.is_file() and not id_file.is_symlink()
+        known_id = id_file.read_text().strip() if has_other_id else info.id
         with _starting:
             self._wandb = import_extra("wandb", "wandb")
             self._run = run = self._start(info, known_id)
-        if run.id != known_id:
+        if run.id != known_id and not run.disabled:
             id_file.parent.mkdir(exist_ok=True)
             id_file.unlink(missing_ok=True)  # It could be a link.
             id_file.write_text(f"{run.id}\n")
@@ -120,29 +122,33 @@ class WandbSink(Dashboard):
 
     def _start(self, info: RunInfo, run_id: str) -> Any:
         """Start the W&B run. Under `wandb agent`, a lone run is the sweep's trial itself."""
-        fields = {"name": info.name, "group": info.group}
-        config = {"metadata": info.metadata} | info.config
         shared = self._wandb.setup().settings
         sweep = {"sweep_id": shared.sweep_id, "launch": shared.launch}
         sweep = {name: value for name, value in sweep.items() if value}
-        # The script may have started the trial's run already, to read its settings.
-        if sweep and shared.run_id and shared.run_id != getattr(self._wandb.run, "id", None):
-            lone_run = info.id if info.group is None else None
-            trial = _trials.setdefault(shared.run_id, _SweepTrial(lone_run))
-            if trial.lone_run == info.id:
-                return self._init(shared.run_id, sweep, config=config, **fields)
-            if not trial.lone_run and info.group is not None:
-                trial.add_seed(lambda: self._init(shared.run_id, sweep, name=info.group))
-                self._trial = trial
-        if shared.run_id:
-            sweep = {}  # Or the sweep would take this run for another trial.
+        if not sweep or not shared.run_id:
+            return self._start_as(run_id, info, sweep)
+        if shared.run_id == getattr(self._wandb.run, "id", None):  # The script runs the trial.
+            return self._start_as(run_id, info, {})
+        lone_run = info.id if info.group is None else None
+        trial = _trials.setdefault(shared.run_id, _SweepTrial(lone_run))
+        if trial.lone_run == info.id:
+            return self._start_as(shared.run_id, info, sweep)
+        run = self._start_as(run_id, info, {})
+        if trial.lone_run is None and info.group is not None:
+            trial.add_seed(lambda: self._init(shared.run_id, sweep, name=info.group))
+            self._trial = trial
+        return run
+
+    def _start_as(self, run_id: str, info: RunInfo, sweep: Mapping[str, Any]) -> Any:
+        config = {"metadata": info.metadata} | info.config
+        fields = {"name": info.name, "group": info.group, "config": config}
         try:
-            return self._init(run_id, sweep, config=config, **fields)
+            return self._init(run_id, sweep, **fields)
         except self._wandb.errors.CommError as error:
             if "previously created and deleted" not in str(error):
                 raise
         warn(f"W&B run {run_id} was deleted, so {info.path} is sent under a new id.")
-        return self._init(os.urandom(8).hex(), sweep, config=config, **fields)
+        return self._init(os.urandom(8).hex(), sweep, **fields)
 
     def _init(self, run_id: str, sweep: Mapping[str, Any], **fields: Any) -> Any:
         options, shared = self._options, self._wandb.setup().settings

@@ -273,6 +273,14 @@ def test_a_run_that_was_deleted_is_sent_again_and_keeps_its_new_id(tmp_path, mon
     assert capsys.readouterr().err.count("sent under a new id") == 1
 
 
+def test_a_disabled_wandb_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    logbook, dispatcher = start(tmp_path / "run", ["wandb"])
+    add_window(logbook, 1)
+    assert dispatcher.close("finished") == []
+    assert not (tmp_path / "run/wandb").exists()
+
+
 def test_names_that_wandb_would_merge_stay_apart(tmp_path):
     logbook, dispatcher = start(tmp_path, ["wandb"])
     logbook.add_metrics([{"step": 5, "time": 1, "_step": 7, "a>": 8, "a<": 9}])
