@@ -246,7 +246,7 @@ def test_what_process_0_refuses_ends_them_all(tmp_path):
 
 
 @pytest.mark.slow
-def test_srun_s_tasks_join_and_resume_on_another_node_without_flock(tmp_path):
+def test_without_flock_a_killed_job_resumes_in_a_shell_on_another_node(tmp_path):
     script = """
 import errno, fcntl, os, socket
 def flock(*_):
@@ -265,11 +265,10 @@ run()
     environ |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_TASKS": "2"}
 
     @contextmanager
-    def srun(node, steps):
+    def srun(node, steps, *variables):
         job = {"SLURMD_NODENAME": node, "SLURM_JOB_ID": str(free_port())}
         command = [*train, "--resume", f"total_steps={steps}"]
-        environs = [environ | job | {"SLURM_PROCID": rank} for rank in "01"]
-        tasks = [subprocess.Popen(command, cwd=tmp_path, env=each) for each in environs]
+        tasks = [subprocess.Popen(command, cwd=tmp_path, env=environ | job | v) for v in variables]
         try:
             yield tasks
         finally:
@@ -277,12 +276,13 @@ run()
                 task.kill()
                 task.wait()
 
-    with srun("node1", 10**9) as tasks:
+    with srun("node1", 10**9, {"SLURM_PROCID": "0"}, {"SLURM_PROCID": "1"}) as tasks:
         wait_for_checkpoint(tmp_path / "run", 600, tasks)
+    assert len(jaxrl.load_run(tmp_path / "run").summary["devices"]) == 2
     saved = checkpoints.load_latest(tmp_path / "run").notes
-    with srun("node2", saved["steps"] + 1) as tasks:
-        assert [task.wait(300) for task in tasks] == [0, 0]
+    with srun("node2", saved["steps"] + 1, SHELL) as (alone,):
+        assert alone.wait(200) == 0
     run = jaxrl.load_run(tmp_path / "run")
-    assert (run.summary["updates"], len(run.summary["devices"])) == (saved["updates"] + 1, 2)
+    assert (run.summary["updates"], len(run.summary["devices"])) == (saved["updates"] + 1, 1)
     assert run.summary["changes"][0]["step"] == saved["steps"]
     assert run.episodes["length"].sum() == run.summary["steps"]
