@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from jaxrl.algorithms.base import Algorithm
+    from jaxrl.algorithms.parts.learner import Learner
+    from jaxrl.analysis.run import Run, load_run
+    from jaxrl.batch import Batch
     from jaxrl.errors import InputError, StopTraining, TrainingError
     from jaxrl.experiments.sweep import sweep
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
-    from jaxrl.runs.run import Run, load_run
     from jaxrl.telemetry.sink import (
         Episodes,
         Histogram,
@@ -24,10 +27,13 @@ if TYPE_CHECKING:
     from jaxrl.training.fit import fit
 
 __all__ = [
+    "Algorithm",
+    "Batch",
     "Episodes",
     "Histogram",
     "Image",
     "InputError",
+    "Learner",
     "Logger",
     "Metrics",
     "Run",
@@ -47,11 +53,14 @@ __all__ = [
 
 # Names load on first use, so that importing jaxrl neither imports JAX nor takes the GPU.
 _HOMES = {
+    "algorithms.base": ("Algorithm",),
+    "algorithms.parts.learner": ("Learner",),
+    "batch": ("Batch",),
     "errors": ("InputError", "StopTraining", "TrainingError"),
     "experiments.sweep": ("sweep",),
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),
-    "runs.run": ("Run", "load_run"),
+    "analysis.run": ("Run", "load_run"),
     "telemetry.sink": (
         "Episodes",
         "Histogram",

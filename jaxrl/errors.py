@@ -1,7 +1,14 @@
 """The exceptions that cross the public interface, and help for wording them."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from types import FrameType
+
+_LIBRARIES = (
+    *("jax.", "jaxlib.", "flax.", "optax.", "numpy.", "jaxrl.", "contextlib.", "gymnax.wrappers."),
+    *("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers."),
+)
 
 
 class InputError(ValueError):
@@ -28,3 +35,25 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
     return f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The user's own frames and lines on the way to an error, the innermost last."""
+    return [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
+    ]
+
+
+def where(error: BaseException) -> str:
+    innermost = users_frames(error)[-1:]
+    return "".join(f" ({frame.f_code.co_filename}, line {line})" for frame, line in innermost)
+
+
+def describe_error(error: BaseException) -> str:
+    """An error from the user's code: its kind, its first line, and where it came from."""
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    if not cause and isinstance(error, NotImplementedError):
+        cause = f"{traceback.extract_tb(error.__traceback__)[-1].name} is not defined"
+    return f"{type(error).__name__}{cause and ': '}{cause}{where(error)}"

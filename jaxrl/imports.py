@@ -4,11 +4,13 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.errors import InputError, did_you_mean
 
 GIVEN = "given:"
+KEYS = {"env": "env.id", "network": "network.kind"}
+"""The config key that each argument of `fit` stands in for."""
 
 
 def import_object(reference: str, key: str) -> Any:
@@ -45,21 +47,28 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise missing_extra(extra, module.partition(".")[0]) from error
 
 
-def given_name(given: Any) -> str:
-    """What a config records for an object that was passed in and so cannot be imported."""
-    thing = given[0] if isinstance(given, tuple) else given
+class Given(NamedTuple):
+    """Objects that were passed in from Python, in place of names in the config."""
+
+    env: Any = None
+    network: Any = None
+
+    def by_key(self) -> dict[str, Any]:
+        return {KEYS[name]: thing for name, thing in self._asdict().items() if thing is not None}
+
+    def overrides(self) -> dict[str, str]:
+        """What the config records, since these objects cannot be imported."""
+        return {key: _given_name(thing) for key, thing in self.by_key().items()}
+
+
+def _given_name(given: Any) -> str:
+    thing = given[0] if type(given) is tuple else given
     return GIVEN + getattr(thing, "__name__", type(thing).__name__)
-
-
-def given_names(env: Any, network: Any) -> dict[str, str]:
-    """The overrides that make a config say which objects were passed in."""
-    objects = {"env.id": env, "network.kind": network}
-    return {key: given_name(thing) for key, thing in objects.items() if thing is not None}
 
 
 def require_given(reference: str, given: Any, argument: str) -> None:
     if given is None and reference.startswith(GIVEN):
-        key = "env.id" if argument == "env" else "network.kind"
+        key = KEYS[argument]
         raise InputError(
             f"This run's {argument}, {reference.removeprefix(GIVEN)}, was passed in from Python. "
             f"Pass it again as {argument}=..., or name it with {key}=my_module:Name."

@@ -13,7 +13,7 @@ from jaxrl.trees import Tree, select
 @dataclass(frozen=True)
 class WholeBatch:
     axis: str | None = None
-    """The mesh axis that the observers are split along."""
+    """The mesh axis that the observers are split along, if they are."""
     shards: int = 1
 
     def shard_index(self) -> Int[Array, ""]:

@@ -1,6 +1,6 @@
 """Small operations on pytrees of arrays that share their leading axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -51,8 +51,35 @@ def merge_leading_axes(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
-def swap_leading_axes(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
+def shapes_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def stack(members: Sequence[Tree]) -> Tree:
+    """Join trees along a new first axis, on the host."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(members))
+
+
+def unstack(tree: Tree) -> list[Tree]:
+    return [take(tree, index) for index in range(row_count(tree))]
+
+
+def without_keys(tree: Tree) -> Tree:
+    """Turn PRNG keys into plain integers, which NumPy and a checkpoint can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+
+
+def with_keys(tree: Tree, like: Any) -> Tree:
+    """Undo `without_keys`. `like` has the dtypes from before."""
+
+    def wrap(leaf: Array, before: Any) -> Array:
+        return jax.random.wrap_key_data(leaf, dtype=before.dtype) if _is_key(before) else leaf
+
+    return jax.tree.map(wrap, tree, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def row_count(tree: Any) -> int:

@@ -98,13 +98,13 @@ def our_params(theirs: Arrays, prefix: str) -> dict[str, Any]:
 def run_ours(env_id: str, theirs: Arrays) -> tuple[Any, Any, Any, Any]:
     """Return the batch, its advantages, the metrics and the trained parameters."""
     import jax
+    from jaxrl.engine.batching import to_batch
 
     from jaxrl import trees
     from jaxrl.algorithms.base import Context
     from jaxrl.config.loading import load_config
-    from jaxrl.engine.agent import make_agent
-    from jaxrl.engine.batching import to_batch
-    from jaxrl.engine.rollout import Tick
+    from jaxrl.core.agent import make_agent
+    from jaxrl.core.rollout import Tick
     from jaxrl.envs.spaces import Percept
     from jaxrl.reductions import WholeBatch
 

@@ -35,3 +35,17 @@ def compilation_cache(tmp_path_factory, worker_id):
     shared = folder if worker_id == "master" else folder.parent
     jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def rollouts():
+    from tests.core.harness import ruler_rollouts
+
+    return ruler_rollouts(transitions=True)
+
+
+@pytest.fixture(scope="session")
+def whole_episodes():
+    from tests.core.harness import ruler_episodes
+
+    return ruler_episodes()

@@ -7,21 +7,20 @@ import jaxrl
 
 PACKAGE = Path(jaxrl.__file__).parent
 BASICS = {"errors", "messages", "imports", "jaxprs", "returns", "trees", "streams", "reductions"}
-PURE = {"config", "envs", "networks", "algorithms"}
-MAY_IMPORT = {
-    "config": set(),
-    "envs": {"config"},
-    "networks": {"config", "envs"},
-    "algorithms": {"config", "networks"},
-    "engine": PURE,
-    "telemetry": {"config"},
-    "runs": PURE | {"engine", "telemetry"},
-    "training": PURE | {"engine", "telemetry", "runs"},
-    "experiments": PURE | {"engine", "telemetry", "runs", "training"},
-    "cli": PURE | {"engine", "telemetry", "runs", "training", "experiments"},
-    "train": {"cli"},
-    "__main__": {"cli"},
-} | {name: set() for name in BASICS}
+BASICS |= {"batch", "signals"}
+# Each may import only those before it.
+LAYERS = ["config", "networks", "envs", "algorithms", "core", "telemetry", "drivers", "runs"]
+LAYERS += ["policy", "analysis", "training", "experiments", "cli"]
+MAY_IMPORT = (
+    {name: set(LAYERS[:index]) for index, name in enumerate(LAYERS)}
+    | {
+        "telemetry": {"config"},
+        "runs": {"config", "telemetry"},
+        "train": {"cli"},
+        "__main__": {"cli"},
+    }
+    | {name: set() for name in BASICS}
+)
 
 
 def imported_parts(file):
@@ -40,7 +39,7 @@ def test_each_package_imports_only_those_beneath_it():
     for file in PACKAGE.rglob("*.py"):
         part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         if part != "__init__":
-            allowed = MAY_IMPORT[part] | BASICS | {part, "__version__"}
+            allowed = MAY_IMPORT[part] | BASICS | {part, "__version__", *jaxrl.__all__}
             if extra := set(imported_parts(file)) - allowed:
                 upward[str(file.relative_to(PACKAGE))] = extra
     assert upward == {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxrl
 from jaxrl.cli.main import COMMANDS, command_parser
-from jaxrl.runs.evaluation import Evaluation
+from jaxrl.policy.evaluation import Evaluation
 
 DOCS = Path(__file__).parents[1] / "docs"
 PYTHON = (DOCS / "python.md").read_text()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.streams import Draw, Purpose, Stream, philox, to_uniform
+from jaxrl.streams import Draw, Purpose, Stream, library_keys, philox, to_uniform
 
 # Key, counter and result of Philox-4x32-10, from the kat_vectors file of Random123.
 KNOWN_ANSWERS = [
@@ -30,7 +30,21 @@ def bits(seed=0, purpose=Purpose.TRAINING, update=0, what=Draw.ACTION, observers
 
 @pytest.mark.parametrize(("key", "counter", "result"), KNOWN_ANSWERS)
 def test_philox_gives_the_published_answers(key, counter, result):
-    assert [int(word) for word in philox(*words(key), *words(counter))] == words(result)
+    assert [int(word) for word in philox(words(key), words(counter))] == words(result)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jax.random.normal(jax.random.split(key, (2, 3))[1, 2], (4, 5)),
+        lambda key: jax.random.bits(jax.random.fold_in(key, 7), (3,), "u1"),
+        lambda key: jax.random.permutation(key, 9),
+    ],
+)
+def test_our_keys_draw_what_jaxs_philox_keys_draw(draw):
+    data = np.array([0xDEADBEEF], "u4")
+    theirs = jax.random.wrap_key_data(data, impl="philox2x32")
+    assert (jax.jit(lambda: draw(library_keys(data)))() == jax.jit(draw)(theirs)).all()
 
 
 def test_every_part_of_an_address_gives_other_independent_numbers():
@@ -59,6 +73,6 @@ def test_uniform_numbers_never_reach_either_end():
 def test_keys_differ_by_seed_update_and_shard():
     @jax.jit
     def draw(seed, update, shard):
-        return jax.random.bits(Stream(seed, Purpose.SHUFFLING, update).key(shard))
+        return jax.random.bits(Stream(seed, Purpose.LEARNING, update).key(shard))
 
     assert len({int(draw(*address)) for address in itertools.product([0, 1], repeat=3)}) == 8

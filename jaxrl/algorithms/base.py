@@ -1,81 +1,124 @@
-"""What an algorithm is given, and what it must provide."""
+"""The interface that every algorithm is written against: ours, and a user's own."""
 
-from abc import ABC, abstractmethod
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from jaxtyping import Array, Bool, Float, Int, Key
+import jax
+from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 
-from jaxrl.algorithms.optimizer import Learner, Metrics, initial_learner
+from jaxrl.algorithms.parts import advantages, gradients, optimizer
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.algorithms.parts.gradients import StepLoss
+from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.algorithms.parts.minibatches import Minibatches
+from jaxrl.algorithms.parts.optimizer import Metrics
+from jaxrl.batch import Batch
 from jaxrl.config.algorithms import AlgorithmConfig
-from jaxrl.networks.distributions import Distribution
-from jaxrl.networks.network import Heads, Inputs, Network, Params
-from jaxrl.reductions import WholeBatch
-from jaxrl.returns import gae
-
-ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
+from jaxrl.networks.network import Network, Params
 
 
-class Batch(NamedTuple):
-    """One rollout as [time, observer], normalised, with zeros wherever `valid` is false."""
+class Algorithm:
+    """A subclass makes its networks in `setup`, and learns from a rollout in `update`.
 
-    inputs: Inputs
-    action: Array
-    log_prob: Float[Array, "time observer"]
-    """Under the distribution that chose the action."""
-    reward: Float[Array, "time observer"]
-    terminated: Bool[Array, "time observer"]
-    truncated: Bool[Array, "time observer"]
-    valid: Bool[Array, "time observer"]
-    value: Any
-    """[time, observer], or None if the network estimates no value."""
-    next_value: Any
-    """The value of where each step led; at a time limit, of the final observation."""
+    Every method is traced and compiled. The real numbers in `config` are then traced too:
+    compute with them, and never branch on them in Python.
+    """
 
-    def advantages(self, gamma: float, lam: float) -> Float[Array, "time observer"]:
-        return gae(
-            self.reward,
-            self.value,
-            self.next_value,
-            terminated=self.terminated,
-            truncated=self.truncated,
-            gamma=gamma,
-            lam=lam,
+    Config: ClassVar[Any] = AlgorithmConfig
+    network: Network
+
+    def __init__(self, config: Any, context: Context) -> None:
+        self._context = context
+        self.config = config
+        self.actions: Any = context.spaces.actions
+        self.num_observers = context.config.num_observers
+        self.progress = context.progress
+        """Steps done before this update, as a share of `total_steps`."""
+        self.setup()
+
+    # What a subclass may override.
+
+    def setup(self) -> None:
+        """Make the networks and other parts. Raise `InputError` for a task that does not suit."""
+        self.network = self.make_network(policy=self.actions)
+
+    def init(self, key: Key[Array, ""]) -> Params:
+        """The parameters of all the networks."""
+        return self.network.init(key)
+
+    def start(self, learner: Learner) -> Learner:
+        """Add to a new learner whatever else the algorithm keeps between updates."""
+        return learner
+
+    def initial_memory(self, observers: int) -> PyTree[Array]:
+        """What `act` is given as memory at an episode's start."""
+        return self.network.initial_memory(observers) if hasattr(self, "network") else {}
+
+    def act(self, params: Params, inputs: Batch) -> Batch:
+        """Return the distribution of each observer's action as `policy`, and any `memory`.
+
+        Training samples from it, and a greedy policy takes its mode. It and any other column
+        come back to `update` in the rollout.
+        """
+        return self.network.act(params, inputs)
+
+    def update(
+        self, learner: Learner, rollout: Batch, key: Key[Array, ""]
+    ) -> tuple[Learner, Metrics]:
+        """Learn from steps of shape [time, observer]. Each metric is logged as `train/<name>`."""
+        raise NotImplementedError
+
+    # The parts.
+
+    def make_network(self, *, layer_norm: bool = False, **heads: Any) -> Network:
+        """The config's torso under linear heads, each given as a shape or as `self.actions`.
+
+        `layer_norm` applies where the config's `network.layer_norm` is null.
+        """
+        config, torso = self._context.config.network, self._context.torso(layer_norm)
+        return Network(
+            torso, heads, config.shared, config.initial_std, lambda x: self.encode(x.observation)
         )
 
+    def make_minibatches(self, epochs: int, count: int) -> Minibatches:
+        """Several passes over a rollout, each shuffled into `count` parts. Make networks first."""
+        memory = jax.eval_shape(lambda: self.initial_memory(1))
+        return Minibatches(epochs, count, self._context, bool(jax.tree.leaves(memory)))
 
-class Context(NamedTuple):
-    key: Key[Array, ""]
-    progress: Float[Array, ""]
-    """Steps done before this update, over `total_steps`."""
-    whole: WholeBatch
-    ticks: Int[Array, ""] | int
-    """Rows of the batch from here on are all padding."""
-    block: int
-    """Steps to send through the network at a time."""
+    def encode(self, observation: PyTree[Array]) -> PyTree[Float[Array, "..."]]:
+        """Raw observations as a network takes them: float32, and normalised if the config asks."""
+        return self._context.normalizers.standardize(self._context.spaces.encode(observation))
 
+    def advantages(self, rollout: Batch, critic: Callable[[Batch], Array], lam: ArrayLike) -> Batch:
+        """Add the columns `value`, `advantage` (by GAE) and `target`, which is their sum.
 
-class Algorithm(ABC, Generic[ConfigT]):
-    def __init__(self, config: ConfigT, network: Network) -> None:
-        """The real numbers in `config` may be traced: compute with them, never branch on them."""
-        self.config = config
-        self.network = network
+        `critic` gives the value of each row of inputs. Values that `act` returned are reused.
+        """
+        return advantages.with_advantages(rollout, critic, self.config.gamma, lam, self._context)
 
-    @staticmethod
-    @abstractmethod
-    def heads(config: ConfigT) -> Heads:
-        """What the network must estimate."""
+    def explained_variance(self, steps: Batch) -> Float[Array, ""]:
+        """How well `value` predicts `target`: 1 is perfect, and 0 no better than a constant."""
+        return advantages.explained_variance(steps, self._context.whole)
 
-    @classmethod
-    def check(cls, config: ConfigT, network: Network, observers: int) -> None:
-        """Raise `InputError` if this cannot train with `observers` on each device."""
+    def gradient(
+        self, step_loss: StepLoss, params: Params, steps: Batch, divisor: ArrayLike | None = None
+    ) -> tuple[Params, Metrics]:
+        """The gradient of the mean loss over the real steps on all devices, and each term's mean.
 
-    def init(self, params: Params) -> Learner:
-        return initial_learner(params)
+        With a `divisor`, the summed loss is divided by that instead of by the number of steps.
+        """
+        return gradients.mean_gradient(step_loss, params, steps, self._context, divisor)
 
-    def behaviour(self, policy: Distribution, progress: Float[Array, ""]) -> Distribution:
-        """The distribution that actions are drawn from in training."""
-        return policy
+    def descend(self, learner: Learner, gradient: Params) -> tuple[Learner, Metrics]:
+        """Clip the gradient and take one step of the optimiser, at the scheduled rate."""
+        return optimizer.descend(learner, gradient, self.config, self.progress)
 
-    @abstractmethod
-    def update(self, learner: Learner, batch: Batch, context: Context) -> tuple[Learner, Metrics]:
-        """Learn from one batch. The metrics include `loss` and `gradient_norm`."""
+    def standardize(
+        self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]
+    ) -> Float[Array, "*step"]:
+        """Give the real steps on all devices mean 0 and deviation 1. Equal values become zeros."""
+        return self._context.whole.standardize(values, valid)
+
+    def sum_over_devices(self, values: PyTree[Array]) -> PyTree[Array]:
+        """Each device has only its own observers' steps, so a total over all needs this."""
+        return self._context.whole.add(values)

@@ -1,34 +1,34 @@
-"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
+"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017).
+
+ratio = pi(a | s) / pi_old(a | s)
+loss  = -min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A)
+        + value_weight (V - target)^2 - entropy_weight entropy
+"""
+
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key, PyTree
 
-from jaxrl.algorithms.base import Algorithm, Batch, Context
-from jaxrl.algorithms.gradients import Samples, explained_variance, mean_gradient, to_samples
-from jaxrl.algorithms.minibatches import check_minibatches, train_on_minibatches
-from jaxrl.algorithms.optimizer import Learner, Metrics, descend
+from jaxrl import Algorithm, Batch, Learner
 from jaxrl.config.algorithms import PPOConfig
-from jaxrl.networks.network import Heads, Network, Params
 
 
-class PPO(Algorithm[PPOConfig]):
-    @staticmethod
-    def heads(config: PPOConfig) -> Heads:
-        return "policy_and_value"
+class PPO(Algorithm):
+    Config = PPOConfig
 
-    @classmethod
-    def check(cls, config: PPOConfig, network: Network, observers: int) -> None:
-        check_minibatches(network, observers, config.rollout_steps, config.minibatches)
+    def setup(self) -> None:
+        self.network = self.make_network(policy=self.actions, value=())
+        self.minibatches = self.make_minibatches(self.config.epochs, self.config.minibatches)
 
-    def step_loss(self, params: Params, steps: Samples) -> dict[str, Float[Array, "*step"]]:
-        config = self.config
-        policy, value, _ = self.network.replay(params, steps.inputs)
-        log_ratio = policy.log_prob(steps.action) - steps.log_prob
+    def step_loss(self, params: PyTree[Array], steps: Batch) -> dict[str, Float[Array, "*step"]]:
+        config, outputs = self.config, self.network.apply(params, steps)
+        log_ratio = outputs.policy.log_prob(steps.action) - steps.log_prob
         ratio = jnp.exp(log_ratio)
         near_ratio = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
         policy_loss = -jnp.minimum(ratio * steps.advantage, near_ratio * steps.advantage)
-        value_loss = (value - steps.target) ** 2
-        entropy = policy.entropy()
+        value_loss = (outputs.value - steps.target) ** 2
+        entropy = outputs.policy.entropy()
         loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
         return {
             "loss": loss,
@@ -39,22 +39,17 @@ class PPO(Algorithm[PPOConfig]):
             "clip_fraction": (ratio != near_ratio).astype(jnp.float32),
         }
 
-    def update(self, learner: Learner, batch: Batch, context: Context) -> tuple[Learner, Metrics]:
-        config = self.config
-        advantages = batch.advantages(config.gamma, config.gae_lambda)
-        targets = batch.value + advantages
+    def update(self, learner: Learner, rollout: Batch, key: Key[Array, ""]) -> tuple[Learner, Any]:
+        def critic(inputs: Batch) -> Float[Array, " step"]:
+            return self.network.apply(learner.params, inputs).value
 
-        def learn(learner: Learner, steps: Samples) -> tuple[Learner, Metrics]:
-            if config.standardize_advantages:
-                standard = context.whole.standardize(steps.advantage, steps.valid)
-                steps = steps._replace(advantage=standard)
-            gradient, metrics = mean_gradient(self.step_loss, learner.params, steps, context)
-            learner, descent = descend(learner, gradient, config, context.progress)
+        def learn(learner: Learner, steps: Batch) -> tuple[Learner, Any]:
+            if self.config.standardize_advantages:
+                steps = steps.replace(advantage=self.standardize(steps.advantage, steps.valid))
+            gradient, metrics = self.gradient(self.step_loss, learner.params, steps)
+            learner, descent = self.descend(learner, gradient)
             return learner, metrics | descent
 
-        samples = to_samples(self.network, batch, advantages, targets)
-        learner, metrics = train_on_minibatches(
-            learn, learner, samples, context, epochs=config.epochs, minibatches=config.minibatches
-        )
-        metrics["explained_variance"] = explained_variance(batch, targets, context.whole)
-        return learner, metrics
+        rollout = self.advantages(rollout, critic, self.config.gae_lambda)
+        trained, metrics = self.minibatches.train(learn, learner, rollout, key)
+        return trained, metrics | {"explained_variance": self.explained_variance(rollout)}

@@ -1,63 +1,53 @@
-"""Parallelised Q-networks (Gallici et al., 2024): Q(lambda) with no replay or target network."""
+"""Parallelised Q-networks (Gallici et al., 2024): Q(lambda) with no replay or target network.
 
-import jax
+target[t] = r[t] + gamma ((1 - lambda) max Q(s'[t]) + lambda target[t + 1])
+loss      = (Q(s[t], a[t]) - target[t])^2 / 2
+"""
+
+from typing import Any
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key, PyTree
 
-from jaxrl.algorithms.base import Algorithm, Batch, Context
-from jaxrl.algorithms.gradients import Samples, explained_variance, mean_gradient, to_samples
-from jaxrl.algorithms.minibatches import check_minibatches, train_on_minibatches
-from jaxrl.algorithms.optimizer import Learner, Metrics, descend
+from jaxrl import Algorithm, Batch, InputError, Learner
 from jaxrl.config.algorithms import PQNConfig
-from jaxrl.errors import InputError
-from jaxrl.networks.distributions import FORBIDDEN, Categorical, Distribution, pick
-from jaxrl.networks.network import Heads, Network, Params
 
 
-class PQN(Algorithm[PQNConfig]):
-    @staticmethod
-    def heads(config: PQNConfig) -> Heads:
-        return "action_values"
+class PQN(Algorithm):
+    Config = PQNConfig
 
-    @classmethod
-    def check(cls, config: PQNConfig, network: Network, observers: int) -> None:
-        if not network.discrete:
-            raise InputError("algorithm.name: pqn needs discrete actions. Use ppo or reinforce.")
-        check_minibatches(network, observers, config.rollout_steps, config.minibatches)
-
-    def epsilon(self, progress: Float[Array, ""]) -> Float[Array, ""]:
+    def setup(self) -> None:
         config = self.config
-        fallen = jnp.minimum(progress / config.epsilon_fraction, 1)
+        if not self.actions.discrete:
+            raise InputError("algorithm.name: pqn needs discrete actions. Use ppo or reinforce.")
+        self.network = self.make_network(policy=(self.actions.size,), layer_norm=True)
+        self.minibatches = self.make_minibatches(config.epochs, config.minibatches)
+
+    def epsilon(self) -> Float[Array, ""]:
+        config = self.config
+        fallen = jnp.minimum(self.progress / config.epsilon_fraction, 1)
         return config.epsilon_start + fallen * (config.epsilon_end - config.epsilon_start)
 
-    def behaviour(self, policy: Distribution, progress: Float[Array, ""]) -> Distribution:
-        """Epsilon-greedy over the allowed actions."""
-        assert isinstance(policy, Categorical)
-        allowed = policy.logits > FORBIDDEN
-        best = jax.nn.one_hot(policy.mode(), allowed.shape[-1], dtype=jnp.float32)
-        epsilon = self.epsilon(progress)
-        chance = (1 - epsilon) * best + epsilon * allowed / allowed.sum(-1, keepdims=True)
-        return Categorical.masked(jnp.log(chance), chance > 0)
+    def act(self, params: PyTree[Array], inputs: Batch) -> Batch:
+        outputs = self.network.apply(params, inputs)
+        policy = self.actions.epsilon_greedy(outputs.policy, inputs.mask, self.epsilon())
+        return outputs.replace(policy=policy, value=policy.q_values.max(axis=-1))
 
-    def step_loss(self, params: Params, steps: Samples) -> dict[str, Float[Array, "*step"]]:
-        policy = self.network.replay(params, steps.inputs).policy
-        assert isinstance(policy, Categorical)
-        q_value = pick(policy.logits, steps.action)
+    def step_loss(self, params: PyTree[Array], steps: Batch) -> dict[str, Float[Array, "*step"]]:
+        q_value = self.act(params, steps).policy.q_value(steps.action)
         return {"loss": 0.5 * (q_value - steps.target) ** 2, "q_value": q_value}
 
-    def update(self, learner: Learner, batch: Batch, context: Context) -> tuple[Learner, Metrics]:
-        config = self.config
-        # The values are max Q, which makes the lambda-return Peng's Q(lambda) target.
-        targets = batch.value + batch.advantages(config.gamma, config.q_lambda)
+    def update(self, learner: Learner, rollout: Batch, key: Key[Array, ""]) -> tuple[Learner, Any]:
+        def best_q_value(inputs: Batch) -> Float[Array, " step"]:
+            return self.act(learner.params, inputs).value
 
-        def learn(learner: Learner, steps: Samples) -> tuple[Learner, Metrics]:
-            gradient, metrics = mean_gradient(self.step_loss, learner.params, steps, context)
-            learner, descent = descend(learner, gradient, config, context.progress)
+        def learn(learner: Learner, steps: Batch) -> tuple[Learner, Any]:
+            gradient, metrics = self.gradient(self.step_loss, learner.params, steps)
+            learner, descent = self.descend(learner, gradient)
             return learner, metrics | descent
 
-        samples = to_samples(self.network, batch, target=targets)
-        learner, metrics = train_on_minibatches(
-            learn, learner, samples, context, epochs=config.epochs, minibatches=config.minibatches
-        )
-        metrics["explained_variance"] = explained_variance(batch, targets, context.whole)
-        return learner, metrics | {"epsilon": self.epsilon(context.progress)}
+        # With max Q as the value, GAE's target is the one above.
+        rollout = self.advantages(rollout, best_q_value, self.config.q_lambda)
+        trained, metrics = self.minibatches.train(learn, learner, rollout, key)
+        metrics["explained_variance"] = self.explained_variance(rollout)
+        return trained, metrics | {"epsilon": self.epsilon()}

@@ -1,10 +1,8 @@
 """The algorithm for each `algorithm.name`."""
 
-from typing import Any
-
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.ppo import PPO
 from jaxrl.algorithms.pqn import PQN
 from jaxrl.algorithms.reinforce import Reinforce
 
-ALGORITHMS: dict[str, type[Algorithm[Any]]] = {"reinforce": Reinforce, "ppo": PPO, "pqn": PQN}
+ALGORITHMS: dict[str, type[Algorithm]] = {"reinforce": Reinforce, "ppo": PPO, "pqn": PQN}

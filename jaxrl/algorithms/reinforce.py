@@ -1,68 +1,59 @@
-"""REINFORCE (Williams, 1992): make each action likelier in proportion to its return."""
+"""REINFORCE (Williams, 1992): make each action likelier in proportion to its return.
+
+    loss = sum over observers and steps of -A[t] log pi(a[t] | s[t]), divided by N
+
+A is the return from step t on, less a baseline, and `reduction` chooses N.
+"""
 
 from typing import Any
 
-import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key, PyTree
 
-from jaxrl.algorithms.base import Algorithm, Batch, Context
-from jaxrl.algorithms.gradients import Samples, explained_variance, mean_gradient, to_samples
-from jaxrl.algorithms.optimizer import Learner, Metrics, descend
+from jaxrl import Algorithm, Batch, Learner, discounted_returns
 from jaxrl.config.algorithms import ReinforceConfig
-from jaxrl.networks.network import Heads, Params
-from jaxrl.reductions import WholeBatch
-from jaxrl.returns import discounted_returns
 
 
-class Reinforce(Algorithm[ReinforceConfig]):
-    @staticmethod
-    def heads(config: ReinforceConfig) -> Heads:
-        return "policy_and_value" if config.baseline == "value" else "policy"
+class Reinforce(Algorithm):
+    Config = ReinforceConfig
 
-    def step_loss(self, params: Params, steps: Samples) -> dict[str, Float[Array, "*step"]]:
-        policy, value, _ = self.network.replay(params, steps.inputs)
+    def setup(self) -> None:
+        critic: Any = {"value": ()} if self.config.baseline == "value" else {}
+        self.network = self.make_network(policy=self.actions, **critic)
+
+    def step_loss(self, params: PyTree[Array], steps: Batch) -> dict[str, Float[Array, "*step"]]:
+        outputs = self.network.apply(params, steps)
         terms = {
-            "policy_loss": -policy.log_prob(steps.action) * steps.advantage,
-            "entropy": policy.entropy(),
+            "policy_loss": -steps.advantage * outputs.policy.log_prob(steps.action),
+            "entropy": outputs.policy.entropy(),
         }
         loss = terms["policy_loss"] - self.config.entropy_weight * terms["entropy"]
-        if value is not None:
-            terms["value_loss"] = (value - steps.target) ** 2
+        if "value" in outputs:
+            terms["value_loss"] = (outputs.value - steps.target) ** 2
             loss += self.config.value_weight * terms["value_loss"]
         return {"loss": loss, **terms}
 
-    def advantages(self, batch: Batch, whole: WholeBatch) -> Float[Array, "time observer"]:
-        if self.config.baseline == "value":
-            return batch.advantages(self.config.gamma, self.config.gae_lambda)
-        dones = batch.terminated | batch.truncated
-        returns = discounted_returns(batch.reward, dones, self.config.gamma)
-        if self.config.baseline == "standardize":
-            return whole.standardize(returns, batch.valid)
-        if self.config.baseline == "leave_one_out":
-            # An observer whose episode has ended has a return of 0 from then on.
-            others = whole.add(returns.sum(axis=1, keepdims=True)) - returns
-            return returns - others / max(returns.shape[1] * whole.shards - 1, 1)
-        return returns
-
-    def gradient(self, params: Params, batch: Batch, context: Context) -> tuple[Params, Metrics]:
-        advantages = self.advantages(batch, context.whole)
-        targets = None if batch.value is None else batch.value + advantages
-        samples = to_samples(self.network, batch, advantages, targets)
-        observers = batch.valid.shape[1]
-        gradient, metrics = mean_gradient(
-            self.step_loss, params, samples, context, used=context.ticks * observers
-        )
-        if targets is not None:
-            metrics["explained_variance"] = explained_variance(batch, targets, context.whole)
-        steps = context.whole.add(batch.valid.sum())
-        scale: Any = {
-            "mean_over_steps": 1,
-            "mean_over_observers": steps / (observers * context.whole.shards),
-            "sum": steps,
-        }[self.config.reduction]
-        return optax.tree.scale(scale, gradient), metrics | {"loss": scale * metrics["loss"]}
-
-    def update(self, learner: Learner, batch: Batch, context: Context) -> tuple[Learner, Metrics]:
-        gradient, metrics = self.gradient(learner.params, batch, context)
-        learner, descent = descend(learner, gradient, self.config, context.progress)
+    def update(self, learner: Learner, rollout: Batch, key: Key[Array, ""]) -> tuple[Learner, Any]:
+        rollout = self._with_advantages(learner.params, rollout)
+        divisors = {"mean_over_observers": self.num_observers, "mean_over_steps": None, "sum": 1}
+        divisor = divisors[self.config.reduction]
+        gradient, metrics = self.gradient(self.step_loss, learner.params, rollout, divisor)
+        if "target" in rollout:
+            metrics["explained_variance"] = self.explained_variance(rollout)
+        learner, descent = self.descend(learner, gradient)
         return learner, metrics | descent
+
+    def _with_advantages(self, params: PyTree[Array], rollout: Batch) -> Batch:
+        config = self.config
+        if config.baseline == "value":
+            return self.advantages(
+                rollout, lambda inputs: self.network.apply(params, inputs).value, config.gae_lambda
+            )
+        dones = rollout.terminated | rollout.truncated
+        returns = discounted_returns(rollout.reward, dones, config.gamma)
+        if config.baseline == "standardize":
+            returns = self.standardize(returns, rollout.valid)
+        elif config.baseline == "leave_one_out":
+            # An observer whose episode has ended has a return of 0 from then on.
+            others = self.sum_over_devices(returns.sum(axis=1, keepdims=True)) - returns
+            returns -= others / max(self.num_observers - 1, 1)
+        return rollout.replace(advantage=returns)

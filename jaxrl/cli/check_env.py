@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
     config = load_config({"env": {"id": arguments.id}}, overrides).env
 
     from jaxrl.envs.checking.findings import Expected
-    from jaxrl.envs.making import split_id
+    from jaxrl.envs.registry import split_id
 
     suite, name = split_id(config.id)
     expected = Expected(arguments.steps, arguments.fixed_start)

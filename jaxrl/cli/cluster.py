@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: Command, arguments: Namespace) -> int | None:
-    from jaxrl.training.machines import find_machines, join
+    from jaxrl.drivers.cluster.machines import find_machines, join
 
     given = arguments.coordinator, arguments.num_processes, arguments.process_id
     if (machines := find_machines(*given, os.environ)) is None:
@@ -36,7 +36,7 @@ def run(command: Command, arguments: Namespace) -> int | None:
 
 def _lead(command: Command, arguments: Namespace) -> int:
     signal.signal(signal.SIGTERM, raise_terminated)  # While training, it saves first.
-    from jaxrl.training.leading import Leader, leading
+    from jaxrl.drivers.cluster.leader import Leader, leading
 
     leader = Leader()
     try:
@@ -53,13 +53,13 @@ def _lead(command: Command, arguments: Namespace) -> int:
 
 
 def _follow(rank: int) -> int:
-    from jaxrl.training.signals import Signals
+    from jaxrl.signals import Signals
 
     with Signals() as signals:
-        from jaxrl.training.following import Follower
+        from jaxrl.drivers.cluster.follower import FollowerProcess
 
         try:
-            return _leave_together(Follower(signals).follow())
+            return _leave_together(FollowerProcess(signals).follow())
         except KeyboardInterrupt:
             _leave_alone(130)
         except Exception as error:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl.runs.evaluation import Evaluation
-    from jaxrl.runs.trained import Trained
+    from jaxrl.policy.evaluation import Evaluation
+    from jaxrl.policy.trained import Trained
 
 
 def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
@@ -23,8 +23,8 @@ def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
 
 
 def load_policy(arguments: Namespace) -> "Trained":
+    from jaxrl.analysis.run import load_run
     from jaxrl.config.loading import parse_overrides
-    from jaxrl.runs.run import load_run
 
     stored = load_run(arguments.run, allow_imports=arguments.allow_imports)
     return stored._trained(arguments.checkpoint, parse_overrides(arguments.overrides))
@@ -38,34 +38,34 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from jaxrl.runs.run import checked_episodes
+    from jaxrl.analysis.run import checked_episodes
 
     episodes = checked_episodes(arguments.episodes)
     trained = load_policy(arguments)
 
-    from jaxrl.runs.evaluation import evaluate
+    from jaxrl.policy.evaluation import evaluate
 
     if arguments.gif:
         _draw(trained, arguments.gif)
-    manner = trained.agent.evaluation_manner
-    policy, random = evaluate(trained, episodes, manner), evaluate(trained, episodes, "random")
+    selection = trained.agent.evaluation_selection
+    policy, random = evaluate(trained, episodes, selection), evaluate(trained, episodes, "random")
     if arguments.json:
         setting = {"checkpoint": arguments.checkpoint, "step": trained.steps, "episodes": episodes}
-        figures = _figures(policy) | {"greedy": manner == "greedy", "random": _figures(random)}
+        figures = _figures(policy) | {"greedy": selection == "greedy", "random": _figures(random)}
         print(json.dumps(setting | figures))
         return
     print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
-    print(f"  {_sentence(policy)}  {manner} policy at step {trained.steps:,}")
+    print(f"  {_sentence(policy)}  {selection} policy at step {trained.steps:,}")
     print(f"  {_sentence(random)}  random policy")
     for name in policy.info:
         ours, theirs = (_mean(each.info[name]) for each in (policy, random))
-        print(f"Mean info/{name}: {ours:.5g} ({manner} policy), {theirs:.5g} (random policy)")
+        print(f"Mean info/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
 
 
 def _draw(trained: "Trained", path: Path) -> None:
     from jaxrl.envs.drawing import frame_rate, write_gif
     from jaxrl.messages import say
-    from jaxrl.runs.filming import check_filmable, film
+    from jaxrl.policy.evaluation import check_filmable, film
 
     check_filmable(trained.agent)
     write_gif(path, film(trained), frame_rate(trained.agent.config.env.id))

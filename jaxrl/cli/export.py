@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     import_extra("onnx", "onnx")
     trained = load_policy(arguments)
 
-    from jaxrl.runs.export import export_onnx
+    from jaxrl.policy.export import export_onnx
 
     inputs, outputs = export_onnx(trained, arguments.output)
     print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")

@@ -23,10 +23,10 @@ def run(arguments: Namespace) -> int | None:
 
 def _train(arguments: Namespace) -> int | None:
     from jaxrl.config.loading import config_name, load_config, parse_overrides
+    from jaxrl.imports import Given
     from jaxrl.telemetry.sinks.registry import prepare_sinks
     from jaxrl.training.callbacks import gather_callbacks
-    from jaxrl.training.fit import checked_run_dir, train_one
-    from jaxrl.training.plan import Plan
+    from jaxrl.training.fit import Plan, checked_run_dir, train_one
 
     overrides = parse_overrides(arguments.overrides)
     if arguments.seeds is not None or resumes_study(arguments):
@@ -40,5 +40,5 @@ def _train(arguments: Namespace) -> int | None:
         prepare_sinks(config.logging),
         gather_callbacks(config.callbacks),
     )
-    train_one(plan, resume=arguments.resume, profile=arguments.profile)
+    train_one(plan, Given(), resume=arguments.resume, profile=arguments.profile)
     return None

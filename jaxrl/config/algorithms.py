@@ -22,6 +22,9 @@ class AlgorithmConfig(Section):
     rollout_steps: Count | None = None
     """Steps of each observer for each update."""
 
+    def traced(self) -> dict[str, float]:
+        return {name: value for name, value in self if isinstance(value, float)}
+
 
 class ReinforceConfig(AlgorithmConfig):
     name: Literal["reinforce"] = "reinforce"

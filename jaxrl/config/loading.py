@@ -10,9 +10,9 @@ from jaxrl.config.keys import algorithms
 from jaxrl.config.overrides import parse_grid, parse_overrides
 from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
+from jaxrl.config.raw import RawConfig, flatten, gather
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import redact
-from jaxrl.config.settings import Settings, flatten, gather
 from jaxrl.config.validation import DEFAULT_ALGORITHM, validate
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.messages import say, warn
@@ -28,11 +28,11 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested."""
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
-    settings = _read(source)
+    raw_config = _read(source)
     changes = gather(overrides or {}, {(): "override"})
-    notice = _drop_other_algorithms_keys(settings, changes)
-    settings.update(changes)
-    config = validate(settings)
+    notice = _drop_other_algorithms_keys(raw_config, changes)
+    raw_config.update(changes)
+    config = validate(raw_config)
     if notice:
         say(notice)
     return config
@@ -45,7 +45,7 @@ def config_name(source: ConfigSource) -> str:
     return re.sub(r"[^\w.-]+", "-", Path(source).stem)[:50].strip(".-") or "run"
 
 
-def _read(source: ConfigSource) -> Settings:
+def _read(source: ConfigSource) -> RawConfig:
     if isinstance(source, Config):
         return gather(source.model_dump(), {})
     if isinstance(source, Mapping):
@@ -82,13 +82,13 @@ def _find(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"No preset or file is called {name!r}. {hint} `jaxrl presets` lists presets.")
 
 
-def _drop_other_algorithms_keys(settings: Settings, changes: Settings) -> str:
+def _drop_other_algorithms_keys(raw_config: RawConfig, changes: RawConfig) -> str:
     """If `changes` picks another algorithm, forget the old one's tuning and return a notice.
 
     Even a key that both have, such as the learning rate, rarely suits both. The discount stays,
     because it describes the task.
     """
-    block, new_block = settings.values.get("algorithm"), changes.values.get("algorithm")
+    block, new_block = raw_config.values.get("algorithm"), changes.values.get("algorithm")
     if not isinstance(block, dict) or not isinstance(new_block, dict) or "name" not in new_block:
         return ""
     old, new = (str(b.get("name") or DEFAULT_ALGORITHM).strip().lower() for b in (block, new_block))

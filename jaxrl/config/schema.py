@@ -19,7 +19,7 @@ class EnvConfig(Section):
     time_limit_is_terminal: bool | None = None
     """Learn as if nothing follows the time limit. Null: only where the horizon is the task."""
     workers: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
-    """With Gymnasium: processes that share the observers; 0 uses none. Null: by a step's cost."""
+    """With Gymnasium: processes that share the observers. 0 uses none, and null chooses."""
 
 
 class NetworkConfig(Section):

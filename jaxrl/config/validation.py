@@ -11,9 +11,9 @@ from pydantic_core import ErrorDetails
 from jaxrl.config.fields import Section
 from jaxrl.config.keys import algorithms, alternatives, explain_unknown, sections_in
 from jaxrl.config.parsing import KeyPath, parse_scalar
+from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import HIDDEN, is_secret, redact
-from jaxrl.config.settings import Settings
 from jaxrl.errors import InputError, did_you_mean
 
 DEFAULT_ALGORITHM = "reinforce"
@@ -31,36 +31,36 @@ _EXPECTED = {
 }
 
 
-def validate(settings: Settings) -> Config:
-    values = _tidy_section(settings, (), settings.values, Config)
+def validate(raw_config: RawConfig) -> Config:
+    values = _tidy_section(raw_config, (), raw_config.values, Config)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
         by_key: dict[KeyPath, list[ErrorDetails]] = {}
         for detail in error.errors():
             by_key.setdefault(_key_path(detail["loc"], values), []).append(detail)
-        problems = [settings.describe(path, _word(path, found)) for path, found in by_key.items()]
+        problems = [raw_config.describe(path, _word(path, found)) for path, found in by_key.items()]
         raise InputError("\n".join(problems[:_MAX_PROBLEMS])) from None
 
 
 def _tidy_section(
-    settings: Settings, path: KeyPath, block: dict[str, Any], section: type[Section]
+    raw_config: RawConfig, path: KeyPath, block: dict[str, Any], section: type[Section]
 ) -> dict[str, Any]:
     """Refuse unknown keys, and rewrite the shorthands that people use as the schema has them."""
     tidy = {}
     for key, value in block.items():
         key_path = (*path, key)
         if key in section.model_fields:
-            tidy[key] = _tidy(settings, key_path, value, section.model_fields[key].annotation)
+            tidy[key] = _tidy(raw_config, key_path, value, section.model_fields[key].annotation)
         elif section.model_config.get("extra") == "allow":
-            tidy[key] = _tidy_free(settings, key_path, value)
+            tidy[key] = _tidy_free(raw_config, key_path, value)
         else:
             hint = explain_unknown(key_path, section)
-            raise settings.error(key_path, f"unknown key {redact('.'.join(key_path))!r}. {hint}")
+            raise raw_config.error(key_path, f"unknown key {redact('.'.join(key_path))!r}. {hint}")
     return tidy
 
 
-def _tidy(settings: Settings, path: KeyPath, value: Any, annotation: Any) -> Any:
+def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> Any:
     kinds = alternatives(annotation)
     origins = [get_origin(kind) for kind in kinds]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
@@ -71,42 +71,44 @@ def _tidy(settings: Settings, path: KeyPath, value: Any, annotation: Any) -> Any
         if not isinstance(block, dict):
             key, example = ".".join(path), next(iter(sections[0].model_fields), "key")
             problem = f"{key} is a block of keys, not a value. Set one, such as {key}.{example}."
-            raise settings.error(path, problem)
+            raise raw_config.error(path, problem)
         if path == ("algorithm",):
-            block = {**block, "name": _algorithm_name(settings, block)}
+            block = {**block, "name": _algorithm_name(raw_config, block)}
             sections = [algorithms()[block["name"]]]
-        return _tidy_section(settings, path, block, sections[0])
+        return _tidy_section(raw_config, path, block, sections[0])
     if dict in origins:
-        return {} if value is None else _tidy_free(settings, path, value)
+        return {} if value is None else _tidy_free(raw_config, path, value)
     if tuple in origins and not isinstance(value, list | dict):
         if isinstance(value, str) and "," in value:
             problem = f"{'.'.join(path)}: put a list in brackets, as in [{redact(value)}]."
-            raise settings.error(path, problem)
+            raise raw_config.error(path, problem)
         return [] if value is None else [value]
     spelling = "none" if value is None else str(value).strip().casefold()
     return next((choice for choice in choices if str(choice).casefold() == spelling), value)
 
 
-def _algorithm_name(settings: Settings, block: dict[str, Any]) -> str:
+def _algorithm_name(raw_config: RawConfig, block: dict[str, Any]) -> str:
     name = str(block.get("name") or DEFAULT_ALGORITHM)
     if name.strip().lower() not in algorithms():
         known = ", ".join(algorithms())
         problem = f"algorithm.name: {_show(name)} is not one of {known}."
-        raise settings.error(("algorithm", "name"), f"{problem} {did_you_mean(name, algorithms())}")
+        raise raw_config.error(
+            ("algorithm", "name"), f"{problem} {did_you_mean(name, algorithms())}"
+        )
     return name.strip().lower()
 
 
-def _tidy_free(settings: Settings, path: KeyPath, value: Any) -> Any:
+def _tidy_free(raw_config: RawConfig, path: KeyPath, value: Any) -> Any:
     """Where the schema has no types, as in `env.params`, quoted numbers are still numbers."""
     if isinstance(value, dict):
-        return {key: _tidy_free(settings, (*path, key), item) for key, item in value.items()}
+        return {key: _tidy_free(raw_config, (*path, key), item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_tidy_free(settings, path, item) for item in value]
+        return [_tidy_free(raw_config, path, item) for item in value]
     if not isinstance(value, str) or re.match(r"0[\dx]", value) or is_secret(path[-1]):
         return value  # "007" is a label.
     meant = parse_scalar(value)
     if isinstance(meant, float) and math.isnan(meant):
-        raise settings.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
+        raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
     return meant if type(meant) in (int, float) or value.lower() in ("true", "false") else value
 
 

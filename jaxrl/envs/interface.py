@@ -1,10 +1,11 @@
 """The one interface that every suite of environments is adapted to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from jaxrl.envs.spaces import Percept, Spaces
@@ -37,7 +38,7 @@ class Environment(ABC):
 
 
 class JaxEnvironment(Environment):
-    """One observer as pure functions. The engine vectorises them and starts new episodes."""
+    """One observer as pure functions. The core vectorises them and starts new episodes."""
 
     @abstractmethod
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
@@ -53,6 +54,25 @@ class JaxEnvironment(Environment):
         numbers: Numbers,
     ) -> Outcome:
         """Take the episode's step number `length`, counted from 1. Never reset."""
+
+
+class HostEnvironment(Environment):
+    """An environment that cannot be compiled. A tick gives a NumPy record for each observer.
+
+    Its fields `reward`, `terminated`, `done` and `info` describe the step, and `next` is where
+    that led. `now` is what to act on: `next`, or after `done` the start of another episode.
+    """
+
+    @abstractmethod
+    def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Any:
+        """Start the environments, recording these entries of `info`. The caller closes the pool.
+
+        `ticks_at_once` is how many ticks the workers are expected to play for each message.
+        """
+
+    @abstractmethod
+    def percept(self, column: np.ndarray) -> Percept:
+        """Read the `now` or `next` field of records."""
 
 
 def any_key() -> Key[Array, ""]:

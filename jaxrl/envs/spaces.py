@@ -1,4 +1,4 @@
-"""What an environment shows and accepts, in the terms that networks need."""
+"""What an environment shows, and how that is encoded for a network."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from jaxrl.errors import InputError
+from jaxrl.envs.actions import Actions
 
 MASK_KEY = "action_mask"
 
@@ -46,39 +46,9 @@ class Field:
 
 
 @dataclass(frozen=True)
-class DiscreteActions:
-    size: int
-
-    def for_env(self, action: Any) -> Any:
-        return action
-
-
-@dataclass(frozen=True, eq=False)
-class ContinuousActions:
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def size(self) -> int:
-        return self.low.size
-
-    def for_env(self, action: Any) -> Any:
-        """Shape and clip a flat draw of the policy. Learning uses the draw itself."""
-        shaped = action.reshape(action.shape[:-1] + self.low.shape)
-        return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
-
-
-def action_shape(actions: DiscreteActions | ContinuousActions) -> jax.ShapeDtypeStruct:
-    """One action, as the environment gets it."""
-    if isinstance(actions, DiscreteActions):
-        return jax.ShapeDtypeStruct((), jnp.int32)
-    return jax.ShapeDtypeStruct(actions.low.shape, jnp.float32)
-
-
-@dataclass(frozen=True)
 class Spaces:
     observation: PyTree[Field]
-    actions: DiscreteActions | ContinuousActions
+    actions: Actions
     masked: bool = False
 
     def encode(self, observation: PyTree[Array]) -> PyTree[Array]:
@@ -118,19 +88,3 @@ def describe_observation(sample: PyTree[Any], space: Any) -> PyTree[Field]:
         return Field(tuple(leaf.shape), dtype)
 
     return jax.tree.map(describe, sample)
-
-
-def describe_actions(space: Any) -> DiscreteActions | ContinuousActions:
-    """Translate a Discrete or Box space of gymnax or Gymnasium."""
-    if hasattr(space, "n") and not getattr(space, "shape", ()):
-        return DiscreteActions(int(space.n))
-    if hasattr(space, "low") and jnp.issubdtype(space.dtype, jnp.floating):
-        low, high = (
-            np.broadcast_to(np.asarray(end, np.float32), space.shape)
-            for end in (space.low, space.high)
-        )
-        return ContinuousActions(low, high)
-    raise InputError(
-        f"The action space is a {type(space).__name__}; "
-        "jaxrl needs a Discrete or a Box of floating-point numbers."
-    )

@@ -9,11 +9,12 @@ from typing import Any
 import psutil
 
 from jaxrl.config.schema import Config
-from jaxrl.engine.agent import Agent
-from jaxrl.engine.checks import check_trainable, free_bytes, member_bytes
-from jaxrl.engine.layout import Layout, choose_devices, study_layout
-from jaxrl.runs.filming import check_filmable
-from jaxrl.training.programs import agent_for, structure
+from jaxrl.core.agent import Agent
+from jaxrl.drivers.checks import check_trainable, free_bytes, member_bytes
+from jaxrl.drivers.layout import Layout, choose_devices, study_layout
+from jaxrl.drivers.programs import agent_for, structure
+from jaxrl.imports import Given
+from jaxrl.policy.evaluation import check_filmable
 
 _MOST_MEMBERS = 256
 """The host reads, logs and saves members one by one, and must still obey Ctrl-C promptly."""
@@ -25,8 +26,8 @@ _FILES_FOR_EACH_SINK = 4
 class Batcher:
     """Keeps its agents, so that a later round of a search finds its program compiled."""
 
-    def __init__(self, env: Any, network: Any) -> None:
-        self._env, self._network = env, network
+    def __init__(self, given: Given) -> None:
+        self._given = given
         self._keys: dict[str, Hashable] = {}
         self._agents: dict[Hashable, Agent] = {}
 
@@ -56,7 +57,7 @@ class Batcher:
     def _key(self, config: Config) -> Hashable:
         """Equal for configs that can share a program. Only the environment knows its part."""
         if (exact := structure(config)) not in self._keys:
-            agent = agent_for(config, self._env, self._network)
+            agent = agent_for(config, self._given)
             env = agent.env
             # Even a traced parameter may set what is not traced, such as the actions' bounds.
             self._keys[exact] = structure(config, env.numbers), repr(env.spaces), env.limit

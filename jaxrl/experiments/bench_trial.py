@@ -50,19 +50,24 @@ def serve(config: Config, seconds: float, run_dir: Path, answer: Connection) -> 
 def _measure(config: Config, seconds: float, run_dir: Path) -> Trial:
     import jax
 
+    from jaxrl.drivers.programs import agent_for
+    from jaxrl.imports import Given
     from jaxrl.runs.tables import read_system
     from jaxrl.telemetry.sinks.registry import prepare_sinks
     from jaxrl.training.callbacks import gather_callbacks
-    from jaxrl.training.plan import Plan
-    from jaxrl.training.programs import agent_for
+    from jaxrl.training.fit import Plan
     from jaxrl.training.session import Session
-    from jaxrl.training.stopwatch import Stopwatch
+    from jaxrl.training.timing import Stopwatch
 
     sinks, callbacks = prepare_sinks(config.logging), gather_callbacks(config.callbacks)
     plan = Plan(config, run_dir, "bench", sinks, callbacks)
     stopwatch, window = Stopwatch(), _SteadyWindow(seconds)
     session = Session(
-        agent_for(config), [plan], stopwatch, announce=lambda line: None, on_progress=window.watch
+        agent_for(config, Given()),
+        [plan],
+        stopwatch,
+        announce=lambda line: None,
+        on_progress=window.watch,
     )
     try:
         session.train()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _REDRAW_SECONDS = 0.4
 
 
-class Progress:
+class StudyProgress:
     def __init__(self, config: Config, runs: int) -> None:
         self._display = choose_display() if "console" in config.logging.sinks else None
         redraws = self._display is not None and self._display.redraws

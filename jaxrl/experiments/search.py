@@ -7,17 +7,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from jaxrl.analysis.run import Run
 from jaxrl.config.writing import to_yaml
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.experiments import outcome
 from jaxrl.experiments.grid import Point
 from jaxrl.experiments.space import Space
 from jaxrl.experiments.study import Study
-from jaxrl.experiments.trainer import Extras, Results, Trainer
+from jaxrl.experiments.trainer import Extras, Results, StudyTrainer
 from jaxrl.imports import import_extra
 from jaxrl.messages import warn
 from jaxrl.runs.folder import write_atomically
-from jaxrl.runs.run import Run
 
 WINNER = "winner.yaml"
 _FEWEST_FRESH_SEEDS = 5
@@ -37,7 +37,7 @@ def run_search(
     fresh = fresh_seeds(seeds)
     study.expect(list(space.description()), space.description())
     trials = max(trials, len(study.manifest["trials"]))
-    with closing(Trainer(study, extras, config, trials * len(seeds) + len(fresh))) as trainer:
+    with closing(StudyTrainer(study, extras, config, trials * len(seeds) + len(fresh))) as trainer:
         trainer.check(space.probes)
         results = _run_trials(study, trainer, space, seeds, trials, at_once)
         # Of equal scores, such as a task's highest, the one that took the fewest steps wins.
@@ -70,7 +70,7 @@ def fresh_seeds(seeds: Sequence[int]) -> list[int]:
 
 
 def _run_trials(
-    study: Study, trainer: Trainer, space: Space, seeds: list[int], trials: int, at_once: int
+    study: Study, trainer: StudyTrainer, space: Space, seeds: list[int], trials: int, at_once: int
 ) -> Results:
     asked: list[dict[str, Any]] = study.manifest["trials"]
     scores: list[float] = []
@@ -110,7 +110,7 @@ def suggest(
 
 
 def _trial(
-    trainer: Trainer, space: Space, number: int, params: dict[str, Any], runs: int
+    trainer: StudyTrainer, space: Space, number: int, params: dict[str, Any], runs: int
 ) -> Point | None:
     try:
         point = replace(space.point(params), folder=f"trial-{number:03}")

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, flatten
 from jaxrl.errors import InputError
 from jaxrl.experiments import outcome
@@ -13,9 +14,8 @@ from jaxrl.experiments.grid import Point, checked_seeds, grid_points
 from jaxrl.experiments.search import run_search
 from jaxrl.experiments.space import Space
 from jaxrl.experiments.study import Study
-from jaxrl.experiments.trainer import Extras, Trainer
-from jaxrl.imports import given_names
-from jaxrl.runs.run import Run
+from jaxrl.experiments.trainer import Extras, StudyTrainer
+from jaxrl.imports import Given
 from jaxrl.telemetry.sink import Sink
 from jaxrl.training.callbacks import Function
 from jaxrl.training.fit import checked_run_dir
@@ -49,8 +49,9 @@ def sweep(
     for name, given in {"overrides": overrides, "grid": grid}.items():
         if not isinstance(given, Mapping | None):
             raise InputError(f"{name} must be a mapping from config keys.")
-    changes = flatten(overrides or {}) | given_names(env, network)
-    extras = Extras(env, network, sinks, on_episode, on_step)
+    objects = Given(env, network)
+    changes = flatten(overrides or {}) | objects.overrides()
+    extras = Extras(objects, sinks, on_episode, on_step)
     search = None if trials is None else (trials, trials_at_once)
     path = checked_run_dir(run_dir, resume)
     return run_study(config, changes, grid or {}, seeds, search, path, resume, extras)
@@ -90,7 +91,7 @@ def train_grid(study: Study, points: list[Point], seeds: list[int], extras: Extr
     config = points[0].config
     seeds = study.manifest["seeds"] = seeds or [config.seed]
     study.expect(list(points[0].settings))
-    with closing(Trainer(study, extras, config, len(points) * len(seeds))) as trainer:
+    with closing(StudyTrainer(study, extras, config, len(points) * len(seeds))) as trainer:
         results = trainer.train(points, seeds)
     if "console" in config.logging.sinks:
         outcome.show([*outcome.table(results), *outcome.where(study.path)])

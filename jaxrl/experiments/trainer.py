@@ -3,26 +3,27 @@
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.analysis.run import Run
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, Terminated
 from jaxrl.experiments.grid import MOST_RUNS, Point
-from jaxrl.experiments.progress import Progress
+from jaxrl.experiments.progress import StudyProgress
 from jaxrl.experiments.study import Study
+from jaxrl.imports import Given
 from jaxrl.messages import say, warn
 from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken
-from jaxrl.runs.run import Run
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 from jaxrl.training.callbacks import gather_callbacks
-from jaxrl.training.plan import Plan
-from jaxrl.training.stopwatch import Stopwatch
+from jaxrl.training.fit import Plan
+from jaxrl.training.timing import Stopwatch
 
 if TYPE_CHECKING:
-    from jaxrl.engine.agent import Agent
+    from jaxrl.core.agent import Agent
     from jaxrl.experiments.batches import Batcher
 
 MOST_LIVE_RUNS = 32
@@ -34,15 +35,14 @@ Results = list[tuple[Point, list[Run]]]
 class Extras:
     """What a config cannot hold."""
 
-    env: Any = None
-    network: Any = None
+    given: Given = field(default_factory=Given)
     sinks: Sequence[Callable[[], Sink]] = ()
     on_episode: Any = None
     on_step: Any = None
     profile: bool = False
 
 
-class Trainer:
+class StudyTrainer:
     def __init__(self, study: Study, extras: Extras, config: Config, runs: int) -> None:
         """`config` is any one of the study's, and `runs` how many there will be in all."""
         if runs > MOST_RUNS:
@@ -54,7 +54,7 @@ class Trainer:
             )
         self._study, self._extras, self._runs = study, extras, runs
         self._quiet = "console" not in config.logging.sinks
-        self.progress = Progress(config, runs)
+        self.progress = StudyProgress(config, runs)
         self._stopwatch: Stopwatch | None = Stopwatch()
         self._said: set[str] = set()
 
@@ -95,7 +95,7 @@ class Trainer:
         # Only now, so that bad input is answered without the seconds that importing JAX takes.
         from jaxrl.experiments.batches import Batcher
 
-        return Batcher(self._extras.env, self._extras.network)
+        return Batcher(self._extras.given)
 
     def _sinks(self, config: Config) -> list[Sink]:
         if self._runs > MOST_LIVE_RUNS:
@@ -110,13 +110,12 @@ class Trainer:
         if not (self._study.resumed and holds_run(path)):
             refuse_if_taken(path)
             return True
-        from jaxrl.training.opening import resolved
-        from jaxrl.training.resuming import examine
+        from jaxrl.training.opening import examine, resolved
 
         config = resolved(config, self._batcher.agent(config))
         with closing(RunFolder.reopen(path)) as folder:
             earlier = examine(folder, config)
-        if earlier.reason_to_rest(config):
+        if earlier.why_finished(config):
             return False
         for key, (old, new) in earlier.changes.items():
             self._say_once(f"{key} changes from {old} to {new}.")
@@ -166,7 +165,7 @@ class Trainer:
     def _run(self, point: Point, seed: int) -> Run:
         path = self._study.run_dir(point, seed)
         assert path is not None
-        return Run(path, self._extras.env, self._extras.network, allow_imports=True)
+        return Run(path, self._extras.given, allow_imports=True)
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:

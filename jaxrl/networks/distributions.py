@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +26,6 @@ class Categorical(NamedTuple):
     ) -> "Categorical":
         return cls(logits if mask is None else jnp.where(mask, logits, FORBIDDEN))
 
-    @staticmethod
-    def noise(uniform: Float[Array, "*batch 1"]) -> Float[Array, "*batch 1"]:
-        return uniform
-
     def sample(self, noise: Float[Array, "*batch 1"]) -> Int[Array, "*batch"]:
         """Invert the cumulative distribution: one random number, however many actions."""
         if self.logits.shape[-1] > _FEW_ACTIONS:
@@ -38,11 +34,9 @@ class Categorical(NamedTuple):
             sums = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
             beyond = sums > noise[..., :1] * sums.max(axis=-1, keepdims=True)
             return jnp.argmax(beyond, axis=-1).astype(jnp.int32)
-        columns = jnp.unstack(self.logits, axis=-1)
-        top = functools.reduce(jnp.maximum, columns)
-        *earlier, total = itertools.accumulate(jnp.exp(column - top) for column in columns)
+        *earlier, total = itertools.accumulate(map(jnp.exp, self._shifted_columns()))
         passed = (partial <= noise[..., 0] * total for partial in earlier)
-        return sum(passed, jnp.zeros(top.shape, jnp.int32))
+        return sum(passed, jnp.zeros(total.shape, jnp.int32))
 
     def mode(self) -> Int[Array, "*batch"]:
         return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)
@@ -59,21 +53,46 @@ class Categorical(NamedTuple):
             return -(jnp.exp(log_probs) * log_probs).sum(-1)
         return -_total(jnp.exp(column) * column for column in self._log_prob_columns())
 
-    def _log_prob_columns(self) -> list[Float[Array, "*batch"]]:
+    def _shifted_columns(self) -> list[Float[Array, "*batch"]]:
         columns = jnp.unstack(self.logits, axis=-1)
         top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, columns))
-        shifted = [column - top for column in columns]
+        return [column - top for column in columns]
+
+    def _log_prob_columns(self) -> list[Float[Array, "*batch"]]:
+        shifted = self._shifted_columns()
         log_total = jnp.log(_total(map(jnp.exp, shifted)))
         return [column - log_total for column in shifted]
+
+
+class EpsilonGreedy(NamedTuple):
+    """The best allowed action or, with chance `epsilon`, any allowed action."""
+
+    q_values: Float[Array, "*batch action"]
+    """`FORBIDDEN` where the action is."""
+    epsilon: Float[Array, "*batch"]
+
+    def q_value(self, action: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+        return pick(self.q_values, action)
+
+    def mode(self) -> Int[Array, "*batch"]:
+        return Categorical(self.q_values).mode()
+
+    def sample(self, noise: Float[Array, "*batch 1"]) -> Int[Array, "*batch"]:
+        return self._mixture().sample(noise)
+
+    def log_prob(self, action: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+        return self._mixture().log_prob(action)
+
+    def _mixture(self) -> Categorical:
+        allowed, epsilon = self.q_values > FORBIDDEN, self.epsilon[..., None]
+        best = jax.nn.one_hot(self.mode(), allowed.shape[-1], dtype=jnp.float32)
+        chance = (1 - epsilon) * best + epsilon * allowed / allowed.sum(-1, keepdims=True)
+        return Categorical.masked(jnp.log(chance), chance > 0)
 
 
 class Gaussian(NamedTuple):
     mean: Float[Array, "*batch action"]
     log_std: Float[Array, "*batch action"]
-
-    @staticmethod
-    def noise(uniform: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
-        return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
 
     def sample(self, noise: Float[Array, "*batch action"]) -> Float[Array, "*batch action"]:
         return self.mean + jnp.exp(self.log_std) * noise
@@ -89,7 +108,12 @@ class Gaussian(NamedTuple):
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
 
-Distribution = Categorical | Gaussian
+class Distribution(Protocol):
+    """A pytree whose arrays have a row for each observer."""
+
+    def sample(self, noise: Array, /) -> Any: ...
+    def mode(self) -> Any: ...
+    def log_prob(self, action: Any, /) -> Float[Array, "*batch"]: ...
 
 
 def pick(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxrl.reductions import WholeBatch
 
@@ -44,6 +44,21 @@ class Moments(NamedTuple):
 
     def scale(self, values: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         return jnp.clip(values * jax.lax.rsqrt(self.variance + _TINY), -LIMIT, LIMIT)
+
+
+class Normalizers(NamedTuple):
+    """Each is None where the config leaves it off."""
+
+    observations: PyTree[Moments] | None = None
+    returns: Moments | None = None
+
+    def standardize(self, features: PyTree[Array]) -> PyTree[Array]:
+        if self.observations is None:
+            return features
+        return jax.tree.map(lambda x, own: own.standardize(x), features, self.observations)
+
+    def scale(self, rewards: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        return rewards if self.returns is None else self.returns.scale(rewards)
 
 
 def discounted_so_far(

@@ -12,30 +12,31 @@ from jaxtyping import Array, Float
 _NARROW = 12
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def matmul(
     inputs: Float[Array, "row input"], kernel: Float[Array, "input output"]
 ) -> Float[Array, "row output"]:
     return inputs @ kernel
 
 
-def _narrow_side_first(inputs: Array, slopes: Array) -> Array:
-    # A product with few columns wastes most of each vector register: up to ten times slower.
-    # The barriers keep XLA from folding the transposes back in, which selects a slower kernel.
-    if inputs.shape[1] < slopes.shape[1]:
-        return lax.optimization_barrier(inputs.T) @ slopes
-    return lax.optimization_barrier(lax.optimization_barrier(slopes.T) @ inputs).T
+def _narrow_side_first(inputs: Array, kernel: Array) -> Array:
+    """`inputs @ kernel`, written so that the kernel's gradient is a product with few rows.
+
+    One with few columns wastes most of each vector register, and is up to ten times slower.
+    The barriers keep XLA from folding the transposes back in.
+    """
+    barrier = lax.optimization_barrier
+    if kernel.shape[0] < kernel.shape[1]:
+        return lax.dot_general(barrier(inputs.T), kernel, (((0,), (0,)), ((), ())))
+    return barrier(lax.dot_general(barrier(kernel.T), inputs, (((1,), (1,)), ((), ())))).T
 
 
-def _backward(saved: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
-    inputs, kernel = saved
-    kernel_slopes = lax.platform_dependent(
-        inputs, slopes, cpu=_narrow_side_first, default=lambda inputs, slopes: inputs.T @ slopes
-    )
-    return slopes @ kernel.T, kernel_slopes
-
-
-matmul.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _backward)
+matmul.defjvps(
+    lambda change, _, inputs, kernel: change @ kernel,
+    lambda change, _, inputs, kernel: lax.platform_dependent(
+        inputs, change, cpu=_narrow_side_first, default=jnp.matmul
+    ),
+)
 
 
 def dense(width: int, **options: Any) -> nn.Dense:

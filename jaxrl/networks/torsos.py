@@ -1,18 +1,24 @@
-"""The built-in torsos, which turn observations into features.
+"""Torsos, which turn observations into features: the built-in ones, and calling any.
 
 A torso is called as `torso(observations)`. One with memory has `initial_state(batch)`, and is
 called as `torso(state, observations)` to return `(state, features)`. Either may take `train`.
 """
 
+import inspect
 import math
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, Float, Key, PyTree, UInt32
 
+from jaxrl import streams, trees
 from jaxrl.config.schema import NetworkConfig
+from jaxrl.errors import InputError, describe_error, did_you_mean
+from jaxrl.imports import import_object, require_given
 from jaxrl.networks.products import convolution, dense
 
 _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
@@ -74,10 +80,104 @@ class GRU(nn.Module):
         return cell(state, MLP(self.config)(observations, train))
 
 
-TORSOS: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "gru": GRU}
+_BUILT_IN: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "gru": GRU}
 
 
 def _activate(features: Array, config: NetworkConfig) -> Array:
     if config.layer_norm:
         features = nn.LayerNorm(dtype=config.dtype)(features)
     return getattr(nn, config.activation)(features)
+
+
+class Torso:
+    """The module that the config names, or the user's own, behind one way of calling it."""
+
+    def __init__(self, config: NetworkConfig, given: Any, row: PyTree[Any]) -> None:
+        """`row` has the shapes of a batch of one input."""
+        self._module, self._row = _find_module(config, given), row
+        self.recurrent = hasattr(self._module, "initial_state")
+        self.has_dropout = False
+        self._takes_train = "train" in inspect.signature(self._module.__call__).parameters
+        if config.kind == "cnn" and not {len(x.shape) for x in jax.tree.leaves(row)} & {3, 4}:
+            raise InputError("network.kind: cnn needs an observation that is a grid or an image.")
+        self.init = jax.jit(self._init)  # Traced once, however many heads and programs use it.
+        try:
+            key = jax.eval_shape(streams.library_keys, np.zeros(1, "u4"))
+            shape = jax.eval_shape(self._try_out, key).shape
+            if shape[:1] != (1,):
+                raise ValueError(f"it must return a row for each observation, not {shape} for 1")
+        except Exception as error:
+            cause = describe_error(error)
+            raise InputError(f"network.kind: {config.kind} cannot be used: {cause}.") from error
+        self.width = math.prod(shape[1:])
+
+    def initial_state(self, batch: int) -> PyTree[Array]:
+        return self._module.initial_state(batch) if self.recurrent else None
+
+    def apply(
+        self,
+        params: Any,
+        state: Any,
+        inputs: Any,
+        dropout: UInt32[Array, "batch 1"] | None,
+        salt: int,
+    ) -> tuple[Any, Float[Array, "batch feature"]]:
+        """Each row's dropout mask follows from its own bits and `salt`, whatever batch it is in."""
+
+        def apply_to_row(state: Any, inputs: Any, bits: Array) -> tuple[Any, Array]:
+            rngs = {"dropout": jax.random.fold_in(streams.library_keys(bits), salt)}
+            return trees.take(self._apply(params, *trees.take((state, inputs), None), rngs), 0)
+
+        if dropout is None:
+            state, features = self._apply(params, state, inputs, {})
+        else:
+            state, features = jax.vmap(apply_to_row)(state, inputs, dropout)
+        return state, features.reshape(features.shape[0], -1).astype(jnp.float32)
+
+    def _apply(self, params: Any, state: Any, inputs: Any, rngs: dict[str, Array]) -> Any:
+        found = self._call(self._module.apply, {"params": params}, state, inputs, rngs)
+        return found if self.recurrent else (None, found)
+
+    def _call(self, method: Any, first: Any, state: Any, inputs: Any, rngs: dict[str, Any]) -> Any:
+        options: dict[str, Any] = {"rngs": rngs} if rngs else {}
+        options |= {"train": bool(rngs)} if self._takes_train else {}
+        return method(first, *([state] if self.recurrent else []), inputs, **options)
+
+    def _example(self) -> tuple[Any, Any]:
+        return self.initial_state(1), jax.tree.map(jnp.zeros_like, self._row)
+
+    def _init(self, key: Key[Array, ""]) -> Any:
+        variables = self._call(self._module.init, key, *self._example(), {})
+        if others := sorted(variables.keys() - {"params"}):
+            raise ValueError(f"it keeps {others[0]}, and only parameters are trained")
+        return variables.get("params", {})
+
+    def _try_out(self, key: Key[Array, ""]) -> Array:
+        """Return features, and note whether the module draws dropout masks."""
+        arguments = self.init(key), *self._example()
+        try:
+            return self._apply(*arguments, {"unused": key})[1]
+        except flax.errors.InvalidRngError:
+            self.has_dropout = True
+            self._apply(*arguments, {"dropout": key})
+        try:
+            return self._apply(*arguments, {})[1]
+        except flax.errors.InvalidRngError:
+            raise ValueError("it must take `train`, and drop nothing when false") from None
+
+
+def _find_module(config: NetworkConfig, given: Any) -> Any:
+    require_given(config.kind, given, "network")
+    if given is None and ":" not in config.kind:
+        if config.kind not in _BUILT_IN:
+            hint = did_you_mean(config.kind, _BUILT_IN)
+            raise InputError(f"network.kind: there is no network {config.kind!r}. {hint}")
+        return _BUILT_IN[config.kind](config)
+    module = import_object(config.kind, "network.kind") if given is None else given
+    try:
+        module = module if isinstance(module, nn.Module) else module()
+    except TypeError as error:
+        raise InputError(f"network.kind: cannot make {config.kind} ({error}).") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"network.kind: {config.kind} is not a Flax Linen module.")
+    return module

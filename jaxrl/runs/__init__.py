@@ -1,1 +1,1 @@
-"""A run on disk: its folder, checkpoints, tables, policy, evaluation and export."""
+"""A run on disk: its folder, logs and checkpoints."""

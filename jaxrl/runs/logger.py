@@ -20,8 +20,8 @@ from jax.typing import ArrayLike
 from ruamel.yaml import YAML
 
 from jaxrl.config.loading import config_name, load_config
+from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import is_secret, redact
-from jaxrl.config.settings import flatten
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError, Terminated
 from jaxrl.messages import say, warn

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.loading import load_config
+from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import redact
-from jaxrl.config.settings import flatten
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError
 from jaxrl.runs.folder import (

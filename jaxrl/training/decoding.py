@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl.engine.agent import Agent
-from jaxrl.engine.chunk import Report
-from jaxrl.engine.update import Transitions
+from jaxrl.algorithms.parts.learner import unpack
+from jaxrl.core.agent import Agent
+from jaxrl.drivers.chunk import Report
 
 
 class Position(NamedTuple):
@@ -18,7 +18,9 @@ class Position(NamedTuple):
     """How many each observer has finished."""
 
 
-class Happened(NamedTuple):
+class ChunkLog(NamedTuple):
+    """What one member did in one chunk."""
+
     before: Position
     after: Position
     steps: Int[np.ndarray, " update"]
@@ -31,10 +33,10 @@ class Happened(NamedTuple):
     episode_info: dict[str, Any]
     episode_edges: Int[np.ndarray, " update+1"]
     """Update i ended the episodes from `episode_edges[i]` up to `episode_edges[i + 1]`."""
-    transitions: Transitions | None
+    transitions: dict[str, Any] | None
 
 
-def decode(report: Report, before: Position, agent: Agent) -> Happened:
+def decode(report: Report, before: Position, agent: Agent) -> ChunkLog:
     """`report` is one member's, on the host, with at least one update."""
     updates, observers = int(report.updates), len(before.episodes)
     edges = before.steps + np.cumsum(np.append(0, report.steps[:updates]), dtype=np.int64)
@@ -53,8 +55,8 @@ def decode(report: Report, before: Position, agent: Agent) -> Happened:
     ending = jax.tree.map(lambda log: flat(log)[in_order], report.episodes)
 
     if agent.plays_whole_episodes:
-        # Through an episode's last tick, shorter episodes gave all their steps, and each of
-        # the others as many as this one.
+        # When an episode ends, each shorter one has given all its steps, and each longer one as
+        # many steps as this one has.
         lengths = ending.length.reshape(updates, observers).astype(np.int64)
         into_update = (lengths.cumsum(axis=1) + lengths * np.arange(observers)[::-1]).ravel()
     else:
@@ -69,13 +71,14 @@ def decode(report: Report, before: Position, agent: Agent) -> Happened:
         "terminated": ending.terminated,
         "truncated": ~ending.terminated,
     }
-    return Happened(
+    metrics = unpack(report.metrics)
+    return ChunkLog(
         before,
         Position(int(edges[-1]), before.updates + updates, before.episodes + count),
         edges[1:],
         np.asarray(report.score[:updates]),
-        np.asarray(report.metrics.values[:updates]),
-        report.metrics.names,
+        np.array([column[:updates] for column in metrics.values()]).reshape(-1, updates).T,
+        tuple(metrics),
         episodes,
         ending.info,
         np.searchsorted(update, np.arange(updates + 1)),

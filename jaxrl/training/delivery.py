@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxrl import trees
-from jaxrl.engine.update import Transitions
 from jaxrl.training.callbacks import Callback, Callbacks, Episode, Step
-from jaxrl.training.decoding import Happened
+from jaxrl.training.decoding import ChunkLog
 
 _OUR_METRICS = {
     *("step", "update", "time", "speed/steps_per_second"),
@@ -37,30 +36,30 @@ class Delivery:
         self._episodes, self._lengths = episodes.astype(np.int64), lengths.astype(np.int64)
         self._unfinished: dict[int, list[Columns]] = defaultdict(list)
 
-    def deliver(self, happened: Happened, extras: dict[int, list[dict[str, float]]]) -> None:
+    def deliver(self, log: ChunkLog, extras: dict[int, list[dict[str, float]]]) -> None:
         """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
-        taken = _OUR_METRICS | {f"train/{name}" for name in happened.metric_names}
+        taken = _OUR_METRICS | {f"train/{name}" for name in log.metric_names}
         for phase in ("episode", "eval"):
-            taken |= {f"{phase}/info/{name}_mean" for name in happened.episode_info}
-        for update in range(len(happened.steps)):
+            taken |= {f"{phase}/info/{name}_mean" for name in log.episode_info}
+        for update in range(len(log.steps)):
 
             def call(callback: Callback, argument: Any, update: int = update) -> None:
                 if (metrics := callback.function(argument)) is not None:
                     extras.setdefault(update, []).append(_checked(metrics, taken))
 
-            self._deliver_update(happened, update, call)
+            self._deliver_update(log, update, call)
 
     def _deliver_update(
-        self, happened: Happened, update: int, call: Callable[[Callback, Any], None]
+        self, log: ChunkLog, update: int, call: Callable[[Callback, Any], None]
     ) -> None:
         # Indexing copies, where a slice would let a callback change what is yet to be logged.
-        rows = np.arange(*happened.episode_edges[update : update + 2])
-        episodes: Columns = trees.take(happened.episodes | {"info": happened.episode_info}, rows)
+        rows = np.arange(*log.episode_edges[update : update + 2])
+        episodes: Columns = trees.take(log.episodes | {"info": log.episode_info}, rows)
         episodes["total_reward"] = episodes.pop("return")
         count = len(episodes["step"])
         steps, trajectories = None, [None] * count
-        if happened.transitions is not None:
-            steps = self._real_steps(trees.take(happened.transitions, update))
+        if log.transitions is not None:
+            steps = self._real_steps(trees.take(log.transitions, update))
             if self._callbacks.want_trajectories:
                 trajectories = self._trajectories(steps)
 
@@ -90,14 +89,13 @@ class Delivery:
                 wanted = trajectories if callback.wants_trajectory else None
                 call(callback, Episode(**episodes, trajectory=wanted))
 
-    def _real_steps(self, transitions: Transitions) -> Columns:
-        done = np.asarray(transitions.terminated | transitions.truncated)
-        valid = np.asarray(transitions.valid)
+    def _real_steps(self, transitions: Columns) -> Columns:
+        done, valid = transitions["terminated"] | transitions["truncated"], transitions["valid"]
         ticks, observers = done.shape
         next_tick = np.arange(1, ticks + 1)[:, None]
         starts = np.vstack([-self._lengths, np.where(done, next_tick, -self._lengths)])
         starts = np.maximum.accumulate(starts)
-        grid = transitions._asdict() | {
+        grid = transitions | {
             "observer": np.broadcast_to(np.arange(observers), done.shape),
             "episode": self._episodes + done.cumsum(axis=0) - done,
             "index": next_tick - 1 - starts[:-1],

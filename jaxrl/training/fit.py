@@ -5,23 +5,37 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, load_config
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError
-from jaxrl.imports import given_names
+from jaxrl.imports import Given
 from jaxrl.messages import say
 from jaxrl.runs.folder import refuse_if_taken
-from jaxrl.runs.run import Run
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
-from jaxrl.training.callbacks import Function, gather_callbacks
-from jaxrl.training.plan import Plan
-from jaxrl.training.stopwatch import Stopwatch
+from jaxrl.training.callbacks import Callbacks, Function, gather_callbacks
+from jaxrl.training.timing import Stopwatch
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run to train: its config, where it goes and who watches it."""
+
+    config: Config
+    run_dir: Path | None
+    """None takes the next free `runs/<name>-001`."""
+    name: str
+    sinks: Sequence[Sink] = ()
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    group: str | None = None
+
 
 if TYPE_CHECKING:
     from jaxrl.training.member import Member
@@ -47,22 +61,17 @@ def fit(
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
+    given = Given(env, network)
     loaded = load_config(config, overrides)
     plan = Plan(
-        naming_given(loaded, env, network),
+        load_config(loaded, given.overrides()),
         checked_run_dir(run_dir, resume),
         config_name(config),
         prepare_sinks(loaded.logging, sinks),
         gather_callbacks(loaded.callbacks, on_episode, on_step),
     )
     quiet = "console" not in loaded.logging.sinks
-    return train_one(plan, resume=resume, env=env, network=network, quiet=quiet)
-
-
-def naming_given(config: Config, env: Any, network: Any) -> Config:
-    """Make the config say so where objects that were passed in take the place of its names."""
-    given = given_names(env, network)
-    return load_config(config, given) if given else config
+    return train_one(plan, given, resume=resume, quiet=quiet)
 
 
 def checked_run_dir(run_dir: str | PathLike[str] | None, resume: bool) -> Path | None:
@@ -77,25 +86,19 @@ def checked_run_dir(run_dir: str | PathLike[str] | None, resume: bool) -> Path |
 
 
 def train_one(
-    plan: Plan,
-    *,
-    resume: bool,
-    env: Any = None,
-    network: Any = None,
-    quiet: bool = False,
-    profile: bool = False,
+    plan: Plan, given: Given, *, resume: bool, quiet: bool = False, profile: bool = False
 ) -> Run:
     stopwatch = Stopwatch()
     # Only now, so that bad input is answered without the seconds that importing JAX takes.
-    from jaxrl.training.programs import agent_for
+    from jaxrl.drivers.programs import agent_for
     from jaxrl.training.session import Session
 
-    agent = agent_for(plan.config, env, network)
+    agent = agent_for(plan.config, given)
     session = Session(agent, [plan], stopwatch, resume, profile)
     session.train()
     if not session.members:
         assert plan.run_dir is not None
-        return Run(plan.run_dir, env, network, allow_imports=True)
+        return Run(plan.run_dir, given, allow_imports=True)
     (member,) = session.members
     if member.status != "finished":
         say(_unfinished(member))
@@ -105,7 +108,7 @@ def train_one(
     if member.error is not None:
         raise member.error
     session.signals.raise_if_received()
-    return Run(member.folder.path, env, network, allow_imports=True)
+    return Run(member.folder.path, given, allow_imports=True)
 
 
 def _result(member: "Member") -> list[str]:
@@ -126,8 +129,8 @@ def _result(member: "Member") -> list[str]:
         verdict = f"Finished after {effort}: {score}."
     lines = [verdict]
     if config.evaluation.episodes and (final := member.evaluations.scores.get("final")) is not None:
-        manner = "greedy" if config.evaluation.greedy else "sampled"
-        episodes = f"{config.evaluation.episodes:,} {manner} episodes"
+        selection = "greedy" if config.evaluation.greedy else "sampled"
+        episodes = f"{config.evaluation.episodes:,} {selection} episodes"
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
     lines.append(f"Run: {path}")
     if "tensorboard" in config.logging.sinks:

@@ -1,22 +1,28 @@
-"""What one run writes to its logbook: episodes, a row for each window, and histograms."""
+"""What one run writes to its logbook: episodes, a row for each logging window, and histograms."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxrl.config.schema import Config
 from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sink import Metrics
-from jaxrl.training.decoding import Happened, Position
-from jaxrl.training.windows import Extras, Row, Span, Window, axes, rounded, spans
+from jaxrl.training.decoding import ChunkLog, Position
 
 _MOST_ROWS = 1000
 _PREVIEW_SECONDS = 0.3
 _WINDOWS_FOR_EACH_HISTOGRAM = 20
 _RETURNS_IN_A_HISTOGRAM = 4096
+
+Row = dict[str, Any]
+Extras = Mapping[int, Sequence[Mapping[str, float]]]
+"""The metrics that callbacks returned, by the update's place in its chunk."""
 
 
 class Journal:
@@ -44,25 +50,25 @@ class Journal:
         """Leave start-up out of the open window's speed."""
         self._window.start_time += seconds
 
-    def add_chunk(self, happened: Happened, extras: Extras, began: float, ended: float) -> None:
-        info = {f"info/{name}": happened.episode_info[name] for name in self._config.logging.info}
-        happened = happened._replace(episodes=happened.episodes | info)
-        self.logbook.add_episodes(happened.episodes)
-        before, after = happened.before, happened.after
-        returns, sampled = happened.episodes["return"], 0
+    def add_chunk(self, log: ChunkLog, extras: Extras, began: float, ended: float) -> None:
+        info = {f"info/{name}": log.episode_info[name] for name in self._config.logging.info}
+        log = log._replace(episodes=log.episodes | info)
+        self.logbook.add_episodes(log.episodes)
+        before, after = log.before, log.after
+        returns, sampled = log.episodes["return"], 0
         period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
-        parts = spans(happened, self._every)
+        parts = spans(log, self._every)
         for span in parts:
             stop = span.updates.stop
             self._window.add(span, extras)
             if self._config.stop_rule == "smoothed_worst":
-                self._window.latest["episode/running_reward"] = float(happened.score[stop - 1])
+                self._window.latest["episode/running_reward"] = float(log.score[stop - 1])
             if not span.closes_window:
                 continue
-            step = int(happened.steps[stop - 1])
+            step = int(log.steps[stop - 1])
             if step // period > self._window.start_step // period:
-                self._sample.add(returns[sampled : happened.episode_edges[stop]])
-                sampled = happened.episode_edges[stop]
+                self._sample.add(returns[sampled : log.episode_edges[stop]])
+                sampled = log.episode_edges[stop]
                 self._write_histogram(step)
             # The device reports no clock, so a chunk's time is shared out by steps.
             share = (step - before.steps) / (after.steps - before.steps)
@@ -71,7 +77,7 @@ class Journal:
         if parts[0].closes_window:
             self._recent = None
         else:
-            self._preview(parts[0], happened, began, ended)
+            self._preview(parts[0], log, began, ended)
 
     def add_evaluation(self, at: Position, time: float, metrics: Mapping[str, float]) -> None:
         """Join the row of this update, if there is one still unwritten."""
@@ -88,9 +94,9 @@ class Journal:
         rows, self._rows = self._rows, []
         self.logbook.add_metrics(rows)
 
-    def _preview(self, chunk: Span, happened: Happened, began: float, ended: float) -> None:
+    def _preview(self, chunk: "Span", log: ChunkLog, began: float, ended: float) -> None:
         """Sum the chunks that close no window, and now and then offer them to the displays."""
-        after, recent = happened.after, self._recent or Window(happened.before.steps, began)
+        after, recent = log.after, self._recent or Window(log.before.steps, began)
         recent.add(chunk, {})
         if ended - recent.start_time >= _PREVIEW_SECONDS:
             row = recent.row(after.steps, after.updates, ended) | self._window.latest
@@ -107,3 +113,122 @@ class Journal:
         if self._sample.values:
             self.logbook.add_histogram("episode/return", step, np.array(self._sample.values))
             self._sample = EvenSample(_RETURNS_IN_A_HISTOGRAM)
+
+
+class Ended(NamedTuple):
+    """Statistics of the episodes that some updates ended."""
+
+    episodes: int
+    mean: float
+    squares: float
+    lowest: float
+    highest: float
+    totals: dict[str, float]
+
+
+class Span(NamedTuple):
+    """Those updates of one chunk that share a window."""
+
+    updates: range
+    closes_window: bool
+    totals: dict[str, float]
+    ended: Ended | None
+
+
+@dataclass
+class Window:
+    """The open window. Its fields are plain, so that a checkpoint can hold it."""
+
+    start_step: int = 0
+    start_time: float = 0.0
+    episodes: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of the returns' squared distances from their mean."""
+    lowest: float = math.inf
+    highest: float = -math.inf
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """The total and the count of each metric that is averaged."""
+    latest: dict[str, float] = field(default_factory=dict)
+
+    def add(self, span: Span, extras: Extras) -> None:
+        self._add_totals(span.totals, len(span.updates))
+        if (ended := span.ended) is not None:
+            share, shift = ended.episodes / (self.episodes + ended.episodes), ended.mean - self.mean
+            self.squares += ended.squares + shift**2 * self.episodes * share
+            self.mean += shift * share
+            self.episodes += ended.episodes
+            self.lowest = min(self.lowest, ended.lowest)
+            self.highest = max(self.highest, ended.highest)
+            self._add_totals(ended.totals, ended.episodes)
+        for update in span.updates if extras else ():
+            for metrics in extras.get(update, ()):
+                self._add_totals(metrics, 1)
+
+    def row(self, step: int, update: int, time: float) -> Row:
+        values = {name: total / count for name, (total, count) in self.sums.items()} | self.latest
+        if self.episodes:
+            values |= {
+                "episode/return_mean": self.mean,
+                "episode/return_min": self.lowest,
+                "episode/return_max": self.highest,
+                "episode/return_std": math.sqrt(self.squares / self.episodes),
+            }
+        if time > self.start_time:
+            values["speed/steps_per_second"] = (step - self.start_step) / (time - self.start_time)
+        return axes(step, update, time) | {"episode/count": self.episodes} | rounded(values)
+
+    def _add_totals(self, totals: Mapping[str, float], count: int) -> None:
+        for name, total in totals.items():
+            so_far, counted = self.sums.get(name, (0.0, 0))
+            self.sums[name] = so_far + total, counted + count
+
+
+def axes(step: int, update: int, time: float) -> Row:
+    return {"step": step, "update": update, "time": round(time, 6)}
+
+
+def rounded(values: Mapping[str, float]) -> Row:
+    """Ten digits hold any float32, and hide the order in which chunks were summed."""
+    return {name: float(f"{value:.10g}") for name, value in sorted(values.items())}
+
+
+def spans(log: ChunkLog, every: int) -> list[Span]:
+    """Cut a chunk after each update that is the first to reach a multiple of `every`.
+
+    A chunk of a short run has hundreds of spans, so NumPy sums them all at once.
+    """
+    closes = np.diff(np.append(log.before.steps, log.steps) // every) > 0
+    edges = np.r_[0, np.flatnonzero(closes[:-1]) + 1, len(closes)]
+    names = [f"train/{name}" for name in log.metric_names]
+    totals = np.add.reduceat(log.metrics, edges[:-1], dtype=np.float64).tolist()
+    ended = _ended(log.episodes, log.episode_edges[edges])
+    return [
+        Span(
+            range(start, stop),
+            bool(closes[stop - 1]),
+            dict(zip(names, totals[index], strict=True)),
+            ended.get(index),
+        )
+        for index, (start, stop) in enumerate(pairwise(edges.tolist()))
+    ]
+
+
+def _ended(
+    columns: Mapping[str, np.ndarray], edges: Int[np.ndarray, " span+1"]
+) -> dict[int, Ended]:
+    """By the index of each span that ended any episode."""
+    filled = np.flatnonzero(np.diff(edges))
+    starts, counts = edges[filled], np.diff(edges)[filled]
+    returns = columns["return"].astype(np.float64)
+    means = np.add.reduceat(returns, starts) / counts
+    squares = np.add.reduceat(np.square(returns - means.repeat(counts)), starts)
+    extremes = np.minimum.reduceat(returns, starts), np.maximum.reduceat(returns, starts)
+    totals = {
+        f"episode/{name}_mean": np.add.reduceat(column, starts, dtype=np.float64).tolist()
+        for name, column in columns.items()
+        if name == "length" or name.startswith("info/")
+    }
+    rows = (dict(zip(totals, row, strict=True)) for row in zip(*totals.values(), strict=True))
+    statistics = (column.tolist() for column in (counts, means, squares, *extremes))
+    return dict(zip(filled.tolist(), map(Ended, *statistics, rows), strict=True))

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 
 from jaxrl import trees
-from jaxrl.engine import counter
-from jaxrl.engine.chunk import Orders, Report
-from jaxrl.engine.runner import Runner
+from jaxrl.core.agent import Agent
+from jaxrl.core.state import to_words
+from jaxrl.drivers.chunk import Limits, Report
+from jaxrl.drivers.driver import Driver
 from jaxrl.errors import TrainingError
+from jaxrl.runs.checkpoints import Saver
+from jaxrl.signals import Signals
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.member import Member
-from jaxrl.training.saver import Saver
-from jaxrl.training.signals import Signals
-from jaxrl.training.stopwatch import Stopwatch
+from jaxrl.training.timing import Stopwatch
 
 CHUNK_SECONDS = 0.15
 """Two chunks are in flight when Ctrl-C comes, and it must be obeyed within a second."""
@@ -26,7 +27,8 @@ CHUNK_SECONDS = 0.15
 
 @dataclass
 class Loop:
-    runner: Runner
+    agent: Agent
+    driver: Driver
     members: Sequence[Member]
     monitor: Monitor
     saver: Saver
@@ -44,10 +46,10 @@ class Loop:
         while self._active:
             self._run_chunks()
             heard = self.signals.received is not None
-            self._at_rest()
+            self._evaluate_and_save()
             if self.signals.received:
-                if not heard:  # It may have come too late to have every member saved.
-                    self._at_rest()
+                if not heard:  # The signal came meanwhile, so some members may be unsaved.
+                    self._evaluate_and_save()
                 return
 
     @property
@@ -60,21 +62,21 @@ class Loop:
         return period is not None and self.stopwatch.now() - self._saved >= period
 
     def _start(self) -> None:
-        self.runner.start()
-        fresh = self.runner.snapshot()
-        states = [m.starting_state(trees.take(fresh, i)) for i, m in enumerate(self.members)]
+        self.driver.start()
+        pairs = zip(self.members, self.driver.snapshot(), strict=True)
+        states = [member.starting_state(fresh) for member, fresh in pairs]
         if any(member.position.updates for member in self.members):
-            self.runner.restore(jax.tree.map(lambda *leaves: np.stack(leaves), *states))
+            self.driver.restore(states)
 
     def _run_chunks(self) -> None:
         self._device_free = self.stopwatch.now()
-        report = self._dispatch()
-        while report is not None:
-            ahead = None if not self.runner.runs_ahead or self._needs_rest() else self._dispatch()
-            self._absorb(report, ahead)
-            report = ahead
+        reports = self._dispatch()
+        while reports:
+            ahead = self._dispatch() if self.driver.runs_ahead and not self._must_pause() else []
+            self._absorb(reports, ahead)
+            reports = ahead
 
-    def _needs_rest(self) -> bool:
+    def _must_pause(self) -> bool:
         active = self._active
         return (
             self.signals.received is not None
@@ -83,38 +85,40 @@ class Loop:
             or all(member.position.steps >= member.pause_at for member in active)
         )
 
-    def _dispatch(self) -> Report | None:
+    def _dispatch(self) -> list[Report]:
         steps: Any = np.full(len(self.members), self._chunk_steps, np.int32)
-        pause_at: Any = counter.to_words([member.pause_at for member in self.members])
-        with self._environment_may_break():
-            return self.runner.chunk(Orders(steps, pause_at))
-        return None
+        pause_at = to_words([member.pause_at for member in self.members])
+        with self._failing_members_on_error():
+            return self.driver.chunk(Limits(steps, pause_at))
+        return []
 
     @contextmanager
-    def _environment_may_break(self) -> Iterator[None]:
-        """That fails the members, but their state is still sound, and is saved."""
+    def _failing_members_on_error(self) -> Iterator[None]:
+        """An environment that raises fails the members. Their state is sound, and is saved."""
         try:
             yield
         except TrainingError as error:
             for member in self._active:
                 member.fail(error)
 
-    def _absorb(self, report: Report, ahead: Report | None) -> None:
-        report = jax.device_get(report)
-        taken, began, received = _most_steps(report), self._device_free, self.stopwatch.now()
+    def _absorb(self, reports: list[Report], ahead: list[Report]) -> None:
+        reports = jax.device_get(reports)
+        taken, began, received = _most_steps(reports), self._device_free, self.stopwatch.now()
         ended = received
-        if ahead is not None and _is_ready(ahead):  # The host came late, and the time is of both.
+        if ahead and _is_ready(ahead):
+            # The next chunk is done too, so the time since `began` is shared out by steps.
             ended = began + (received - began) * taken / max(taken + _most_steps(ahead), 1)
         self._device_free = ended
-        for index, member in enumerate(self.members):
+        by_member = [report for part in reports for report in trees.unstack(part)]
+        for member, report in zip(self.members, by_member, strict=True):
             if not member.concluded:
-                member.absorb(trees.take(report, index), self.runner.program.agent, began, ended)
+                member.absorb(report, self.agent, began, ended)
             if member.take_interruption():
                 self.signals.note(signal.SIGINT)
         self.monitor.check()
         self.saver.check()
         self.after_chunk()
-        if ahead is None or _is_ready(ahead):
+        if _is_ready(ahead):
             self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
         if taken:
             # Short at first, so that a callback that stops training is soon obeyed.
@@ -122,13 +126,13 @@ class Loop:
             paced = taken * min(growth, CHUNK_SECONDS / max(ended - began, 1e-6))
             self._chunk_steps = int(min(max(paced, 1), 2**30))
 
-    def _at_rest(self) -> None:
+    def _evaluate_and_save(self) -> None:
         active = self._active
         due = np.array([member in active and member.evaluation_due for member in self.members])
         if due.any() and not self.signals.received:
             scores = None
-            with self._environment_may_break(), self.stopwatch.during("evaluating"):
-                scores = self.runner.evaluate(due)
+            with self._failing_members_on_error(), self.stopwatch.during("evaluating"):
+                scores = self.driver.evaluate(due)
             if scores is not None:
                 for index in np.flatnonzero(due).tolist():
                     self.members[index].add_evaluation(trees.take(scores, index))
@@ -137,8 +141,7 @@ class Loop:
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:
             return
-        state = self.runner.snapshot()
-        states = {m: trees.take(state, i) for i, m in enumerate(self.members) if m in saving}
+        states = dict(zip(self.members, self.driver.snapshot(), strict=True))
         for member in saving:
             if member.is_over and not member.error and not self.signals.received:
                 self.before_last_save(member, states[member])
@@ -152,10 +155,9 @@ class Loop:
             self._saved = self.stopwatch.now()
 
 
-def _most_steps(report: Report) -> int:
-    return int(np.asarray(report.steps).sum(axis=1).max())
+def _most_steps(reports: list[Report]) -> int:
+    return max(int(np.asarray(report.steps).sum(axis=1).max()) for report in reports)
 
 
-def _is_ready(report: Report) -> bool:
-    updates: Any = report.updates
-    return isinstance(updates, np.ndarray) or updates.is_ready()
+def _is_ready(reports: Sequence[Any]) -> bool:
+    return all(report.updates.is_ready() for report in reports)

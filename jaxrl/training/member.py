@@ -1,29 +1,28 @@
 """The host's side of one run: how far it is, what is due, and how it ends."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from jaxrl.config.secrets import redact
-from jaxrl.engine.agent import Agent
-from jaxrl.engine.chunk import Report
-from jaxrl.engine.evaluation import Scores
-from jaxrl.engine.state import State, Status
+from jaxrl.core.agent import Agent
+from jaxrl.core.evaluation import Scores
+from jaxrl.core.state import State, Status
+from jaxrl.drivers.chunk import Report
 from jaxrl.errors import StopTraining, TrainingError
+from jaxrl.policy.stored_state import from_arrays, to_arrays
 from jaxrl.runs import checkpoints
-from jaxrl.runs.checkpoints import Checkpoint
+from jaxrl.runs.checkpoints import Checkpoint, Saver
 from jaxrl.runs.folder import RunFolder
-from jaxrl.runs.state_arrays import from_arrays, to_arrays
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery
-from jaxrl.training.evaluations import Evaluations
+from jaxrl.training.fit import Plan
 from jaxrl.training.journal import Journal
-from jaxrl.training.plan import Plan
-from jaxrl.training.saver import Saver
-from jaxrl.training.stopwatch import Stopwatch
+from jaxrl.training.timing import Stopwatch
 
 NEVER = 2**64 - 1
 
@@ -67,7 +66,7 @@ class Member:
             self._checkpoint = None
             self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         if self.plan.callbacks:
-            lengths = np.asarray(state.unfinished.tally.length)
+            lengths = np.asarray(state.unfinished.sums.length)
             self._delivery = Delivery(self.plan.callbacks, self.position.episodes, lengths)
         self.journal.skip_time(self._stopwatch.now())
         return state
@@ -80,7 +79,7 @@ class Member:
 
     @property
     def pause_at(self) -> int:
-        """The step count at which the host must see the state."""
+        """The step count at which training must pause, to evaluate, save or end."""
         if self.is_over:
             return 0
         return min(self.config.total_steps, self._next_evaluation, self._next_save)
@@ -113,19 +112,19 @@ class Member:
 
     def absorb(self, report: Report, agent: Agent, began: float, ended: float) -> None:
         if report.updates:
-            happened = decode(report, self.position, agent)
+            log = decode(report, self.position, agent)
             extras: dict[int, list[dict[str, float]]] = {}
             if self._delivery is not None and not self.is_over:
                 try:
-                    self._delivery.deliver(happened, extras)
+                    self._delivery.deliver(log, extras)
                 except StopTraining:
                     self.stop_requested = True
                 except KeyboardInterrupt:
                     self._interrupted, self._delivery = True, None
                 except BaseException as error:
                     self.error = error
-            self.journal.add_chunk(happened, extras, self.time(began), self.time(ended))
-            self.position, self.score = happened.after, float(happened.score[-1])
+            self.journal.add_chunk(log, extras, self.time(began), self.time(ended))
+            self.position, self.score = log.after, float(log.score[-1])
         status = Status(int(report.status))
         if status == Status.SOLVED:
             self.solved_at_step = self.position.steps
@@ -209,3 +208,36 @@ class Member:
 
 def _next_multiple(steps: int, every: int | None) -> int:
     return NEVER if every is None else (steps // every + 1) * every
+
+
+class Evaluations:
+    def __init__(self, notes: Mapping[str, Any]) -> None:
+        self.scores: dict[str, Any] = notes.get("evaluation", {})
+        """`final`, `best` and `best_step`, once there has been an evaluation."""
+        self.latest_step: int = notes.get("evaluated_at", 0)
+        self.best_is_unsaved = False
+
+    def notes(self) -> dict[str, Any]:
+        return {"evaluation": self.scores, "evaluated_at": self.latest_step}
+
+    def add(self, scores: Scores, step: int) -> dict[str, float]:
+        """Return the metrics to log."""
+        returns = np.asarray(scores.returns, np.float64)
+        mean = float(returns.mean())
+        self.latest_step = step
+        self.scores = self.scores | {"final": mean}
+        # Of equal scores the later wins: it has trained for longer.
+        self.best_is_unsaved = mean >= self.scores.get("best", -math.inf)
+        if self.best_is_unsaved:
+            self.scores |= {"best": mean, "best_step": step}
+        info = {name: np.mean(column, dtype=np.float64) for name, column in scores.info.items()}
+        return {
+            "eval/return_mean": mean,
+            "eval/return_std": float(returns.std()),
+            "eval/length_mean": float(np.mean(scores.lengths)),
+            **{f"eval/info/{name}_mean": float(value) for name, value in info.items()},
+        }
+
+    def summary(self, is_finished: bool) -> dict[str, Any]:
+        """For `run.json`. Only a finished run's latest score is final."""
+        return {key: score for key, score in self.scores.items() if key != "final" or is_finished}

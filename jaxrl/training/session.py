@@ -1,7 +1,7 @@
 """Training runs that share a program, from claiming their folders to closing their sinks."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,31 +10,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.engine.agent import Agent
-from jaxrl.engine.checks import check_trainable
-from jaxrl.engine.layout import Layout, choose_devices, study_layout
-from jaxrl.engine.program import Program
-from jaxrl.engine.state import State
+from jaxrl.core.agent import Agent
+from jaxrl.core.state import State
+from jaxrl.core.step import Recording
+from jaxrl.drivers.checks import check_trainable
+from jaxrl.drivers.cluster.leader import Leader, LeadingDriver, leader_for
+from jaxrl.drivers.driver import Program
+from jaxrl.drivers.layout import Layout, choose_devices, study_layout
+from jaxrl.drivers.programs import program_for
 from jaxrl.errors import TrainingError
-from jaxrl.messages import say
-from jaxrl.runs.filming import check_filmable, film
-from jaxrl.runs.trained import Trained
+from jaxrl.messages import say, warn
+from jaxrl.policy.evaluation import check_filmable, film
+from jaxrl.policy.trained import Trained
+from jaxrl.runs.checkpoints import Saver
+from jaxrl.signals import Signals
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
-from jaxrl.training.closing import close_members, release_concluded
-from jaxrl.training.leading import Leader, LeadingRunner, leader_for
+from jaxrl.training.fit import Plan
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
-from jaxrl.training.opening import dispatcher_for, open_member, unfinished
-from jaxrl.training.plan import Plan
-from jaxrl.training.profiling import Profiler
-from jaxrl.training.programs import program_for, runner_for
-from jaxrl.training.resuming import Earlier
-from jaxrl.training.samples import Samples
-from jaxrl.training.saver import Saver
-from jaxrl.training.signals import Signals
-from jaxrl.training.stopwatch import Stopwatch
-from jaxrl.trees import take
+from jaxrl.training.opening import ResumePoint, dispatcher_for, open_member, unfinished
+from jaxrl.training.timing import Profiler, Stopwatch
 
 
 @dataclass
@@ -56,7 +52,10 @@ class Session:
 
     def train(self) -> None:
         """A member's own failure is left in its `error`; what stops them all is raised."""
-        self._leader = leader_for(self.plans)
+        callbacks, config = self.plans[0].callbacks, self.agent.config
+        # Callbacks see all of `info`, and the logs only the entries that the config names.
+        info = tuple(self.agent.env.info_shapes) if callbacks else config.logging.info
+        self._leader = leader_for(config, callbacks.want_transitions)
         with ExitStack() as cleanup:
             work = unfinished(self.plans, self.agent, self.resume, self.announce, cleanup)
             if not work:
@@ -64,13 +63,15 @@ class Session:
             plans = [plan for plan, _ in work]
             layout = self._checked_layout(plans)
             with self.stopwatch.during("compiling"):
-                program = program_for(self.agent, layout, plans[0].callbacks)
-                compiling = program.compile()
+                program = program_for(
+                    self.agent, layout, Recording(callbacks.want_transitions, info)
+                )
+                compiling = program.executables.compile()
             cleanup.enter_context(self.signals)
             monitor, saver = self._monitor(plans[0], layout), Saver()
             try:
                 if self._leader is not None:
-                    self._leader.prepare(program, [plan.config for plan in plans])
+                    self._leader.prepare([config, *(plan.config for plan in plans)], info)
                 for plan, earlier in work:
                     self._open(plan, earlier, layout, cleanup)
                 self.announce(_headline(self.agent, layout))
@@ -98,7 +99,7 @@ class Session:
         return layout
 
     def _monitor(self, plan: Plan, layout: Layout) -> Monitor:
-        samples = Samples(self.members, self.stopwatch)
+        samples = SystemLog(self.members, self.stopwatch)
 
         def hear(news: dict[str, Any]) -> None:
             samples.write_remote(news["samples"])
@@ -112,7 +113,7 @@ class Session:
         return Monitor(config, devices, samples.stamp, samples.write, prefix)
 
     def _open(
-        self, plan: Plan, earlier: Earlier | None, layout: Layout, cleanup: ExitStack
+        self, plan: Plan, earlier: ResumePoint | None, layout: Layout, cleanup: ExitStack
     ) -> None:
         if earlier is not None and plan.group is None:  # A study speaks once for all its runs.
             for line in earlier.notices(plan.config):
@@ -131,9 +132,10 @@ class Session:
         return not self.signals.received
 
     def _run(self, program: Program, monitor: Monitor, saver: Saver, cleanup: ExitStack) -> None:
-        configs, leader = [member.config for member in self.members], self._leader
-        runner = LeadingRunner(program, configs, leader) if leader else runner_for(program, configs)
-        cleanup.callback(runner.close)
+        driver: Any = program.driver([member.config for member in self.members])
+        cleanup.callback(driver.close)
+        if leader := self._leader:
+            driver = LeadingDriver(driver, leader)
         profiler = Profiler(self.members[0].folder.path) if self.profile else None
         if profiler:
             cleanup.callback(profiler.close)
@@ -148,7 +150,7 @@ class Session:
         parts = (monitor, saver, self.signals, self.stopwatch, after_chunk, self._film)
         try:
             with self.stopwatch.during("training"):
-                Loop(runner, self.members, *parts).run()
+                Loop(self.agent, driver, self.members, *parts).run()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise TrainingError("The device ran out of memory. Lower num_observers.") from error
@@ -158,8 +160,8 @@ class Session:
 
     def _film(self, member: Member, state: State) -> None:
         if member.config.evaluation.gif:
-            settings, steps = take(self.agent.settings([member.config]), 0), member.position.steps
-            trained = Trained(self.agent, state.learner.params, state.normalizers, settings, steps)
+            numbers, steps = self.agent.hyperparameters(member.config), member.position.steps
+            trained = Trained(self.agent, state.for_acting(numbers), steps)
             with self.stopwatch.during("evaluating"):
                 frames = np.stack(list(film(trained)))
                 member.journal.logbook.add_image("eval/episode", steps, frames)
@@ -175,3 +177,75 @@ def _headline(agent: Agent, layout: Layout) -> str:
         f"Training {config.algorithm.name} on {config.env.id} with {config.num_observers:,} "
         f"observers. Device: {devices}."
     )
+
+
+def release_concluded(dispatchers: Mapping[Member, Dispatcher], released: set[Member]) -> None:
+    """Close the sinks of members that are done, while the others train on."""
+    for member, dispatcher in dispatchers.items():
+        if member.concluded and member not in released:
+            released.add(member)
+            if member.diverged:  # It saves nothing, and saving is what updates `run.json`.
+                member.close()
+            dispatcher.finish(member.status)
+
+
+def close_members(
+    members: Sequence[Member],
+    dispatchers: Mapping[Member, Dispatcher],
+    writers: Iterable[Callable[[], None]],
+    signals: Signals,
+) -> None:
+    """Each of `writers` waits for a thread that writes to the members' folders."""
+    for finish in writers:
+        try:
+            finish()
+        except TrainingError as error:
+            for member in members:
+                member.fail(error)
+    for member in members:
+        # One that finished before the others has recorded that, with its own time.
+        if member.status != "finished" or len(members) == 1:
+            member.close()
+
+    def stop_waiting() -> None:
+        for member, dispatcher in dispatchers.items():
+            dispatcher.finish(member.status, hurry=True)
+
+    signals.on_first = stop_waiting
+    hurry = signals.received is not None
+    for member, dispatcher in dispatchers.items():
+        dispatcher.finish(member.status, hurry)
+    for member, dispatcher in dispatchers.items():
+        for loss in dispatcher.close(member.status, hurry, member.position.steps):
+            warn(loss)
+
+
+Row = dict[str, Any]
+
+
+class SystemLog:
+    """Gives each member the monitor's samples, on its own axes of time and steps."""
+
+    def __init__(self, members: Sequence[Member], stopwatch: Stopwatch) -> None:
+        self._members, self._stopwatch = members, stopwatch
+
+    def stamp(self) -> Row:
+        steps = [member.position.steps for member in self._members]
+        return {"time": self._stopwatch.now(), "step": sum(steps), "steps": steps}
+
+    def write(self, rows: list[Row]) -> None:
+        for index, member in enumerate(self._members):
+            if not member.concluded:
+                member.journal.logbook.add_system(
+                    [
+                        {key: value for key, value in row.items() if key != "steps"}
+                        | {"time": round(member.time(row["time"]), 6), "step": row["steps"][index]}
+                        for row in rows
+                    ]
+                )
+
+    def write_remote(self, rows: list[Row]) -> None:
+        """Another process's rows, whose times count from now."""
+        if rows:
+            now = self.stamp()
+            self.write([row | now | {"time": max(now["time"] + row["time"], 0)} for row in rows])

@@ -1,25 +1,28 @@
-"""Batches written by hand, for a policy that is a table."""
+"""Rollouts written by hand, for a policy that is a table."""
 
 import jax
 import numpy as np
 
-from jaxrl.algorithms.base import Batch, Context
-from jaxrl.algorithms.registry import ALGORITHMS
-from jaxrl.envs.spaces import DiscreteActions, Field, Spaces
-from jaxrl.networks.making import make_network
-from jaxrl.networks.network import Inputs
-from jaxrl.reductions import WholeBatch
-from tests.engine.harness import make_config
+from jaxrl import Batch
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.algorithms.parts.learner import pack
+from jaxrl.algorithms.parts.optimizer import initial_learner
+from tests.core.harness import make_agent, make_config
+from tests.tiny_envs import Tiny
 
 
-def make_algorithm(**keys):
+class OneFeature(Tiny):
+    def see(self, state, params):
+        return np.ones(1, "f4")
+
+    def step_env(self, key, state, action, params):
+        return self.see(state, params), state, 0.0, True, {}
+
+
+def make_algorithm(observers=3, progress=0.0, **keys):
     """With no hidden layer, one feature and two actions."""
-    config = make_config({"algorithm": keys})
-    kind = ALGORITHMS[config.algorithm.name]
-    spaces = Spaces(Field((1,), np.dtype("f4")), DiscreteActions(2))
-    return kind(
-        config.algorithm, make_network(config.network, spaces, kind.heads(config.algorithm))
-    )
+    agent = make_agent(make_config({"algorithm": keys, "num_observers": observers}), OneFeature())
+    return agent.untraced_algorithm(progress=progress)
 
 
 def table(logits, value=None):
@@ -34,34 +37,34 @@ def table(logits, value=None):
     return params
 
 
-def episodes(*rewards, **fields):
+def episodes(*rewards, **columns):
     """One terminated episode for each observer, of action 0 throughout, padded to one length."""
     lengths = np.array([len(own) for own in rewards])
     time = np.arange(lengths.max())[:, None]
     valid = time < lengths
     reward = np.zeros(valid.shape, "f4")
     reward.T[valid.T] = np.concatenate(rewards)
-    batch = Batch(
-        inputs=Inputs(np.ones((*valid.shape, 1), "f4"), None, {}),
+    inputs = Batch(observation=np.ones((*valid.shape, 1), "f4"), mask=None, memory={}, dropout=None)
+    rollout = inputs.replace(
         action=np.zeros(valid.shape, "i4"),
         log_prob=np.zeros(valid.shape, "f4"),
         reward=reward,
         terminated=time == lengths - 1,
         truncated=np.zeros_like(valid),
         valid=valid,
-        value=None,
-        next_value=None,
+        next=inputs,
     )
-    return batch._replace(**{name: np.array(field) for name, field in fields.items()})
+    return rollout.replace(**{name: np.array(column) for name, column in columns.items()})
 
 
-def context(ticks, block=1024):
-    return Context(jax.random.key(0), np.float32(0), WholeBatch(), ticks, block)
+def context(block=1024, **keys):
+    return Context(make_config(keys), None, None, block=block)
 
 
-def update(algorithm, params, batch):
-    @jax.jit
-    def run(params, batch):
-        return algorithm.update(algorithm.init(params), batch, context(len(batch.valid)))
+def learner_of(params):
+    return initial_learner(pack(params))
 
-    return jax.device_get(run(params, batch))
+
+def update(algorithm, params, rollout):
+    run = jax.jit(lambda *given: algorithm.update(*given, jax.random.key(0)))
+    return jax.device_get(run(learner_of(params), rollout))

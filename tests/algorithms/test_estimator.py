@@ -4,12 +4,12 @@ import functools
 
 import jax
 import numpy as np
-import optax
 import pytest
 
+from jaxrl import trees
+from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
-from jaxrl.engine.runner import Runner
-from tests.engine.harness import make_program, orders
+from tests.core.harness import limits, make_program
 from tests.tiny_envs import Gamble
 
 LOGITS = np.array([[0.4, -0.2], [-0.5, 0.3]])  # [place, action]
@@ -38,7 +38,7 @@ def exact_gradient():
 def compiled(baseline):
     keys = {"num_observers": OBSERVERS, "algorithm.baseline": baseline}
     program = make_program(keys, Gamble(), members=SEEDS)
-    program.compile()
+    program.executables.compile()
     return program
 
 
@@ -47,14 +47,15 @@ def sampled_gradients(baseline, gamma=1.0):
     """One update from the same policy for each seed. With no hidden layer it is a table."""
     program = compiled(baseline)
     config = load_config(program.agent.config, {"algorithm.gamma": gamma})
-    runner = Runner(program, [config.model_copy(update={"seed": seed}) for seed in range(SEEDS)])
-    runner.start()
-    state = runner.snapshot()
-    state.learner.params["policy_head"]["kernel"][:] = LOGITS
-    runner.restore(state)
-    jax.block_until_ready(runner.chunk(orders(1, SEEDS)))
+    driver = program.driver([config.model_copy(update={"seed": seed}) for seed in range(SEEDS)])
+    driver.start()
+    states = driver.snapshot()
+    for state in states:
+        state.learner.params["policy_head"]["kernel"][:] = LOGITS
+    driver.restore(states)
+    jax.block_until_ready(driver.chunk(limits(1, SEEDS)))
     # After one step, Adam's first moment is a tenth of the loss's gradient.
-    moment = optax.tree.get(runner.snapshot().learner.optimizer, "mu")
+    moment = unpack(trees.stack(driver.snapshot()).learner._optimizer.mu)
     return -10 * moment["policy_head"]["kernel"]
 
 

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.gradients import Samples, explained_variance, mean_gradient
+from jaxrl import Batch
+from jaxrl.algorithms.parts.advantages import explained_variance
+from jaxrl.algorithms.parts.gradients import mean_gradient
 from jaxrl.reductions import WholeBatch
 from tests.algorithms.batches import context, episodes
 
@@ -17,26 +19,28 @@ def squared_error(weight, steps):
 @pytest.mark.parametrize("block", [1, 5, 22, 23])
 def test_blocks_give_the_plain_gradient(block):
     @jax.jit
-    def compute(samples, used):
-        return mean_gradient(squared_error, np.float32(2), samples, context(ROWS, block), used)
+    def compute(steps):
+        return mean_gradient(squared_error, np.float32(2), steps, context(block))
 
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, ROWS))
     for used in range(1, ROWS + 1):
         valid = (np.arange(ROWS) < used) & (np.arange(ROWS) % 4 != 1)
-        gradient, metrics = compute(Samples(None, None, None, valid, x, y), used)
+        gradient, metrics = compute(Batch(valid=valid, advantage=x, target=y))
         errors = (2 * x - y)[valid]
         assert_allclose(gradient, np.mean(2 * errors * x[valid]), 1e-4)
         assert_allclose(metrics["loss"], np.mean(errors**2), 1e-4)
 
 
 def test_blocks_past_the_last_real_step_are_never_computed():
-    valid = np.arange(ROWS) < 7
-    x = np.where(np.arange(ROWS) < 10, 1, np.nan).astype("f4")
-    samples = Samples(None, None, None, valid, x, np.zeros(ROWS, "f4"))
-    compute = jax.jit(lambda used: mean_gradient(squared_error, 2.0, samples, context(0, 5), used))
-    assert compute(7)[0] == 4
-    assert np.isnan(compute(ROWS)[0])
+    @jax.jit
+    def compute(used):
+        x = np.where(np.arange(ROWS) < 10, 1, np.nan).astype("f4")
+        steps = Batch(valid=np.arange(ROWS) < used, advantage=x, target=np.zeros(ROWS, "f4"))
+        return mean_gradient(squared_error, 2.0, steps, context(5))[0]
+
+    assert compute(7) == 4
+    assert np.isnan(compute(11))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +48,9 @@ def test_blocks_past_the_last_real_step_are_never_computed():
     [([5, 5, 5], [1, 2, 3], 0), ([3, 2, 1], [1, 2, 3], -3), ([1, 2, 3], [4, 4, 4], 0)],
 )
 def test_explained_variance(values, targets, expected):
-    batch = episodes([0], [0], [0], value=np.array([values], "f4"))
-    found = jax.jit(explained_variance, static_argnums=2)
-    assert found(batch, np.array([targets], "f4"), WholeBatch()) == pytest.approx(expected)
+    batch = episodes(
+        [0], [0], [0], value=np.array([values], "f4"), target=np.array([targets], "f4")
+    )
+    assert jax.jit(explained_variance, static_argnums=1)(batch, WholeBatch()) == pytest.approx(
+        expected
+    )

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.engine.state import Status
+from jaxrl.core.state import Status
 from jaxrl.envs.spaces import Percept
-from tests.engine.harness import Training, make_program
+from tests.core.harness import Training, make_program
 from tests.tiny_envs import Aim, Fork, Recall
 
 ALLOWED = np.array([[True, True, False]] * 2)
@@ -28,20 +28,20 @@ def on_fork(algorithm, **keys):
     ids=["reinforce", "ppo"],
 )
 def test_policy_gradients_find_the_values_beyond_the_time_limit(algorithm):
-    policy, value, _ = on_fork(algorithm | {"rollout_steps": 4})
-    assert_allclose(value, [4, 5], atol=0.15)
-    assert np.exp(policy.log_prob(np.zeros(2, int)))[0] > 0.9
+    outputs = on_fork(algorithm | {"rollout_steps": 4})
+    assert_allclose(outputs.value, [4, 5], atol=0.15)
+    assert np.exp(outputs.policy.log_prob(np.zeros(2, int)))[0] > 0.9
 
 
 def test_pqn_finds_the_values_beyond_the_time_limit():
-    q_values = on_fork({"name": "pqn", "rollout_steps": 4}).policy.logits
+    q_values = on_fork({"name": "pqn", "rollout_steps": 4}).policy
     assert_allclose([q_values[0, 0], q_values[0, 1], q_values[1, 0]], [4, 2, 5], atol=0.15)
 
 
 def test_a_time_limit_taken_as_the_end_changes_the_best_action():
-    policy, value, _ = on_fork({"baseline": "value"}, **{"env.time_limit_is_terminal": True})
-    assert policy.mode()[0] == 1
-    assert value[0] == pytest.approx(2, abs=0.15)
+    outputs = on_fork({"baseline": "value"}, **{"env.time_limit_is_terminal": True})
+    assert outputs.policy.mode()[0] == 1
+    assert outputs.value[0] == pytest.approx(2, abs=0.15)
 
 
 def test_a_gru_learns_what_no_policy_without_memory_can():

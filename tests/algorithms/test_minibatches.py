@@ -4,11 +4,13 @@ import optax
 import pytest
 from scipy import stats
 
-from jaxrl.algorithms.gradients import Samples, mean_gradient
-from jaxrl.algorithms.minibatches import shuffled, train_on_minibatches
-from jaxrl.algorithms.optimizer import descend, initial_learner
+from jaxrl import Batch
+from jaxrl.algorithms.parts.gradients import mean_gradient
+from jaxrl.algorithms.parts.learner import unpack
+from jaxrl.algorithms.parts.minibatches import Minibatches, shuffled
+from jaxrl.algorithms.parts.optimizer import descend
 from jaxrl.config.algorithms import PPOConfig
-from tests.algorithms.batches import context
+from tests.algorithms.batches import context, learner_of
 
 DRAWS = 6000
 PARAMS = {"kernel": np.arange(6, dtype="f4").reshape(2, 3), "bias": {"one": np.float32(-1)}}
@@ -46,15 +48,15 @@ def test_each_epoch_sees_every_step_once_in_an_order_of_its_own():
     def note(learner, minibatch):
         count, log = learner.extra
         rows = jax.numpy.stack([minibatch.action, minibatch.target[:, 1]])
-        return learner._replace(extra=(count + 1, log.at[count].set(rows))), {"loss": count}
+        return learner.replace(extra=(count + 1, log.at[count].set(rows))), {"loss": count}
 
     @jax.jit
     def train(samples):
-        start = initial_learner(PARAMS)._replace(extra=(0, jax.numpy.zeros((12, 2, 24), int)))
-        return train_on_minibatches(note, start, samples, context(1), epochs=3, minibatches=4)
+        start = learner_of(PARAMS).replace(extra=(0, jax.numpy.zeros((12, 2, 24), int)))
+        return Minibatches(3, 4, context(), False).train(note, start, samples, jax.random.key(0))
 
     wide = np.stack([steps, -steps], axis=1)
-    learner, metrics = jax.device_get(train(Samples(None, steps, None, steps >= 0, None, wide)))
+    learner, metrics = jax.device_get(train(Batch(action=steps, valid=steps >= 0, target=wide)))
     _, log = learner.extra
     assert (log[:, 0] == -log[:, 1]).all(), "A step's fields stay together."
     epochs = log[:, 0].reshape(3, 96)
@@ -67,21 +69,19 @@ def test_each_epoch_sees_every_step_once_in_an_order_of_its_own():
 def test_packed_training_is_optax_on_the_plain_tree(block):
     config = PPOConfig(learning_rate=0.1, max_grad_norm=0.5, adam_epsilon=1e-5, schedule="constant")
     x = np.random.default_rng(0).normal(size=(8, 2)).astype("f4")
-    samples = Samples(x, None, None, np.arange(8) != 2, None, None)
+    samples = Batch(inputs=x, valid=np.arange(8) != 2)
 
     def step_loss(params, steps):
         found = steps.inputs @ params["kernel"] + params["bias"]["one"]
         return {"loss": (found**2).sum(-1), "first": found[:, 0]}
 
     def learn(learner, steps):
-        gradient, metrics = mean_gradient(step_loss, learner.params, steps, context(1, block))
+        gradient, metrics = mean_gradient(step_loss, learner.params, steps, context(block))
         return descend(learner, gradient, config, 0.0)[0], metrics
 
     learner, metrics = jax.jit(
-        lambda start: train_on_minibatches(
-            learn, start, samples, context(1), epochs=4, minibatches=1
-        )
-    )(initial_learner(PARAMS))
+        lambda start: Minibatches(4, 1, context(), False).train(learn, start, samples, None)
+    )(learner_of(PARAMS))
 
     def mean_loss(params):
         means = {
@@ -100,6 +100,6 @@ def test_packed_training_is_optax_on_the_plain_tree(block):
     (params, state), means = jax.lax.scan(plain_step, (PARAMS, adam.init(PARAMS)), length=4)
     jax.tree.map(
         lambda found, expected: np.testing.assert_allclose(found, expected, rtol=1e-4),
-        (learner.params, learner.optimizer, metrics),
-        (params, state[1][0], jax.tree.map(np.mean, means)),
+        (learner.params, unpack(learner._optimizer.nu), metrics),
+        (params, state[1][0].nu, jax.tree.map(np.mean, means)),
     )

@@ -4,8 +4,9 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.optimizer import clipped, descend, initial_learner, learning_rate
+from jaxrl.algorithms.parts.optimizer import clipped, descend, learning_rate
 from jaxrl.config.algorithms import ReinforceConfig
+from tests.algorithms.batches import learner_of
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(1, [0.6, 0.8]), (6, [3, 4]), (None, [3, 4])])
@@ -28,7 +29,7 @@ def test_descent_is_optaxs_clipped_adam():
     config = ReinforceConfig(learning_rate=0.1, max_grad_norm=1, adam_epsilon=0.01)
     reference = optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1, eps=0.01))
     params = {"weights": np.ones(3, "f4")}
-    learner, moments = initial_learner(params), reference.init(params)
+    learner, moments = learner_of(params), reference.init(params)
     ours = jax.jit(lambda learner, gradient: descend(learner, gradient, config, 0.0)[0])
     theirs = jax.jit(reference.update)
     for weights in np.array([[0, 0, 0], [3, 4, 0], [0.1, -0.2, 0.3], [-9, 0, 1]], "f4"):

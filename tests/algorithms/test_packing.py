@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxrl.algorithms.packing import pack, unpack
+from jaxrl.algorithms.parts.learner import pack, unpack
 
 
 def test_a_tree_of_mixed_dtypes_comes_back_as_it_was():
@@ -14,6 +14,6 @@ def test_a_tree_of_mixed_dtypes_comes_back_as_it_was():
     assert len(jax.tree.leaves(packed)) == 3
     jax.tree.map(
         lambda found, given: np.testing.assert_array_equal(found, given, strict=True),
-        unpack([packed, np.ones(2)]),
-        [tree, np.ones(2)],
+        unpack(packed),
+        tree,
     )

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.gradients import to_samples
+from jaxrl import trees
 from tests.algorithms.batches import episodes, make_algorithm, table, update
 
 RATIOS = np.array([0.5, 0.5, 1.1, 1.1, 2, 2], "f4")
@@ -13,7 +13,9 @@ ADVANTAGES = np.array([1, -1, 1, -1, 1, -1], "f4")
 def test_the_loss_clips_only_changes_that_would_pay():
     ppo = make_algorithm(name="ppo", clip=0.2, entropy_weight=0.1, value_weight=0.5)
     batch = episodes(np.zeros(6), log_prob=np.log(0.5 / RATIOS)[:, None])
-    steps = to_samples(ppo.network, batch, ADVANTAGES[:, None], np.full((6, 1), 3, "f4"))
+    steps = trees.merge_leading_axes(batch).replace(
+        advantage=ADVANTAGES, target=np.full(6, 3, "f4")
+    )
 
     def losses(params):
         terms = ppo.step_loss(params, steps)
@@ -34,9 +36,7 @@ def test_one_pass_over_one_minibatch_is_a2c(standardize):
         name="ppo", epochs=1, minibatches=1, gamma=0.5, standardize_advantages=standardize
     )
     ones = np.ones((1, 3), "f4")
-    batch = episodes(
-        [2], [3], [7], action=[[0, 0, 1]], log_prob=np.log(ones / 2), value=ones, next_value=ones
-    )
+    batch = episodes([2], [3], [7], action=[[0, 0, 1]], log_prob=np.log(ones / 2))
     _, metrics = update(ppo, table([0, 0], value=1), batch)
     errors = np.array([1, 2, 6])
     weights = (errors - errors.mean()) / errors.std(ddof=1) if standardize else errors

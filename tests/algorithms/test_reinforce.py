@@ -3,24 +3,26 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.reductions import WholeBatch
-from tests.algorithms.batches import context, episodes, make_algorithm, table, update
+from jaxrl.algorithms.parts.learner import unpack
+from tests.algorithms.batches import episodes, make_algorithm, table, update
 
 # With gamma 0.5 the returns are 3, 4, 4; then 10; then 2, 2.
 BATCH = episodes([1, 2, 4], [10], [1, 2])
 RETURNS = np.array([3, 4, 4, 10, 2, 2])
 
 
-def advantages(batch, **keys):
-    algorithm = make_algorithm(gamma=0.5, **keys)
-    found = jax.jit(lambda batch: algorithm.advantages(batch, WholeBatch()))(batch)
+def advantages(batch, params=None, **keys):
+    algorithm = make_algorithm(batch.valid.shape[1], gamma=0.5, **keys)
+    found = jax.jit(algorithm._with_advantages)(params, batch).advantage
     return np.array(found).T[batch.valid.T]
 
 
 def gradient(params, batch, **keys):
-    algorithm = make_algorithm(gamma=0.5, **keys)
-    compute = jax.jit(lambda *given: algorithm.gradient(*given, context(len(batch.valid))))
-    return jax.device_get(compute(params, batch))
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    learner, metrics = update(
+        make_algorithm(batch.valid.shape[1], gamma=0.5, **keys), params, batch
+    )
+    return jax.tree.map(lambda moment: 10 * moment, unpack(learner._optimizer.mu)), metrics
 
 
 @pytest.mark.parametrize(
@@ -43,11 +45,12 @@ def test_the_value_baseline_bootstraps_a_time_limit():
     batch = episodes(
         [1, 2],
         value=[[3.0], [1.0]],
-        next_value=[[1.0], [10.0]],
         terminated=[[False], [False]],
         truncated=[[False], [True]],
     )
-    assert_allclose(advantages(batch, baseline="value"), [1 + 1 + 2.5 - 3, 2 + 5 - 1])
+    assert_allclose(
+        advantages(batch, table([0, 0], value=10), baseline="value"), [1 + 1 + 2.5 - 3, 2 + 5 - 1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,14 +73,13 @@ def test_the_entropy_bonus_pulls_towards_uniform():
 
 def test_values_that_equal_their_targets_have_no_error():
     values = np.array([[1, 2, 3]], "f4")
-    batch = episodes([1], [2], [3], value=values, next_value=values)
-    batch = batch._replace(inputs=batch.inputs._replace(features=values[..., None]))
+    batch = episodes([1], [2], [3], observation=values[..., None])
     _, metrics = gradient(table([0, 0], value=1), batch, baseline="value")
     assert (metrics["value_loss"], metrics["explained_variance"]) == (0, 1)
 
 
 @pytest.mark.parametrize("rewards", [[[5]], [[0.1], [0.1], [0.1]]])
 def test_returns_with_no_spread_leave_the_parameters_as_they_were(rewards):
-    algorithm = make_algorithm(baseline="standardize", max_grad_norm=1)
+    algorithm = make_algorithm(len(rewards), baseline="standardize", max_grad_norm=1)
     learner, _ = update(algorithm, table([1, 2]), episodes(*rewards))
     assert learner.params["policy_head"]["bias"].tolist() == [1, 2]

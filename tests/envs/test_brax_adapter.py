@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.making import make_env
+from jaxrl.envs.registry import make_env
 from jaxrl.errors import InputError
 
 envs = pytest.importorskip("brax.envs")

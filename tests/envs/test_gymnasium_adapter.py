@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.making import make_env
+from jaxrl.envs.registry import make_env
 from jaxrl.errors import InputError, TrainingError
 from tests.envs.python_envs import Walk, env_id
 

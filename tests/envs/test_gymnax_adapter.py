@@ -10,7 +10,7 @@ from gymnax.wrappers.compat import LegacyStepAPIWrapper
 from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.making import make_env
+from jaxrl.envs.registry import make_env
 from jaxrl.errors import InputError
 from tests.envs.jax_envs import (
     Branching,

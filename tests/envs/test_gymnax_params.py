@@ -7,7 +7,7 @@ from flax import struct
 from numpy.testing import assert_allclose
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.making import make_env
+from jaxrl.envs.registry import make_env
 from jaxrl.errors import InputError
 from tests.envs.jax_envs import Corridor, Params
 

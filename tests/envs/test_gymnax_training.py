@@ -1,12 +1,12 @@
-"""Every gymnax environment fits the engine. scripts/train_every_env.py really trains them all."""
+"""Every gymnax environment fits the core. scripts/train_every_env.py really trains them all."""
 
 import gymnax
 import jax
 import numpy as np
 import pytest
 
-from jaxrl.engine.state import Status
-from tests.engine.harness import Training, make_program
+from jaxrl.core.state import Status
+from tests.core.harness import Training, make_program
 
 OFFLINE = sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite"})
 HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}

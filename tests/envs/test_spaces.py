@@ -3,7 +3,8 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from jaxrl.envs.spaces import DiscreteActions, Spaces, describe_actions, describe_observation
+from jaxrl.envs.actions import Discrete, describe_actions
+from jaxrl.envs.spaces import Spaces, describe_observation
 from jaxrl.errors import InputError
 
 
@@ -16,7 +17,7 @@ def test_each_kind_of_observation_becomes_floats():
         "bytes": np.full(2, 51, "u1"),
     }
     fields = describe_observation(sample, spaces.Dict(door=spaces.Discrete(3, start=5)))
-    encoded = Spaces(fields, DiscreteActions(2)).encode(sample)
+    encoded = Spaces(fields, Discrete(2)).encode(sample)
     expected = {"door": [0, 1, 0], "count": [6], "flag": [1], "bytes": [51, 51]}
     for name, features in (expected | {"image": np.full((2, 2), 0.2)}).items():
         assert encoded[name].shape == fields[name].encoded_shape == np.shape(features)

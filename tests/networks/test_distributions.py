@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from jaxrl.envs.spaces import ContinuousActions
+from jaxrl.envs.actions import Box
 from jaxrl.networks.distributions import Categorical, Gaussian
 from jaxrl.streams import to_uniform
 
@@ -16,7 +16,7 @@ CHANCES = np.array([1, 2, 0, 5]) / 8
 
 def test_a_masked_categorical_is_the_one_over_the_allowed_actions():
     policy = Categorical.masked(LOGITS, MASK)
-    counts = np.bincount(policy.sample(Categorical.noise(UNIFORM[:, :1])))
+    counts = np.bincount(policy.sample(UNIFORM[:, :1]))
     assert counts[2] == 0
     assert stats.chisquare(counts[MASK[0]], CHANCES[MASK[0]] * len(UNIFORM)).pvalue > 1e-4
     assert policy.mode() == 3
@@ -38,7 +38,7 @@ def test_forbidden_actions_get_no_gradient_and_make_no_nan(mask):
 def test_a_gaussian_matches_scipy():
     mean, deviation = np.array([[0, 1, -2, 3.0]]), np.array([[1, 0.1, 2, 5]])
     policy, reference = Gaussian(mean, np.log(deviation)), stats.norm(mean, deviation)
-    actions = np.array(policy.sample(Gaussian.noise(UNIFORM)))
+    actions = np.array(policy.sample(Box(np.zeros(1), np.ones(1)).noise(UNIFORM)))
     assert stats.kstest(reference.cdf(actions).ravel(), "uniform").pvalue > 1e-4
     assert_allclose(policy.log_prob(actions), reference.logpdf(actions).sum(-1), 1e-4)
     assert_allclose(policy.entropy(), reference.entropy().sum(), 1e-5)
@@ -47,12 +47,12 @@ def test_a_gaussian_matches_scipy():
 def test_the_environment_gets_the_clipped_action_and_learning_the_drawn_one():
     policy = Gaussian(np.zeros((1, 1)), np.zeros((1, 1)))
     drawn = policy.sample(np.full((1, 1), 3.0))
-    assert ContinuousActions(np.array([-2.0]), np.array([2.0])).for_env(drawn) == 2
+    assert Box(np.array([-2.0]), np.array([2.0])).for_env(drawn) == 2
     assert policy.log_prob(drawn)[0] == pytest.approx(-5.419, abs=1e-3)
 
 
 def test_gaussian_noise_is_finite_for_the_extreme_bits():
-    assert np.isfinite(Gaussian.noise(to_uniform(EXTREME_BITS))).all()
+    assert np.isfinite(Box(np.zeros(1), np.ones(1)).noise(to_uniform(EXTREME_BITS))).all()
 
 
 @pytest.mark.parametrize("actions", [3, 40])
@@ -64,7 +64,7 @@ def test_no_draw_however_extreme_takes_a_forbidden_action(actions):
 
     @jax.jit
     def sample(logits, mask, bits):
-        return Categorical.masked(logits, mask).sample(Categorical.noise(to_uniform(bits)))
+        return Categorical.masked(logits, mask).sample(to_uniform(bits))
 
     for bits in (*EXTREME_BITS, random.integers(2**32, size=(len(rows), 1), dtype="u4")):
         assert mask[rows, sample(logits, mask, np.broadcast_to(bits, (len(rows), 1)))].all()

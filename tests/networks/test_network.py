@@ -4,27 +4,39 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.signal import correlate
 
+from jaxrl import Batch
 from jaxrl.config.schema import NetworkConfig
-from jaxrl.envs.spaces import DiscreteActions, Field, Spaces
+from jaxrl.envs.actions import Discrete
+from jaxrl.envs.spaces import Field
 from jaxrl.errors import InputError
-from jaxrl.networks.making import make_network
-from jaxrl.networks.network import Inputs
+from jaxrl.networks.network import Network
+from jaxrl.networks.torsos import Torso
 from tests.networks import user_torsos
 
 FLOAT = np.dtype("f4")
 VECTOR = Field((4,), FLOAT)
 
 
-def build(fields=VECTOR, heads="policy", given=None, **keys):
+def inputs_of(features, memory, dropout=None):
+    return Batch(observation=features, mask=None, memory=memory, dropout=dropout)
+
+
+def build(fields=VECTOR, value=False, given=None, **keys):
     """A network with random parameters, and five random inputs for it."""
-    network = make_network(NetworkConfig(**keys), Spaces(fields, DiscreteActions(2)), heads, given)
+    config, heads = (
+        NetworkConfig(**keys),
+        {"policy": Discrete(2)} | ({"value": ()} if value else {}),
+    )
+    row = jax.tree.map(lambda field: jax.ShapeDtypeStruct((1, *field.shape), FLOAT), fields)
+    torso = Torso(config, given, row)
+    network = Network(torso, heads, config.shared, 1.0, lambda inputs: inputs.observation)
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0))
     params = jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), shapes)
     features = jax.tree.map(
         lambda field: random.normal(size=(5, *field.shape)).astype("f4"), fields
     )
-    return network, params, Inputs(features, None, network.initial_memory(5))
+    return network, params, inputs_of(features, network.initial_memory(5))
 
 
 def affine(layer, features):
@@ -35,13 +47,13 @@ def test_the_tutorials_network_is_4_128_2_with_relu_and_dropout():
     network, params, inputs = build(hidden=[128], activation="relu", dropout=0.6)
     (layer,) = params["policy_torso"].values()
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 5 * 128 + 129 * 2
-    hidden, step = np.maximum(affine(layer, inputs.features), 0), jax.jit(network.step)
+    hidden, step = np.maximum(affine(layer, inputs.observation), 0), jax.jit(network.apply)
     expected = affine(params["policy_head"], hidden)
     assert_allclose(step(params, inputs).policy.logits, expected, atol=1e-5)
 
     draws = 4000
     bits = np.random.default_rng(0).integers(2**32, size=(draws, 1), dtype="u4")
-    repeated = Inputs(np.tile(inputs.features[:1], (draws, 1)), None, {}, bits)
+    repeated = inputs_of(np.tile(inputs.observation[:1], (draws, 1)), {}, bits)
     logits = np.array(step(params, repeated).policy.logits)
     variance = hidden[0] ** 2 @ params["policy_head"]["kernel"] ** 2 * 0.6 / 0.4
     assert_allclose(logits.var(axis=0), variance, rtol=0.15)
@@ -53,21 +65,21 @@ def test_a_cnn_convolves_grids_and_lets_vectors_past():
     network, params, inputs = build(fields, kind="cnn", channels=[3], hidden=[])
     bias, kernel = jax.tree.leaves(params["policy_torso"])
     maps = [
-        correlate(inputs.features["grid"], kernel[None, ..., channel], "valid") + bias[channel]
+        correlate(inputs.observation["grid"], kernel[None, ..., channel], "valid") + bias[channel]
         for channel in range(3)
     ]
     features = np.hstack(
-        [np.tanh(np.concatenate(maps, -1)).reshape(5, -1), inputs.features["speed"]]
+        [np.tanh(np.concatenate(maps, -1)).reshape(5, -1), inputs.observation["speed"]]
     )
-    logits = jax.jit(network.step)(params, inputs).policy.logits
+    logits = jax.jit(network.apply)(params, inputs).policy.logits
     assert_allclose(logits, affine(params["policy_head"], features), atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 9), (10, 5), (84, 84, 4)])
 def test_a_cnn_takes_grids_of_any_size(shape):
     network, params, inputs = build(Field(shape, FLOAT), kind="cnn", channels=[2, 2, 2], hidden=[])
-    assert 0 < network.width <= 2 * 16 * 16
-    assert jax.eval_shape(network.step, params, inputs).policy.logits.shape == (5, 2)
+    assert 0 < network._torso.width <= 2 * 16 * 16
+    assert jax.eval_shape(network.apply, params, inputs).policy.logits.shape == (5, 2)
 
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn", "gru"])
@@ -75,8 +87,8 @@ def test_bfloat16_is_close_and_stays_inside_the_torso(kind):
     outputs = []
     for dtype in ("float32", "bfloat16"):
         keys = {"kind": kind, "hidden": [8], "memory": 4, "channels": [2], "dtype": dtype}
-        network, params, inputs = build(Field((4, 4), FLOAT), "policy_and_value", **keys)
-        outputs.append(jax.jit(network.step)(params, inputs))
+        network, params, inputs = build(Field((4, 4), FLOAT), value=True, **keys)
+        outputs.append(jax.jit(network.apply)(params, inputs))
     shapes = jax.eval_shape(network.init, jax.random.key(0))
     assert {leaf.dtype for leaf in jax.tree.leaves((outputs, shapes))} == {FLOAT}
     assert 0 < np.abs(outputs[0].value - outputs[1].value).max() < 0.05
@@ -84,15 +96,15 @@ def test_bfloat16_is_close_and_stays_inside_the_torso(kind):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_value_reaches_the_policys_torso_only_if_it_is_shared(shared):
-    network, params, inputs = build(heads="policy_and_value", hidden=[3], shared=shared)
-    gradient = jax.jit(jax.grad(lambda params: network.step(params, inputs).value.sum()))(params)
+    network, params, inputs = build(value=True, hidden=[3], shared=shared)
+    gradient = jax.jit(jax.grad(lambda params: network.apply(params, inputs).value.sum()))(params)
     assert all(leaf.any() == shared for leaf in jax.tree.leaves(gradient["policy_torso"]))
 
 
 def test_a_torso_may_be_named_or_passed_as_a_class_or_an_instance():
     named = build(kind="tests.networks.user_torsos:Plain")[0]
     passed = [build(given=given)[0] for given in (user_torsos.Plain, user_torsos.Plain())]
-    assert [network.width for network in (named, *passed)] == [8, 8, 8]
+    assert [network._torso.width for network in (named, *passed)] == [8, 8, 8]
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from flax import struct
 from gymnax.environments import spaces
 
 import jaxrl
-from jaxrl.engine.agent import make_agent
 from jaxrl.runs import checkpoints
 from jaxrl.training import programs
+from tests.core.harness import make_agent
 
 LIMIT, OBSERVERS, TICKS = 5, 4, 3
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.engine.program import Program
+from jaxrl.drivers.driver import Executables
 from jaxrl.runs import checkpoints
 from tests.training import scripted
 from tests.training.scripted import after, train
@@ -97,7 +97,7 @@ def test_a_full_disk_stops_the_run_which_can_then_go_on(tmp_path, file):
 )
 def test_bad_input_is_refused_before_any_program_or_folder(tmp_path, monkeypatch, overrides, words):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Program, "compile", lambda self: pytest.fail("it compiled"))
+    monkeypatch.setattr(Executables, "compile", lambda self: pytest.fail("it compiled"))
     with pytest.raises(jaxrl.InputError, match=words):
         jaxrl.fit("cartpole", overrides)
     assert list(tmp_path.iterdir()) == []

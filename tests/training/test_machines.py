@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import jaxrl
+from jaxrl.drivers.cluster.machines import Machines, find_machines
 from jaxrl.runs import checkpoints
-from jaxrl.training.machines import Machines, find_machines
 from tests.sharding import REINFORCE, assert_same_state
 from tests.telemetry.recording import free_port
 

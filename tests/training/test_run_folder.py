@@ -10,14 +10,14 @@ import time
 import jax
 import numpy as np
 import pytest
+from jaxrl.engine.driver import CompiledDriver
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
-from jaxrl.engine.runner import Runner
 from jaxrl.runs import checkpoints
 from jaxrl.telemetry.sinks import console
 from jaxrl.training import journal, loop
-from jaxrl.training.stopwatch import Stopwatch
+from jaxrl.training.timing import Stopwatch
 from tests.telemetry.recording import Recorder
 from tests.training import scripted
 from tests.training.scripted import LIMIT, OBSERVERS, TICKS, train
@@ -125,14 +125,14 @@ def test_the_default_is_at_most_a_thousand_windows(tmp_path):
 
 def test_speed_is_true_when_the_host_finds_two_chunks_done(tmp_path, monkeypatch):
     """On a clock that only the device moves, at 100 steps a second."""
-    chunk, steps = Runner.chunk, []
+    chunk, steps = CompiledDriver.chunk, []
 
     def finished_chunk(runner, orders):
         report = jax.block_until_ready(chunk(runner, orders))
         steps.append(int(np.sum(np.asarray(report.steps))))
         return report
 
-    monkeypatch.setattr(Runner, "chunk", finished_chunk)
+    monkeypatch.setattr(CompiledDriver, "chunk", finished_chunk)
     monkeypatch.setattr(Stopwatch, "now", lambda _: sum(steps) / 100)
     monkeypatch.setattr(loop, "CHUNK_SECONDS", 1)
     rows = train("fixed", tmp_path).metrics

@@ -10,12 +10,12 @@ from jaxtyping import Array
 
 from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.checking.findings import Expected, Finding, Trial, judge, raised
+from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, raised
 from jaxrl.envs.checking.tracing import check_tracing
-from jaxrl.envs.gymnax_adapter import GymnaxEnvironment
-from jaxrl.envs.gymnax_classes import builtin_name
-from jaxrl.envs.making import find_gymnax_env, split_id
-from jaxrl.envs.spaces import DiscreteActions, Percept
+from jaxrl.envs.registry import find_gymnax_env, split_id
+from jaxrl.envs.spaces import Percept
+from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
+from jaxrl.envs.suites.gymnax.calls import builtin_name
 from jaxrl.errors import InputError
 
 _EPISODES = 32
@@ -25,7 +25,7 @@ def check_compiled(config: EnvConfig, expected: Expected) -> Iterator[Finding]:
     suite, name = split_id(config.id)
     try:
         if suite == "brax":
-            from jaxrl.envs.brax_adapter import find_brax_env
+            from jaxrl.envs.suites.brax import find_brax_env
 
             raw, params = find_brax_env(name, config)
             config = config.model_copy(update={"params": {}})
@@ -43,13 +43,13 @@ def check_compiled(config: EnvConfig, expected: Expected) -> Iterator[Finding]:
         return
     try:
         env = GymnaxEnvironment(raw, params, config)
-        trial, clock_stands = _play(env, min(env.limit or expected.steps, expected.steps))
+        played, clock_stands = _play(env, min(env.limit or expected.steps, expected.steps))
     except InputError:
         raise
     except Exception as error:
         yield raised("environment", error)
         return
-    yield from judge(trial, expected._replace(fixed_start=expected.fixed_start or built_in), "key")
+    yield from judge(played, expected._replace(fixed_start=expected.fixed_start or built_in), "key")
     if clock_stands:
         yield Finding(
             "The step does not advance state.time, so the environment's own time limit never "
@@ -57,7 +57,7 @@ def check_compiled(config: EnvConfig, expected: Expected) -> Iterator[Finding]:
         )
 
 
-def _play(env: GymnaxEnvironment, horizon: int) -> tuple[Trial, bool]:
+def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     def flag(first: Array, now: Array, length: Array) -> Array:
         return jnp.where((first < 0) & now, length, first)
 
@@ -105,17 +105,11 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[Trial, bool]:
     # Behind an auto-reset, the last state is already the next episode's.
     timed = env.calls.bare and isinstance(time, np.ndarray)
     clock_stands = timed and (time == starts[0].time).all() and seen["lengths"].max() > 1
-    return Trial(env.limit, differ, **seen), bool(clock_stands)
+    return RandomPlay(env.limit, differ, **seen), bool(clock_stands)
 
 
 def _random_action(env: GymnaxEnvironment, key: Array, percept: Percept) -> Array:
     actions = env.spaces.actions
-    if isinstance(actions, DiscreteActions):
-        chances = jax.random.uniform(key, (actions.size,), jnp.float32)
-        allowed = True if percept.mask is None else percept.mask
-        return jnp.where(allowed, chances, -1).argmax().astype(jnp.int32)
-    low = np.where(np.isfinite(actions.low), actions.low, np.minimum(actions.high, 1) - 2)
-    high = np.where(np.isfinite(actions.high), actions.high, low + 2)
-    # A clipped policy often takes the bounds themselves, so draw a little beyond them.
-    share = jax.random.uniform(key, low.shape, jnp.float32, -0.1, 1.1)
-    return jnp.clip(low + share * (high - low), low, high).astype(jnp.float32)
+    noise = actions.noise(jax.random.uniform(key, (actions.noise_size,), jnp.float32, 1e-7))
+    # A clipped policy often takes the bounds themselves, and so does wider noise.
+    return actions.for_env(actions.random(noise if actions.discrete else 4 * noise, percept.mask))

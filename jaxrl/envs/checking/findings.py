@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxrl.envs.blame import describe_error
+from jaxrl.errors import describe_error
 
 
 class Finding(NamedTuple):
@@ -24,7 +24,7 @@ class Expected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class RandomPlay:
     """One episode of each of several observers. A `bad_*` step is the first, or -1 for none."""
 
     limit: int | None
@@ -38,43 +38,43 @@ class Trial:
     bad_mask: Int[np.ndarray, " episode"]
 
 
-def judge(trial: Trial, expected: Expected, source: str) -> Iterator[Finding]:
+def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Finding]:
     """`source` is what the environment's randomness should come from: a key, or a seed."""
-    episodes = len(trial.lengths)
+    episodes = len(played.lengths)
     for steps, problem in (
-        (trial.bad_observation, "The observation holds a NaN or an infinity"),
-        (trial.bad_reward, "The reward is a NaN or an infinity"),
-        (trial.bad_mask, "The action mask allows no action"),
+        (played.bad_observation, "The observation holds a NaN or an infinity"),
+        (played.bad_reward, "The reward is a NaN or an infinity"),
+        (played.bad_mask, "The action mask allows no action"),
     ):
         if len(found := steps[steps >= 0]):
             when = f"step {found.min():,}" if found.min() else "the reset"
             yield Finding(f"{problem} in {len(found)} of {episodes} episodes, first at {when}.")
-    if not trial.starts_differ and expected.fixed_start:
+    if not played.starts_differ and expected.fixed_start:
         yield Finding("Every episode starts from the same state.", is_fault=False)
-    elif not trial.starts_differ:
+    elif not played.starts_differ:
         yield Finding(
             f"The reset ignores its {source}: different {source}s all gave the same start. Draw "
             f"the start from the {source}, or pass --fixed-start if there is only one."
         )
-    if not trial.ended.any():
+    if not played.ended.any():
         limit = "there is no time limit"
-        if trial.limit is not None:
-            limit = f"the time limit is {trial.limit:,}"
+        if played.limit is not None:
+            limit = f"the time limit is {played.limit:,}"
         yield Finding(
-            f"Episodes never end: none of {episodes} did in {trial.lengths.max():,} random steps, "
+            f"Episodes never end: none of {episodes} did in {played.lengths.max():,} random steps, "
             f"and {limit}. Set env.time_limit, or raise --steps if they are this long."
         )
-    elif trial.limit is None:
+    elif played.limit is None:
         yield Finding(
             "There is no time limit, so a good policy's episodes may never end, and REINFORCE "
             "cannot play whole ones. env.time_limit sets one.",
             is_fault=False,
         )
-    if not trial.rewarded.any():
+    if not played.rewarded.any():
         yield Finding("Every reward was 0 under random actions.", is_fault=False)
-    if not trial.observation_changed.any():
+    if not played.observation_changed.any():
         yield Finding("The observation never changed within an episode.", is_fault=False)
-    if trial.limit == 1:
+    if played.limit == 1:
         yield Finding("The time limit is a single step.", is_fault=False)
 
 

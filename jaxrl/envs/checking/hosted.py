@@ -11,15 +11,15 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.checking.findings import Expected, Finding, Trial, judge, raised
-from jaxrl.envs.gymnasium_adapter import (
+from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, raised
+from jaxrl.envs.interface import shorter_limit
+from jaxrl.envs.suites.gymnasium.adapter import (
     GymnasiumEnvironment,
     check_spaces,
     find_mask,
     make_gymnasium_env,
     random_action,
 )
-from jaxrl.envs.interface import shorter_limit
 from jaxrl.errors import InputError, TrainingError
 
 _EPISODES = 16
@@ -51,7 +51,7 @@ def check_hosted(name: str, config: EnvConfig, expected: Expected) -> Iterator[F
     starts_differ = len({story[0] for story in stories}) > 1 or player.drew_at_reset
     columns = {key: np.array([episode[key] for episode in episodes]) for key in episodes[0]}
     expected = expected._replace(fixed_start=expected.fixed_start or built_in)
-    yield from judge(Trial(limit, starts_differ, **columns), expected, "seed")
+    yield from judge(RandomPlay(limit, starts_differ, **columns), expected, "seed")
     if again["story"] != stories[0]:
         yield Finding(
             "The environment ignores its seed: the same seed and actions gave different episodes. "

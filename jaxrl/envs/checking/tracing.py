@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jax import errors
 
-from jaxrl.envs.blame import where
+from jaxrl.envs.actions import describe_actions
 from jaxrl.envs.checking.findings import Finding, raised
-from jaxrl.envs.gymnax_calls import declared_observation_space
-from jaxrl.envs.gymnax_classes import has_plain_auto_reset
 from jaxrl.envs.interface import any_key
-from jaxrl.envs.spaces import action_shape, describe_actions
+from jaxrl.envs.suites.gymnax.calls import declared_observation_space, has_plain_auto_reset
+from jaxrl.errors import where
 
 _TRACING_MISTAKES = (
     (
@@ -49,7 +48,7 @@ def check_tracing(env: Any, params: Any) -> Iterator[Finding]:
     reset, step = (env.reset_env, env.step_env) if bare else (env.reset, env.step)
     key = jax.eval_shape(any_key)
     try:
-        action = action_shape(describe_actions(env.action_space(params)))
+        action = describe_actions(env.action_space(params)).env_shapes()
     except Exception as error:
         yield raised("action_space", error)
         return

@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from jaxrl.analysis.figures import COLOURS, plain_legend
 from jaxrl.experiments.report.grouping import SCORES, Group, by_env
 from jaxrl.experiments.report.text import printable
-from jaxrl.runs.figures import COLOURS, plain_legend
 
 Style = dict[str, Any]
 

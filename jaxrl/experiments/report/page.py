@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from jaxrl import __version__
+from jaxrl.analysis.figures import data_uri
 from jaxrl.experiments.report.grouping import Group, by_env
 from jaxrl.experiments.report.notes import cautions, problems
 from jaxrl.experiments.report.tables import Table, runs_table, score_tables, settings_table
 from jaxrl.experiments.report.text import for_html
-from jaxrl.runs.figures import data_uri
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _UNFOLDED = 12  # A longer list starts folded.

@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxrl.analysis import figures
 from jaxrl.experiments.report.curves import MeanCurve, device_curve, learning_curve
 from jaxrl.experiments.report.grouping import Group, by_env
 from jaxrl.experiments.report.legend import OTHERS, Style, add_legend, choose_styles, wrap
-from jaxrl.runs import figures
 
 _WIDTH = 6.5  # Inches: a page's line, so that text prints at the size it was set in.
 _MARKS: dict[str, Style] = {

@@ -8,6 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+from jaxrl.analysis.figures import to_png
 from jaxrl.errors import InputError
 from jaxrl.experiments.report.formats import groups_csv, runs_csv, to_latex, to_markdown
 from jaxrl.experiments.report.grouping import Group, group_runs
@@ -17,7 +18,6 @@ from jaxrl.experiments.report.plots import PLOT_NAMES, draw_plots
 from jaxrl.experiments.report.reading import find_runs, read_run
 from jaxrl.experiments.report.tables import score_tables, settings_table
 from jaxrl.experiments.report.text import for_markdown
-from jaxrl.runs.figures import to_png
 
 PAGE = "report.html"
 _DPI = 200

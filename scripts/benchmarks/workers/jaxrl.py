@@ -128,29 +128,29 @@ def bare(job: Job) -> Figures:
     import numpy as np
 
     from jaxrl.config.loading import load_config
-    from jaxrl.engine import counter
-    from jaxrl.engine.chunk import Orders
-    from jaxrl.engine.layout import Layout, choose_devices
-    from jaxrl.training.callbacks import Callbacks
+    from jaxrl.core.state import to_words
+    from jaxrl.core.step import Recording
+    from jaxrl.drivers.chunk import Limits
+    from jaxrl.drivers.layout import Layout, choose_devices
+    from jaxrl.drivers.programs import agent_for, program_for
+    from jaxrl.imports import Given
     from jaxrl.training.loop import CHUNK_SECONDS
-    from jaxrl.training.programs import agent_for, program_for, runner_for
 
     config = load_config(job["config"], _overrides(job, 2**62))
     layout = Layout(choose_devices(config.devices), 1, config.num_observers)
-    program = program_for(agent_for(config), layout, Callbacks())
-    program.compile()
-    runner = runner_for(program, [config])
-    runner.start()
+    program = program_for(agent_for(config, Given()), layout, Recording())
+    program.executables.compile()
+    driver = program.driver([config])
+    driver.start()
     steps = np.full(1, _speeds[job["like"]] * CHUNK_SECONDS, np.int32)
-    orders = Orders(steps, counter.to_words([config.total_steps]))
-    report, counts, marks = runner.chunk(orders), [], []
+    limits = Limits(steps, to_words([config.total_steps]))
+    (report,), counts, marks = driver.chunk(limits), [], []
     while len(marks) < 2 or marks[-1] - marks[0] < job["seconds"]:
-        ahead = runner.chunk(orders)
+        (ahead,) = driver.chunk(limits)
         counts.append(int(np.asarray(report.steps).sum()))
         marks.append(time.perf_counter())
         report = ahead
     jax.block_until_ready(report)
-    runner.close()
     return {"speed": sum(counts[1:]) / (marks[-1] - marks[0])}
 
 

@@ -1,0 +1,1 @@
+"""What algorithms are built from. They reach these through `Algorithm`'s methods."""

@@ -1,0 +1,77 @@
+"""A critic's values for a rollout, and the advantages that follow from them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxrl import trees
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.batch import Batch
+from jaxrl.reductions import WholeBatch
+from jaxrl.returns import gae
+
+Critic = Callable[[Batch], Float[Array, " step"]]
+
+
+def with_advantages(
+    rollout: Batch, critic: Critic, gamma: ArrayLike, lam: ArrayLike, context: Context
+) -> Batch:
+    value = rollout.value if "value" in rollout else _values(rollout, critic, context)
+    is_last = (jnp.arange(len(value)) == len(value) - 1)[:, None]
+    cut_short = (rollout.truncated | is_last) & rollout.valid & ~rollout.terminated
+    advantage = gae(
+        rollout.reward,
+        value,
+        _next_values(value, cut_short, critic, rollout.next),
+        terminated=rollout.terminated,
+        truncated=rollout.truncated,
+        gamma=gamma,
+        lam=lam,
+    )
+    return rollout.replace(value=value, advantage=advantage, target=value + advantage)
+
+
+def explained_variance(steps: Batch, whole: WholeBatch) -> Float[Array, ""]:
+    *_, variance = whole.moments(steps.target, steps.valid)
+    *_, unexplained = whole.moments(steps.target - steps.value, steps.valid)
+    return jnp.where(variance > 0, 1 - unexplained / variance, 0)
+
+
+def _values(rollout: Batch, critic: Critic, context: Context) -> Float[Array, "time observer"]:
+    inputs = Batch(**{name: getattr(rollout, name) for name in vars(rollout.next)})
+    inputs, rows = trees.merge_leading_axes(inputs), rollout.valid.size
+
+    def fill(values: Array, block: Batch, start: Array, _: Array) -> Array:
+        return jax.lax.dynamic_update_slice(values, critic(block), (start,))
+
+    if rows <= context.block:
+        values = critic(inputs)
+    else:
+        size, used = trees.even_block(rows, context.block), context.rows_used(rollout.valid.ravel())
+        values = trees.fold_blocks(fill, jnp.zeros(rows, "f4"), inputs, size, used)
+    return jnp.where(rollout.valid, values.reshape(rollout.valid.shape), 0)
+
+
+def _next_values(
+    value: Float[Array, "time observer"],
+    cut_short: Bool[Array, "time observer"],
+    critic: Critic,
+    next_inputs: Batch,
+) -> Float[Array, "time observer"]:
+    """A step's next value is the next row's value, except after a time limit and in the last row.
+
+    The critic evaluates only those few, one for each observer at a time, which saves a whole pass.
+    """
+    time, observers = jnp.arange(value.shape[0])[:, None], jnp.arange(value.shape[1])
+
+    def fill_earliest(loop: tuple[Array, Array]) -> tuple[Array, Array]:
+        missing, filled = loop
+        earliest = jnp.where(missing, time, len(time) - 1).min(axis=0)
+        found = critic(trees.take(next_inputs, (earliest, observers)))
+        here = missing & (time == earliest[None])
+        return missing & ~here, jnp.where(here, found[None], filled)
+
+    shifted = jnp.pad(value[1:], ((0, 1), (0, 0)))
+    return jax.lax.while_loop(lambda loop: loop[0].any(), fill_earliest, (cut_short, shifted))[1]

@@ -1,0 +1,36 @@
+"""What the core tells an algorithm and its parts about the run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxrl.config.schema import Config
+from jaxrl.envs.spaces import Spaces
+from jaxrl.networks.normalizers import Normalizers
+from jaxrl.networks.torsos import Torso
+from jaxrl.reductions import WholeBatch
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    spaces: Spaces
+    torso: Callable[..., Torso]
+    normalizers: Normalizers = field(default_factory=Normalizers)
+    progress: Any = 0.0
+    whole: WholeBatch = field(default_factory=WholeBatch)
+    block: int = 2**20
+    """How many steps to send through a network at a time."""
+
+    @property
+    def observers_here(self) -> int:
+        return self.config.num_observers // self.whole.shards
+
+    def rows_used(self, valid: Bool[Array, " step"]) -> Int[Array, ""] | int:
+        """All rows from this one on are padding, which only rollouts of whole episodes have."""
+        if self.config.algorithm.rollout_steps is not None:
+            return len(valid)
+        return jnp.where(valid, jnp.arange(len(valid), dtype=jnp.int32), 0).max() + 1

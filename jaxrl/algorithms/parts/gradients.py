@@ -1,0 +1,66 @@
+"""From a loss for each step to its gradient over the whole batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxrl import trees
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.algorithms.parts.optimizer import Metrics
+from jaxrl.batch import Batch
+from jaxrl.networks.network import Params
+
+Terms = dict[str, Float[Array, "*step"]]
+StepLoss = Callable[[Params, Batch], Terms]
+
+
+def mean_gradient(
+    step_loss: StepLoss, params: Params, steps: Batch, context: Context, divisor: Any = None
+) -> tuple[Params, Metrics]:
+    """Steps go through the network in blocks that fit the cache. Blocks of padding are skipped."""
+    names: list[str] = []
+
+    def totals(block: Batch) -> tuple[Params, Float[Array, " term"]]:
+        def loss(params: Params) -> tuple[Array, Terms]:
+            terms = step_loss(params, block)
+            return jnp.where(block.valid, terms["loss"], 0).sum(), terms
+
+        gradient, terms = jax.grad(loss, has_aux=True)(params)
+        names[:] = terms
+        # As one array, so that a single kernel sums them all.
+        table = jax.lax.optimization_barrier(jnp.stack([x.ravel() for x in terms.values()]))
+        return gradient, jnp.where(block.valid.reshape(1, -1), table, 0).sum(axis=1)
+
+    steps = flattened(steps)
+    if steps.valid.ndim > 1 or len(steps.valid) <= context.block:
+        sums = totals(steps)
+    else:
+        sums = _sum_blocks(totals, steps, context)
+    (gradient, terms), count = context.whole.add((sums, steps.valid.sum(dtype=jnp.int32)))
+    divisor = count if divisor is None else divisor
+    means = terms / jnp.array([divisor if name == "loss" else count for name in names], jnp.float32)
+    return jax.tree.map(lambda x: x / divisor, gradient), dict(zip(names, means, strict=True))
+
+
+def flattened(steps: Batch) -> Batch:
+    """[time, observer] becomes [step], unless there is memory, which needs the sequences."""
+    has_memory = "memory" in steps and jax.tree.leaves(steps.memory)
+    return steps if has_memory or steps.valid.ndim == 1 else trees.merge_leading_axes(steps)
+
+
+def _sum_blocks(totals: Callable[[Batch], Any], steps: Batch, context: Context) -> Any:
+    @jax.jit  # Traced once, for its shapes and for the loop.
+    def packed_totals(block: Batch) -> Any:
+        return pack(totals(block))
+
+    def add(sums: Any, block: Batch, _: Array, unseen: Bool[Array, " step"]) -> Any:
+        return jax.tree.map(jnp.add, sums, packed_totals(block.replace(valid=block.valid & unseen)))
+
+    size = trees.even_block(len(steps.valid), context.block)
+    shapes = jax.eval_shape(lambda: packed_totals(trees.take(steps, slice(size))))
+    zeros, used = jax.tree.map(jnp.zeros_like, shapes), context.rows_used(steps.valid)
+    return unpack(trees.fold_blocks(add, zeros, steps, size, used))

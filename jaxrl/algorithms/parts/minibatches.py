@@ -1,0 +1,103 @@
+"""Several shuffled passes over one rollout."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Key
+
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.algorithms.parts.gradients import flattened
+from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.algorithms.parts.optimizer import Metrics
+from jaxrl.batch import Batch
+from jaxrl.errors import InputError
+
+_ROUNDS = 6
+_SMALLEST_SIDE = 8
+
+
+class Minibatches:
+    """Get one from `Algorithm.make_minibatches`."""
+
+    def __init__(self, epochs: int, count: int, context: Context, has_memory: bool) -> None:
+        self._epochs, self._count = epochs, count
+        rows = context.observers_here * (context.config.algorithm.rollout_steps or 1)
+        what = "steps (num_observers * algorithm.rollout_steps)"
+        if has_memory:
+            rows = context.observers_here
+            what = "observers, as a network with memory learns from whole sequences,"
+        if rows % count:
+            raise InputError(
+                f"algorithm.minibatches: {count} must divide the {rows} {what} on each device."
+            )
+
+    def train(
+        self,
+        learn: Callable[[Learner, Batch], tuple[Learner, Metrics]],
+        learner: Learner,
+        rollout: Batch,
+        key: Key[Array, ""],
+    ) -> tuple[Learner, Metrics]:
+        """Call `learn` on each minibatch of each epoch, and average its metrics."""
+        steps, turns = flattened(rollout), self._epochs * self._count
+        minibatch, each_turn = self._shuffle(steps, key)
+
+        def take_turn(learner: Learner, turn: Any) -> tuple[Learner, Packed]:
+            learner, metrics = learn(learner, minibatch(turn))
+            return learner, pack(metrics)
+
+        learner, metrics = jax.lax.scan(take_turn, learner, each_turn, turns)
+        return learner, unpack(jax.tree.map(lambda rows: rows.mean(axis=0), metrics))
+
+    def _shuffle(self, steps: Batch, key: Key[Array, ""]) -> tuple[Callable[[Any], Batch], Any]:
+        """A function that gives a minibatch, and its argument for each turn."""
+        if self._count == 1:
+            return lambda _: steps, None
+        size, in_sequences = steps.valid.shape[-1], steps.valid.ndim > 1
+        orders = jax.vmap(lambda key: shuffled(key, size))(jax.random.split(key, self._epochs))
+        orders = orders.reshape(self._epochs * self._count, -1)
+        leaves, structure = jax.tree.flatten(steps)
+        # Single numbers are gathered for every turn at once, which leaves the loop fewer kernels.
+        columns = [_gather(leaf, orders) if leaf.shape == (size,) else None for leaf in leaves]
+
+        def minibatch(turn: tuple[Array, list[Any]]) -> Batch:
+            rows = (slice(None), turn[0]) if in_sequences else turn[0]
+            pairs = zip(leaves, turn[1], strict=True)
+            parts = [_gather(leaf, rows) if column is None else column for leaf, column in pairs]
+            return jax.tree.unflatten(structure, parts)
+
+        return minibatch, (orders, columns)
+
+
+def shuffled(key: Key[Array, ""], size: int) -> Int[Array, " size"]:
+    """A random order of `range(size)` with no sort, which is slow on a CPU.
+
+    The numbers are laid out as a grid, whose rows and columns are rotated in turn, each by its
+    own random amount: a Feistel network. Sizes that make no fair grid are sorted after all.
+    """
+    height = max(side for side in range(1, math.isqrt(size) + 1) if size % side == 0)
+    if height < _SMALLEST_SIDE:
+        return jax.random.permutation(key, size)
+    width = size // height
+    bits = jax.random.bits(key, (_ROUNDS // 2, height + width), jnp.uint32)
+
+    def rotate(places: tuple[Array, Array], bits: Array) -> tuple[tuple[Array, Array], None]:
+        row, column = places
+        column = _wrap(column + _gather(bits[:height] % width, row), width)
+        row = _wrap(row + _gather(bits[height:] % height, column), height)
+        return (row, column), None
+
+    grid = jnp.indices((height, width), jnp.uint32).reshape(2, size)
+    (row, column), _ = jax.lax.scan(rotate, (grid[0], grid[1]), bits)
+    return (row * width + column).astype(jnp.int32)
+
+
+def _wrap(place: Array, side: int) -> Array:
+    return jnp.where(place >= side, place - side, place)
+
+
+def _gather(values: Array, rows: Any) -> Array:
+    return values.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,1 @@
+"""Looking at one run: the `Run` object and its plots."""

@@ -1,0 +1,132 @@
+"""One run at a glance: its learning curve and its use of the devices."""
+
+import re
+from html import escape
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxrl.analysis import figures
+from jaxrl.analysis.figures import COLOURS
+from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.tables import read_metrics, read_system
+
+# The ends of the columns to draw, with their labels. A node's rank and a GPU's number go before.
+_BUSY = {"utilization_percent": "", "host/cpu_percent": "CPU"}
+_MEMORY = {
+    "memory_used_gib": "allocated",
+    "jax_live_gib": "JAX arrays",
+    "host/process_memory_gib": "Host process",
+}
+_COLUMN = re.compile(r"(?:node/(\d+)/)?(?:gpu/(\d+)/)?(.+)")
+_LONGEST_LEGEND = 9
+
+
+def plot_run(path: str | PathLike[str]) -> Figure:
+    """Draw the learning curve and, if the monitor ran, utilisation and memory over time."""
+    metrics, system = read_metrics(path), read_system(path)
+    if system.empty:
+        return _curve_figure(metrics, 6.4, 3.6)
+    figure = figures.new_figure(9.6, 4.2)
+    panels = figure.subplot_mosaic([["curve", "busy"], ["curve", "memory"]], width_ratios=[3, 2])
+    _draw_curve(panels["curve"], metrics)
+    _draw_samples(panels["busy"], system, _BUSY, "Utilisation (%)")
+    panels["busy"].set_ylim(0, 104)
+    _draw_samples(panels["memory"], system, _MEMORY, "Memory (GiB)")
+    return figure
+
+
+def summary_html(path: str | PathLike[str]) -> str:
+    """Return an HTML fragment with the run's main facts and its curve. It loads nothing else."""
+    manifest, metrics = read_manifest(Path(path)), read_metrics(path)
+    facts = {
+        "Run": Path(path),
+        "Status": manifest.get("status"),
+        # run.json lags behind the logs of a run that is going on or was killed.
+        "Steps": max([manifest.get("steps") or 0, *metrics["step"].tail(1)]),
+        "Solved at step": manifest.get("solved_at_step"),
+        "Seconds": manifest.get("seconds"),
+        "Final evaluation": (manifest.get("evaluation") or {}).get("final"),
+        "Error": manifest.get("error"),
+    }
+    cell = 'style="text-align:left;padding:.2em .6em"'
+    rows = "".join(
+        f"<tr><th {cell}>{name}</th><td {cell}>{escape(_show(value))}</td></tr>"
+        for name, value in facts.items()
+        if value is not None
+    )
+    curve = figures.data_uri(figures.to_png(_curve_figure(metrics, 4.8, 2.6), dpi=130))
+    return (
+        # The classes keep a notebook's MathJax away from dollar signs in a path or an error.
+        '<div class="tex2jax_ignore mathjax_ignore" '
+        'style="display:flex;flex-wrap:wrap;gap:1.5em;align-items:center">'
+        f'<table style="width:auto;margin:0">{rows}</table>'
+        f'<img alt="Learning curve" width="480" src="{curve}"></div>'
+    )
+
+
+def _show(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _curve_figure(metrics: pd.DataFrame, width: float, height: float) -> Figure:
+    figure = figures.new_figure(width, height)
+    _draw_curve(figure.subplots(), metrics)
+    return figure
+
+
+def _rows_with(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    return table.dropna(subset=column) if column in table else table.iloc[:0]
+
+
+def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
+    training = _rows_with(metrics, "episode/return_mean")
+    evaluation = _rows_with(metrics, "eval/return_mean")
+    if len(training):
+        steps, mean = training["step"], training["episode/return_mean"]
+        marker = "o" if len(training) == 1 else ""
+        axes.plot(steps, mean, color=COLOURS[0], marker=marker, label="Training mean")
+        if {"episode/return_min", "episode/return_max"} <= set(training):
+            low, high = training["episode/return_min"], training["episode/return_max"]
+            axes.fill_between(
+                steps, low, high, color=COLOURS[0], alpha=0.15, linewidth=0, label="Worst to best"
+            )
+    if len(evaluation):
+        steps, mean = evaluation["step"], evaluation["eval/return_mean"]
+        axes.plot(steps, mean, "o", color=COLOURS[1], markersize=4.5, label="Evaluation")
+    figures.style_axes(axes, "Steps", "Episode return")
+    if len(training) or len(evaluation):
+        figures.count_steps(axes)
+        figures.plain_legend(axes, *axes.get_legend_handles_labels(), loc="best")
+    else:
+        figures.say_empty(axes, "No episode has finished")
+
+
+def _draw_samples(axes: Axes, system: pd.DataFrame, wanted: dict[str, str], y_label: str) -> None:
+    seconds, x_label = figures.time_unit(system["time"].max())
+    for column in system:
+        match = _COLUMN.fullmatch(column)
+        if not match or match[3] not in wanted or (samples := _rows_with(system, column)).empty:
+            continue
+        node, gpu, name = match.groups()
+        words = [node and f"Node {node}", gpu and f"GPU {gpu}", wanted[name]]
+        axes.plot(
+            samples["time"] / seconds,
+            samples[column],
+            color=COLOURS[len(axes.lines) % len(COLOURS)],
+            marker="." if len(samples) < 20 else "",
+            label=" ".join(filter(None, words)),
+        )
+    axes.update_datalim([(0, 0)])
+    axes.margins(y=0.15)
+    figures.style_axes(axes, x_label, y_label)
+    axes.set_ylim(bottom=0)
+    if not axes.lines:
+        figures.say_empty(axes, "No samples")
+    elif len(axes.lines) <= _LONGEST_LEGEND:
+        figures.plain_legend(axes, *axes.get_legend_handles_labels(), loc="best")

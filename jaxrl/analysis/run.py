@@ -1,0 +1,153 @@
+"""A run folder, opened for reading."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from jaxrl.config.loading import flatten
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError
+from jaxrl.imports import KEYS, Given
+from jaxrl.runs.folder import read_manifest, read_stored_config
+from jaxrl.runs.stored_config import named_code, stored_config
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from jaxrl.policy.acting import Policy
+    from jaxrl.policy.evaluation import Evaluation
+    from jaxrl.policy.trained import Trained
+
+Which = Literal["last", "best"]
+
+
+class Run:
+    """Get one from `fit` or `load_run`. Its tables are read afresh each time they are used."""
+
+    def __init__(self, path: Path, given: Given, allow_imports: bool) -> None:
+        self.path = path
+        self._folder = path.absolute()  # Still right after the caller changes folder.
+        self._given = given
+        self._allow_imports = allow_imports
+
+    @cached_property
+    def config(self) -> Any:
+        """Read keys as `config.env.id` or `config["env"]["id"]`; a `Logger`'s run has a dict."""
+        if self.summary.get("kind") == "logger":
+            return read_stored_config(self._folder)
+        return stored_config(self._folder)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The contents of `run.json`: status, steps, solved_at_step and so on."""
+        return read_manifest(self._folder)
+
+    @property
+    def episodes(self) -> "DataFrame":
+        from jaxrl.runs.tables import read_episodes
+
+        return read_episodes(self._folder)
+
+    @property
+    def metrics(self) -> "DataFrame":
+        from jaxrl.runs.tables import read_metrics
+
+        return read_metrics(self._folder)
+
+    @property
+    def system(self) -> "DataFrame":
+        from jaxrl.runs.tables import read_system
+
+        return read_system(self._folder)
+
+    def plot(self) -> "Figure":
+        """The learning curve and the use of the devices."""
+        from jaxrl.analysis.plot import plot_run
+
+        return plot_run(self._folder)
+
+    @cached_property
+    def policy(self) -> "Policy":
+        """The last checkpoint's greedy policy."""
+        from jaxrl.policy.acting import Policy
+
+        return Policy(self._trained("last", {}))
+
+    def evaluate(
+        self,
+        episodes: int = 100,
+        *,
+        checkpoint: Which = "last",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "Evaluation":
+        """Play fresh episodes. `overrides` may change `seed`, `env.*` and `evaluation.greedy`."""
+        from jaxrl.policy.evaluation import evaluate
+
+        episodes = checked_episodes(episodes)
+        trained = self._trained(checkpoint, overrides or {})
+        return evaluate(trained, episodes, trained.agent.evaluation_selection)
+
+    def _trained(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
+        """Also the way in for the commands that evaluate and export."""
+        from jaxrl.runs import checkpoints
+
+        if which not in ("last", "best"):
+            raise InputError(f"checkpoint must be 'last' or 'best', not {which!r}.")
+        config = self._config_with(overrides)
+        load = checkpoints.load_best if which == "best" else checkpoints.load_latest
+        if (checkpoint := load(self._folder)) is None:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+
+        from jaxrl.core.agent import Agent
+        from jaxrl.policy.trained import Trained
+
+        replaced: Any = {name: None for name, key in KEYS.items() if key in flatten(overrides)}
+        return Trained.from_checkpoint(Agent(config, self._given._replace(**replaced)), checkpoint)
+
+    def _config_with(self, overrides: Mapping[str, Any]) -> Config:
+        config = stored_config(self._folder, overrides)
+        changed = flatten(overrides)
+        for key in changed:
+            if key not in ("seed", "network.kind", "evaluation.greedy") and key[:4] != "env.":
+                raise InputError(
+                    f"{key} cannot change after training; seed, env.* and evaluation.greedy can."
+                )
+        for key, name in named_code(config).items():
+            chosen = key not in KEYS.values() or key in changed or key in self._given.by_key()
+            if not (chosen or self._allow_imports):
+                raise InputError(
+                    f"This run's {key} is {name!r}, and importing a module runs its code. If you "
+                    "trust it, pass --allow-imports, or allow_imports=True to load_run."
+                )
+        return config
+
+    def __repr__(self) -> str:
+        summary = self.summary
+        return f"Run({str(self.path)!r}, {summary['status']}, {summary['steps']:,} steps)"
+
+    def _repr_html_(self) -> str:
+        from jaxrl.analysis.plot import summary_html
+
+        return summary_html(self._folder)
+
+
+def checked_episodes(episodes: Any) -> int:
+    if isinstance(episodes, bool) or not hasattr(episodes, "__index__") or episodes < 1:
+        raise InputError(f"episodes must be a whole number, at least 1, not {episodes!r}.")
+    return int(episodes)
+
+
+def load_run(
+    path: str | PathLike[str], *, env: Any = None, network: Any = None, allow_imports: bool = False
+) -> Run:
+    """Open a run, finished or not.
+
+    Using its policy needs the `env` and `network` that were passed to `fit`, if any were, and
+    `allow_imports` if its config names them as `my_module:Name`.
+    """
+    path = Path(path).expanduser()
+    read_manifest(path)
+    return Run(path, Given(env, network), allow_imports)

@@ -1,0 +1,1 @@
+"""Training as pure functions: start, play a rollout, learn from it, evaluate."""

@@ -1,0 +1,150 @@
+"""An environment and an algorithm, fitted together from a config."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree, UInt32
+
+from jaxrl.algorithms.base import Algorithm
+from jaxrl.algorithms.parts.context import Context
+from jaxrl.algorithms.parts.learner import Packed, pack, unpack
+from jaxrl.algorithms.registry import ALGORITHMS
+from jaxrl.batch import Batch
+from jaxrl.config.schema import Config
+from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
+from jaxrl.envs.registry import make_env
+from jaxrl.envs.spaces import Percept
+from jaxrl.imports import Given
+from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.networks.torsos import Torso
+from jaxrl.streams import Purpose, Stream
+
+Selection = Literal["sampled", "greedy", "random"]
+"""How an action is chosen."""
+
+Actor = Callable[[Batch, Float[Array, "observer noise"] | None], Batch]
+"""From inputs and noise to what `Algorithm.act` returns, with the `action` that was chosen."""
+
+
+class Agent:
+    """Its config is read only for what shapes the programs. The rest is in `Hyperparameters`."""
+
+    def __init__(self, config: Config, given: Given) -> None:
+        self.config, self._given = config, given
+        self.env = make_env(config.env, given.env)
+        self.actions = self.env.spaces.actions
+        self._class = ALGORITHMS[config.algorithm.name]
+        self._torsos: dict[bool, Torso] = {}
+        self._context = Context(config, self.env.spaces, self._torso)
+
+        algorithm = self.untraced_algorithm()
+        self.initial_memory = algorithm.initial_memory
+        self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
+        self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
+        self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
+        self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
+        self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
+
+    @property
+    def plays_whole_episodes(self) -> bool:
+        return self.config.algorithm.rollout_steps is None
+
+    @property
+    def ticks(self) -> int:
+        """The rows of a rollout."""
+        ticks = self.config.algorithm.rollout_steps or self.env.limit
+        assert ticks is not None
+        return ticks
+
+    @property
+    def time_limit_is_terminal(self) -> bool:
+        chosen = self.config.env.time_limit_is_terminal
+        return self.env.horizon_is_task if chosen is None else chosen
+
+    @property
+    def evaluation_selection(self) -> Selection:
+        return "greedy" if self.config.evaluation.greedy else "sampled"
+
+    @property
+    def own_hyperparameters(self) -> Hyperparameters:
+        return self.hyperparameters(self.config)
+
+    def hyperparameters(self, config: Config) -> Hyperparameters:
+        """The traced values of a config that shares this agent's structure."""
+        target = np.inf if config.stop_at_return is None else config.stop_at_return
+        numbers: Any = (
+            np.array(config.seed, np.uint32),
+            to_words([config.total_steps])[0],
+            np.array(target, np.float32),
+            {key: np.array(value, np.float32) for key, value in config.algorithm.traced().items()},
+            {key: np.array(config.env.params[key], np.float32) for key in self.env.numbers},
+        )
+        return Hyperparameters(*numbers)
+
+    def initial_normalizers(self) -> Normalizers:
+        wanted, fields = self.config.normalize, self.env.spaces.observation
+        return Normalizers(
+            jax.tree.map(lambda field: Moments.initial(field.encoded_shape), fields)
+            if wanted.observations
+            else None,
+            Moments.initial(()) if wanted.rewards else None,
+        )
+
+    def untraced_algorithm(self, **context: Any) -> Algorithm:
+        """Making one runs its checks."""
+        return self._class(self.config.algorithm, replace(self._context, **context))
+
+    def algorithm(self, now: PolicyState, **context: Any) -> Algorithm:
+        """The algorithm at this point of training. Its real-valued keys are traced."""
+        numbers = now.hyperparameters
+        progress = jnp.minimum(to_float(now.steps) / to_float(numbers.total_steps), 1)
+        config = self.config.algorithm.model_copy(update=numbers.algorithm)
+        context |= {"normalizers": now.normalizers, "progress": progress}
+        return self._class(config, replace(self._context, **context))
+
+    def inputs(
+        self,
+        percept: Percept,
+        memory: PyTree[Array],
+        dropout: UInt32[Array, "*batch 1"] | None = None,
+    ) -> Batch:
+        return Batch(
+            observation=percept.observation, mask=percept.mask, memory=memory, dropout=dropout
+        )
+
+    def actor(self, now: PolicyState, selection: Selection) -> Actor:
+        """Training, evaluation, workers, `run.policy` and ONNX all act through this."""
+        algorithm, params = self.algorithm(now), unpack(now.params)
+
+        def act(inputs: Batch, noise: Any) -> Batch:
+            decision = algorithm.act(params, inputs)
+            if selection == "greedy":
+                action = decision.policy.mode()
+            elif selection == "random":
+                action = self.actions.random(noise, inputs.mask)
+            else:
+                action = decision.policy.sample(noise)
+            return decision.replace(action=action, memory=getattr(decision, "memory", {}))
+
+        return act
+
+    def _initial_params(self, numbers: Hyperparameters) -> Packed:
+        now = PolicyState(None, self.initial_normalizers(), to_words([0])[0], numbers)
+        return pack(self.algorithm(now).init(Stream(numbers.seed, Purpose.PARAMETERS).key()))
+
+    def _torso(self, layer_norm: bool) -> Torso:
+        """Each is made once, as that traces it."""
+        if layer_norm not in self._torsos:
+            config = self.config.network
+            if config.layer_norm is None:
+                config = config.model_copy(update={"layer_norm": layer_norm})
+            row = jax.tree.map(
+                lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
+                self.env.spaces.observation,
+            )
+            self._torsos[layer_norm] = Torso(config, self._given.network, row)
+        return self._torsos[layer_norm]

@@ -1,0 +1,57 @@
+"""Scoring a policy: each episode has an observer of its own, so short ones are not favoured."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl import trees
+from jaxrl.batch import Batch
+from jaxrl.core.agent import Actor
+from jaxrl.core.rollout import VectorEnv, draw_ticks
+from jaxrl.core.state import Observers
+from jaxrl.streams import Stream
+
+LONGEST_EPISODE = 100_000
+"""Where evaluation cuts off an episode of an environment with no time limit."""
+
+
+class Scores(NamedTuple):
+    """Its arrays are NumPy's for an environment on the host, and JAX's for a compiled one."""
+
+    returns: Float[Array, " episode"]
+    lengths: Int[Array, " episode"]
+    info: dict[str, Float[Array, " episode"]]
+    """Entries of the `info` of each episode's last step."""
+
+    @classmethod
+    def zeros(cls, episodes: int, info: Sequence[str]) -> "Scores":
+        def zeros(dtype: type = np.float32) -> Any:
+            return np.zeros(episodes, dtype)
+
+        return cls(zeros(), zeros(np.int32), {name: zeros() for name in info})
+
+    def add(self, alive: Bool[Array, " episode"], reward: Array, info: Any) -> "Scores":
+        """Count one step of the episodes that are still going."""
+        where = alive.__array_namespace__().where
+        latest = {key: where(alive, info[key].astype("f4"), old) for key, old in self.info.items()}
+        return Scores(self.returns + where(alive, reward, 0), self.lengths + alive, latest)
+
+
+def evaluation_tick(
+    envs: VectorEnv, actor: Actor, stream: Stream, index: Array, observers: Observers
+) -> tuple[Observers, Batch]:
+    draws = draw_ticks(envs.agent, stream, index[None], envs.indices)
+    return envs.advance(actor, observers, trees.take(draws._replace(dropout=None), 0))
+
+
+def play_evaluation(envs: VectorEnv, actor: Actor, stream: Stream) -> Scores:
+    def play(index: Array, alive: Array, carry: tuple[Observers, Scores]) -> tuple[Array, Any]:
+        observers, steps = evaluation_tick(envs, actor, stream, index, carry[0])
+        scores = carry[1].add(alive, steps.reward, steps.info)
+        return steps.terminated | steps.truncated, (observers, scores)
+
+    start = (envs.start(stream), Scores.zeros(len(envs.indices), envs.info))
+    _, (_, scores) = envs.until_all_end(play, start, envs.env.limit or LONGEST_EPISODE)
+    return scores

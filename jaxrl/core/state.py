@@ -1,0 +1,111 @@
+"""All that training carries from one update to the next, and the numbers that steer it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+
+from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.core.stopping import StopScore
+from jaxrl.envs.spaces import Percept
+from jaxrl.networks.normalizers import Normalizers
+
+StepCount = UInt32[Array, "2"]
+"""Two 32-bit words, high then low, since JAX has no 64-bit integers by default."""
+
+
+def to_words(counts: Sequence[int]) -> Any:
+    return np.array([divmod(count, 2**32) for count in counts], np.uint32)
+
+
+def add_steps(steps: StepCount, more: Int[Array, ""]) -> StepCount:
+    low = steps[1] + more.astype(jnp.uint32)
+    return jnp.stack([steps[0] + (low < steps[1]), low])
+
+
+def is_below(steps: StepCount, limit: StepCount) -> Bool[Array, ""]:
+    return (steps[0] < limit[0]) | ((steps[0] == limit[0]) & (steps[1] < limit[1]))
+
+
+def to_float(steps: StepCount) -> Float[Array, ""]:
+    high, low = jnp.unstack(jnp.asarray(steps, jnp.float32))
+    return high * 2.0**32 + low
+
+
+class Status(IntEnum):
+    RUNNING = 0
+    SOLVED = 1
+    # The rest name the first thing in which a NaN or an infinity turned up.
+    OBSERVATION = 2
+    REWARD = 3
+    LOSS = 4
+    GRADIENT = 5
+    PARAMETERS = 6
+
+
+class Progress(NamedTuple):
+    steps: StepCount
+    updates: Int[Array, ""]
+    status: Int[Array, ""]
+    stop_score: StopScore
+
+
+class Observers(NamedTuple):
+    """Environments in mid-episode."""
+
+    env_state: PyTree[Array]
+    percept: Percept
+    memory: PyTree[Array]
+    length: Int[Array, " observer"]
+
+
+class EpisodeSums(NamedTuple):
+    """Sums over each observer's unfinished episode."""
+
+    total_reward: Float[Array, " observer"]
+    length: Int[Array, " observer"]
+    discounted: Float[Array, " observer"]
+
+    @classmethod
+    def initial(cls, observers: int) -> "EpisodeSums":
+        return cls(*(jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4")))
+
+
+class Unfinished(NamedTuple):
+    observers: Observers | None
+    """None if each update plays whole episodes, or the environments live on the host."""
+    sums: EpisodeSums
+
+
+class Hyperparameters(NamedTuple):
+    """The part of the config that is traced, so that changing it compiles nothing."""
+
+    seed: UInt32[Array, ""]
+    total_steps: StepCount
+    stop_at_return: Float[Array, ""]
+    algorithm: dict[str, Any]
+    env: dict[str, Any]
+
+
+class PolicyState(NamedTuple):
+    """All that acting depends on. It stays the same throughout a rollout."""
+
+    params: Any
+    normalizers: Normalizers
+    steps: StepCount
+    hyperparameters: Hyperparameters
+
+
+class State(NamedTuple):
+    learner: Learner
+    normalizers: Normalizers
+    progress: Progress
+    unfinished: Unfinished
+    """Each device holds the part for its own observers."""
+
+    def for_acting(self, hyperparameters: Hyperparameters) -> PolicyState:
+        params = self.learner._params
+        return PolicyState(params, self.normalizers, self.progress.steps, hyperparameters)

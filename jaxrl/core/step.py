@@ -1,0 +1,219 @@
+"""Starting a run, and one update: play a rollout, learn from it and count it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl import trees
+from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.algorithms.parts.optimizer import Metrics, initial_learner
+from jaxrl.batch import Batch
+from jaxrl.core import stopping
+from jaxrl.core.agent import Agent
+from jaxrl.core.rollout import VectorEnv
+from jaxrl.core.state import (
+    EpisodeSums,
+    Hyperparameters,
+    PolicyState,
+    Progress,
+    State,
+    Status,
+    Unfinished,
+    add_steps,
+)
+from jaxrl.core.tuning import Tuning
+from jaxrl.envs.interface import JaxEnvironment
+from jaxrl.networks.normalizers import Normalizers, discounted_so_far
+from jaxrl.reductions import WholeBatch
+from jaxrl.streams import Purpose, Stream
+
+
+class Recording(NamedTuple):
+    """What to keep for the host's logs and callbacks, beyond the finished episodes."""
+
+    transitions: bool = False
+    info: tuple[str, ...] = ()
+
+
+class Endings(NamedTuple):
+    """Finished episodes, a column for each observer."""
+
+    tick: Int[Array, "row observer"]
+    """Of the episode's last step, within its rollout."""
+    total_reward: Float[Array, "row observer"]
+    length: Int[Array, "row observer"]
+    terminated: Bool[Array, "row observer"]
+    info: dict[str, Any]
+
+
+class UpdateResult(NamedTuple):
+    steps: Int[Array, ""]
+    metrics: Metrics
+    ended: Bool[Array, "row observer"]
+    """Which entries of `endings` are episodes."""
+    endings: Endings
+    transitions: dict[str, Any] | None
+    """What step callbacks are shown, as [time, observer]."""
+
+
+@dataclass(frozen=True)
+class Core:
+    """Pure functions of one run, as one device sees it."""
+
+    agent: Agent
+    tuning: Tuning
+    whole: WholeBatch = field(default_factory=WholeBatch)
+    recording: Recording = field(default_factory=Recording)
+
+    def init(self, numbers: Hyperparameters) -> State:
+        agent, config = self.agent, self.agent.config
+        envs, observers = self._envs(numbers), None
+        if isinstance(agent.env, JaxEnvironment) and not agent.plays_whole_episodes:
+            observers = envs.start(Stream(numbers.seed, Purpose.FIRST_EPISODES))
+        score = stopping.initial_score(
+            config.stop_rule, config.num_observers, agent.plays_whole_episodes
+        )
+        progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), jnp.int32(Status.RUNNING), score)
+        params, normalizers = agent.initial_params(numbers), agent.initial_normalizers()
+        learner = self.new_learner(PolicyState(params, normalizers, progress.steps, numbers))
+        unfinished = Unfinished(observers, EpisodeSums.initial(len(envs.indices)))
+        return State(learner, normalizers, progress, unfinished)
+
+    def new_learner(self, now: PolicyState) -> Learner:
+        return self.agent.algorithm(now, whole=self.whole).start(initial_learner(now.params))
+
+    def step(self, state: State, numbers: Hyperparameters) -> tuple[State, UpdateResult]:
+        envs, actor = self._envs(numbers), self.agent.actor(state.for_acting(numbers), "sampled")
+        stream = Stream(numbers.seed, Purpose.TRAINING, state.progress.updates)
+        if state.unfinished.observers is None:
+            return self.learn(state, numbers, envs.play_episodes(actor, stream))
+        observers, rollout = envs.play_ticks(actor, state.unfinished.observers, stream)
+        state = state._replace(unfinished=state.unfinished._replace(observers=observers))
+        return self.learn(state, numbers, rollout)
+
+    def learn(
+        self, state: State, numbers: Hyperparameters, rollout: Batch
+    ) -> tuple[State, UpdateResult]:
+        agent, whole, progress = self.agent, self.whole, state.progress
+        rollout = self._complete(rollout, state.unfinished.sums)
+        sums, ended, endings = self._count_episodes(state.unfinished.sums, rollout)
+
+        normalizers = state.normalizers
+        if normalizers.returns is not None:
+            gamma = agent.algorithm(state.for_acting(numbers)).config.gamma
+            carried, discounted = discounted_so_far(
+                sums.discounted, rollout.reward, rollout.terminated | rollout.truncated, gamma
+            )
+            sums = sums._replace(discounted=carried)
+            returns = normalizers.returns.including(discounted, rollout.valid, whole)
+            normalizers = normalizers._replace(returns=returns)
+
+        algorithm = agent.algorithm(
+            state.for_acting(numbers)._replace(normalizers=normalizers),
+            whole=whole,
+            block=self.tuning.block_for(agent.parameter_count, agent.plays_whole_episodes),
+        )
+        key = Stream(numbers.seed, Purpose.LEARNING, progress.updates).key(whole.shard_index())
+        given = self._for_algorithm(rollout, normalizers)
+        learner, metrics = algorithm.update(state.learner, given, key)
+        # Only now, so that learning saw the observations exactly as acting did.
+        normalizers = self._with_observations(normalizers, rollout)
+
+        steps, rule = whole.add(rollout.valid.sum(dtype=jnp.int32)), agent.config.stop_rule
+        score = stopping.after_update(progress.stop_score, rule, endings.total_reward, ended, whole)
+        solved = stopping.is_solved(score, rule, numbers.stop_at_return)
+        status = self._status(solved, rollout, metrics, (learner._params, normalizers))
+        progress = Progress(add_steps(progress.steps, steps), progress.updates + 1, status, score)
+        state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums))
+        transitions = self._for_callbacks(rollout) if self.recording.transitions else None
+        return state, UpdateResult(steps, metrics, ended, endings, transitions)
+
+    def _envs(self, numbers: Hyperparameters) -> VectorEnv:
+        here = self.agent.config.num_observers // self.whole.shards
+        indices = self.whole.shard_index() * here + jnp.arange(here, dtype=jnp.int32)
+        return VectorEnv(self.agent, numbers.env, indices, self.tuning, self.recording.info)
+
+    def _complete(self, rollout: Batch, sums: EpisodeSums) -> Batch:
+        """Zero all that follows each observer's whole episode, and add the derived columns."""
+        done, valid = rollout.terminated | rollout.truncated, jnp.ones(rollout.reward.shape, bool)
+        rollout = rollout.replace(first=jnp.concatenate([sums.length[None] == 0, done[:-1]]))
+        if self.agent.plays_whole_episodes:
+            time = jnp.arange(len(done), dtype=jnp.int32)[:, None]
+            valid = time <= jnp.where(done, time, len(done) - 1).min(axis=0, keepdims=True)
+            rollout = trees.select(valid, rollout, jax.tree.map(jnp.zeros_like, rollout))
+        return rollout.replace(valid=valid, log_prob=rollout.policy.log_prob(rollout.action))
+
+    def _for_algorithm(self, rollout: Batch, normalizers: Normalizers) -> Batch:
+        terminated = rollout.terminated | (rollout.truncated & self.agent.time_limit_is_terminal)
+        steps = rollout.replace(
+            reward=normalizers.scale(rollout.reward),
+            terminated=terminated,
+            truncated=rollout.truncated & ~terminated,
+        )
+        del steps.info  # Its entries depend on the callbacks, and results must not.
+        return steps
+
+    def _for_callbacks(self, rollout: Batch) -> dict[str, Any]:
+        same = ("valid", "observation", "reward", "terminated", "truncated", "log_prob", "info")
+        return {name: getattr(rollout, name) for name in same} | {
+            "action": self.agent.actions.for_env(rollout.action),
+            "next_observation": rollout.next.observation,
+        }
+
+    def _status(self, solved: Array, rollout: Batch, metrics: Metrics, kept: Any) -> Int[Array, ""]:
+        def on_any_device(flag: Array) -> Array:
+            return self.whole.max(jnp.int32(flag)) > 0
+
+        suspects = {
+            Status.REWARD: rollout.reward.sum(),
+            Status.LOSS: metrics.get("loss"),
+            Status.GRADIENT: metrics.get("gradient_norm"),
+            Status.PARAMETERS: kept,
+        }
+        status = jnp.int32(solved)
+        for fault, suspect in reversed(suspects.items()):
+            status = jnp.where(on_any_device(~trees.all_finite(suspect)), int(fault), status)
+        # A bad observation spoils the gradient or the normaliser, so only then are they searched.
+        observations_are_finite = jax.lax.cond(
+            status > Status.SOLVED,
+            lambda: trees.all_finite(rollout.observation),
+            lambda: jnp.asarray(True),
+        )
+        return jnp.where(on_any_device(~observations_are_finite), int(Status.OBSERVATION), status)
+
+    def _count_episodes(
+        self, sums: EpisodeSums, rollout: Batch
+    ) -> tuple[EpisodeSums, Bool[Array, "row observer"], Endings]:
+        (ticks, observers), done = rollout.valid.shape, rollout.terminated | rollout.truncated
+        if self.agent.plays_whole_episodes:
+            length = rollout.valid.sum(axis=0, dtype=jnp.int32)
+            info = trees.take(rollout.info, (length - 1, jnp.arange(observers)))
+            row = Endings(
+                length - 1, rollout.reward.sum(0), length, rollout.terminated.any(0), info
+            )
+            return sums, jnp.ones((1, observers), bool), trees.take(row, None)
+
+        def add(so_far: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Any]:
+            reward, done = step
+            total, length = so_far[0] + reward, so_far[1] + 1
+            return (jnp.where(done, 0, total), jnp.where(done, 0, length)), (total, length)
+
+        (total, length), (totals, lengths) = jax.lax.scan(
+            add, (sums.total_reward, sums.length), (rollout.reward, done)
+        )
+        tick = jnp.broadcast_to(jnp.arange(ticks, dtype=jnp.int32)[:, None], done.shape)
+        endings = Endings(tick, totals, lengths, rollout.terminated, rollout.info)
+        return sums._replace(total_reward=total, length=length), done, endings
+
+    def _with_observations(self, normalizers: Normalizers, rollout: Batch) -> Normalizers:
+        if normalizers.observations is None:
+            return normalizers
+        observations = jax.tree.map(
+            lambda features, moments: moments.including(features, rollout.valid, self.whole),
+            self.agent.env.spaces.encode(rollout.observation),
+            normalizers.observations,
+        )
+        return normalizers._replace(observations=observations)

@@ -1,0 +1,69 @@
+"""Refusing, before any compiling, a run that cannot train."""
+
+import psutil
+
+from jaxrl import trees
+from jaxrl.core.agent import Agent
+from jaxrl.drivers.layout import Layout
+from jaxrl.errors import InputError, did_you_mean
+from jaxrl.messages import warn
+
+_GIB = 2**30
+
+
+def check_trainable(agent: Agent, layout: Layout) -> None:
+    config, limit = agent.config, agent.env.limit
+    if agent.plays_whole_episodes and limit is None:
+        raise InputError(
+            "env.time_limit: each update plays whole episodes, and this environment sets no "
+            "limit to their length. Set one, or set algorithm.rollout_steps."
+        )
+    if config.env.time_limit is not None and limit != config.env.time_limit:
+        warn(f"env.time_limit has no effect: the environment's own limit is {limit} steps.")
+    for name in config.logging.info:
+        if name not in agent.env.info_shapes:
+            hint = did_you_mean(name, agent.env.info_shapes)
+            raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+        if getattr(agent.env.info_shapes[name], "shape", None) != ():
+            raise InputError(f"logging.info: {name!r} is not a single number.")
+    agent.untraced_algorithm(whole=layout.whole)
+    _check_memory(agent, layout)
+
+
+def member_bytes(agent: Agent, layout: Layout) -> dict[str, int]:
+    """Roughly what one member needs on one device, by the keys that would lower it."""
+    network, spaces = agent.config.network, agent.env.spaces
+    layers = sum(network.hidden) + 8 * network.memory * agent.recurrent
+    observations = 2 * trees.byte_count(spaces.percept_shapes()) + 4 * spaces.feature_count
+    each_step = observations + 12 * spaces.actions.size + 64
+    steps = agent.ticks * layout.observers_here
+    block = layout.tuning.block_for(agent.parameter_count, agent.plays_whole_episodes)
+    at_once = steps if agent.recurrent else min(steps, block)
+    length = "env.time_limit" if agent.plays_whole_episodes else "algorithm.rollout_steps"
+    return {
+        f"num_observers or {length}": steps * each_step + 16 * layers * at_once,
+        "network.hidden": 6 * 4 * agent.parameter_count,
+        "evaluation.episodes": agent.config.evaluation.episodes * (each_step + 8 * layers),
+    }
+
+
+def free_bytes(layout: Layout) -> int:
+    """What each of the devices has room for."""
+    local = layout.local_devices
+    stats = local[0].memory_stats() or {}
+    if "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+    return psutil.virtual_memory().available // len(local)
+
+
+def _check_memory(agent: Agent, layout: Layout) -> None:
+    needs = member_bytes(agent, layout)
+    needed = sum(needs.values()) * (layout.members_here if layout.tuning.vectorize_members else 1)
+    free = free_bytes(layout)
+    if needed > free:
+        raise InputError(
+            f"Training would need about {needed / _GIB:,.1f} GiB of memory, and "
+            f"{free / _GIB:,.1f} GiB is free. Lower {max(needs, key=lambda keys: needs[keys])}."
+        )
+    if agent.ticks * agent.config.num_observers >= 2**30:
+        raise InputError("One update must have fewer than 2^30 steps. Lower num_observers.")

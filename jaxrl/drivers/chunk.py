@@ -1,0 +1,143 @@
+"""A chunk: several updates in one compiled loop, and the report that the host reads."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl import trees
+from jaxrl.algorithms.parts.learner import Packed, pack
+from jaxrl.core.state import Hyperparameters, Progress, State, Status, StepCount, is_below
+from jaxrl.core.step import Core, Endings, UpdateResult
+from jaxrl.reductions import WholeBatch
+
+MOST_UPDATES = 512
+_EPISODE_SLOTS = 2**17
+_TRANSITION_BYTES = 2**23
+
+
+class Limits(NamedTuple):
+    chunk_steps: Int[Array, ""]
+    """Start no update once the chunk has taken this many steps."""
+    pause_at: StepCount
+    """Start no update once the run has taken this many."""
+
+
+_most: Any = np.int32(2**30), np.full(2, 2**32 - 1, np.uint32)
+NO_LIMITS = Limits(*_most)
+
+
+class Report(NamedTuple):
+    """Only the first `updates` rows, and an observer's first `episode_count` episodes, are set."""
+
+    updates: Int[Array, ""]
+    status: Int[Array, ""]
+    steps: Int[Array, " update"]
+    score: Float[Array, " update"]
+    metrics: Packed
+    episode_count: Int[Array, " observer"]
+    episode_update: Int[Array, "slot observer"]
+    episodes: Endings
+    transitions: dict[str, Any] | None
+
+
+def run_chunk(
+    core: Core,
+    members: int,
+    each: Callable[..., Any],
+    state: State,
+    numbers: Hyperparameters,
+    limits: Limits,
+) -> tuple[State, Report]:
+    """Update until `may_go_on` says to stop. `each` maps a function over the members given.
+
+    The loop has one predicate for all of them. With one each, `vmap` would select between the
+    old and the new value of everything in the loop, on every turn.
+    """
+    step = jax.jit(each(core.step))  # Traced once, for its shapes and for the loop.
+    result = jax.eval_shape(step, state, numbers)[1]
+
+    def start(result: UpdateResult, status: Array) -> Report:
+        return empty_report(result, status, members, core.whole.shards)
+
+    def going(state: State, report: Report) -> Array:
+        def own(progress: Progress, report: Report, limits: Limits, ended: Array) -> Array:
+            return may_go_on(progress, report, limits, len(ended), core.whole)
+
+        return each(own)(state.progress, report, limits, jnp.zeros_like(result.ended))
+
+    def advance(loop: tuple[State, Report, Array]) -> tuple[State, Report, Array]:
+        before, report, active = loop
+        state, result = step(before, numbers)
+        if active.size > 1:
+            state = trees.select(active, state, before)
+        report = each(add_update)(report, state.progress, result, active)
+        return state, report, going(state, report)
+
+    report = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
+    first = (state, report, going(state, report))
+    return jax.lax.while_loop(lambda loop: loop[2].any(), advance, first)[:2]
+
+
+def may_go_on(
+    progress: Progress, report: Report, limits: Limits, rows: int, whole: WholeBatch
+) -> Bool[Array, ""]:
+    """An update may end `rows` episodes of one observer, so the report must have room for them."""
+    return (
+        (progress.status == Status.RUNNING)
+        & is_below(progress.steps, limits.pause_at)
+        & (report.steps.sum() < limits.chunk_steps)
+        & (report.updates < len(report.steps))
+        & (whole.max(report.episode_count) + rows <= len(report.episode_update))
+    )
+
+
+def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int) -> Report:
+    rows, observers = shapes.ended.shape
+    updates = MOST_UPDATES
+    if shapes.transitions is not None:
+        fitting = _TRANSITION_BYTES // (trees.byte_count(shapes.transitions) * members * shards)
+        updates = min(max(fitting, 1), updates)
+    spare = max(_EPISODE_SLOTS // (observers * shards * members), rows)
+    slots = min(rows + spare, rows * updates)
+    episodes = jax.tree.map(
+        lambda leaf: jnp.zeros((slots, *leaf.shape[1:]), leaf.dtype), shapes.endings
+    )
+    return Report(
+        updates=jnp.int32(0),
+        status=status,
+        steps=jnp.zeros(updates, jnp.int32),
+        score=jnp.zeros(updates, jnp.float32),
+        metrics=trees.zeros(updates, jax.eval_shape(pack, shapes.metrics)),
+        episode_count=jnp.zeros(observers, jnp.int32),
+        episode_update=jnp.zeros((slots, observers), jnp.int32),
+        episodes=episodes,
+        transitions=trees.zeros(updates, shapes.transitions),
+    )
+
+
+def add_update(report: Report, progress: Progress, result: UpdateResult, active: Any) -> Report:
+    """Append an update. Of one that met a non-finite value, only the status is kept."""
+    index, sound = report.updates, active & (progress.status <= Status.SOLVED)
+    ended = result.ended & sound
+    slot = report.episode_count[None] + jnp.cumsum(ended, axis=0, dtype=jnp.int32) - 1
+    slot = jnp.where(ended, slot, len(report.episode_update))
+    column = jnp.arange(ended.shape[1])[None]
+
+    def append(log: Array, entries: Array) -> Array:
+        return log.at[slot, column].set(entries, mode="drop", wrap_negative_indices=False)
+
+    return Report(
+        updates=index + sound,
+        status=progress.status,
+        steps=trees.put_row(report.steps, index, result.steps * sound),
+        score=trees.put_row(report.score, index, progress.stop_score.score),
+        metrics=trees.put_row(report.metrics, index, pack(result.metrics)),
+        episode_count=report.episode_count + ended.sum(axis=0, dtype=jnp.int32),
+        episode_update=append(report.episode_update, index),
+        episodes=jax.tree.map(append, report.episodes, result.endings),
+        transitions=trees.put_row(report.transitions, index, result.transitions),
+    )

@@ -1,0 +1,110 @@
+"""Training on a JAX environment, in three compiled programs: start, chunk and evaluate."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxrl import trees
+from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.core.evaluation import Scores, play_evaluation
+from jaxrl.core.rollout import VectorEnv
+from jaxrl.core.state import Hyperparameters, State
+from jaxrl.core.step import Core, Recording
+from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, run_chunk
+from jaxrl.drivers.driver import Executables
+from jaxrl.drivers.layout import SHARED, Layout
+from jaxrl.streams import Purpose, Stream
+
+# Where the observer axis is in each part.
+_axes: Any = SHARED, 0, 1, 2
+_NONE, _FIRST, _SECOND, _THIRD = _axes
+_STATE = State(_NONE, _NONE, _NONE, unfinished=_FIRST)
+_REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD)
+
+
+class CompiledProgram:
+    def __init__(self, agent: Agent, layout: Layout, recording: Recording) -> None:
+        self.agent, self.layout = agent, layout
+        core = Core(agent, layout.tuning, layout.whole, recording)
+
+        def trace(function: Callable[..., Any], takes: Any, gives: Any, **options: Any) -> Any:
+            options.setdefault("out_shardings", layout.shardings(gives))
+            spread = layout.spread(function, takes, gives)
+            return jax.jit(spread, in_shardings=layout.shardings(takes), **options).trace
+
+        def for_members(one: Any) -> Any:
+            return trees.shapes_of(trees.stack([one] * layout.members))
+
+        numbers, takes = for_members(agent.own_hyperparameters), (_STATE, SHARED, SHARED)
+        start = trace(lambda each, numbers: each(core.init)(numbers), (SHARED,), _STATE)(numbers)
+        self.state_shapes = state = start.out_info
+        chunk = trace(
+            partial(run_chunk, core, layout.members),
+            takes,
+            (_STATE, _REPORT),
+            donate_argnums=0,
+            out_shardings=(layout.shardings(_STATE), layout.everywhere),
+        )
+        limits = for_members(NO_LIMITS)
+        traced = {"chunk": chunk(state, numbers, limits), "start": start}  # The slowest first.
+        if agent.config.evaluation.episodes:
+            evaluate = trace(self._evaluate, takes, SHARED, out_shardings=layout.everywhere)
+            traced["evaluate"] = evaluate(state, numbers, for_members(np.False_))
+        self.executables = Executables(traced, agent, layout)
+
+    def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
+        return CompiledDriver(self, configs)
+
+    def _evaluate(self, each: Any, state: State, numbers: Hyperparameters, due: Array) -> Scores:
+        agent, info = self.agent, self.agent.config.logging.info
+        episodes = agent.config.evaluation.episodes
+
+        def play(now: Any, update: Array, due: Bool[Array, ""]) -> Scores:
+            numbers = now.hyperparameters
+            envs = VectorEnv(agent, numbers.env, jnp.arange(episodes), self.layout.tuning, info)
+            actor = agent.actor(now, agent.evaluation_selection)
+            stream = Stream(numbers.seed, Purpose.EVALUATION, update)
+            nothing = partial(Scores.zeros, episodes, info)
+            return jax.lax.cond(due, lambda: play_evaluation(envs, actor, stream), nothing)
+
+        return each(play)(state.for_acting(numbers), state.progress.updates, due)
+
+
+class CompiledDriver:
+    runs_ahead = True
+
+    def __init__(self, program: CompiledProgram, configs: Sequence[Config]) -> None:
+        self._run, self._layout, self._shapes = (
+            program.executables,
+            program.layout,
+            program.state_shapes,
+        )
+        numbers = [program.agent.hyperparameters(config) for config in configs]
+        self._numbers = self._layout.place(trees.stack(numbers))
+
+    def start(self) -> None:
+        self.state: State = self._run["start"](self._numbers)
+
+    def chunk(self, limits: Limits) -> list[Report]:
+        placed = self._layout.place(limits)
+        self.state, report = self._run["chunk"](self.state, self._numbers, placed)
+        return [report]
+
+    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores:
+        placed = self._layout.place(due)
+        return jax.device_get(self._run["evaluate"](self.state, self._numbers, placed))
+
+    def snapshot(self) -> list[State]:
+        return trees.unstack(self._layout.fetch(trees.without_keys(self.state)))
+
+    def restore(self, states: Sequence[State]) -> None:
+        self.state = trees.with_keys(self._layout.place(trees.stack(states), _STATE), self._shapes)
+
+    def close(self) -> None:
+        """It holds nothing but arrays."""

@@ -1,0 +1,77 @@
+"""What the host loop needs from whatever runs the core, and compiling in the background."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.core.evaluation import Scores
+from jaxrl.core.state import State
+from jaxrl.drivers.chunk import Limits, Report
+from jaxrl.drivers.layout import Layout
+
+
+class Driver(Protocol):
+    """Holds the members' states and trains them. Arrays have the member axis first."""
+
+    runs_ahead: bool
+    """The next chunk can be computed while the host reads the last."""
+
+    def start(self) -> None: ...
+
+    def chunk(self, limits: Limits) -> list[Report]:
+        """The reports, each of one or more members in order, may still be being computed."""
+
+    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores: ...
+
+    def snapshot(self) -> list[State]:
+        """Each member's state on the host, with PRNG keys as plain integers."""
+
+    def restore(self, states: Sequence[State]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Program(Protocol):
+    """Making one traces it, which finds the faults in a user's code before anything compiles."""
+
+    executables: "Executables"
+
+    def driver(self, configs: Sequence[Config]) -> Driver: ...
+
+
+class Executables:
+    """Traced functions by name, which are called once they have compiled."""
+
+    def __init__(self, traced: Mapping[str, Any], agent: Agent, layout: Layout) -> None:
+        self.traced = traced
+        self._options = layout.compiler_options(agent.config.deterministic, agent.parameter_count)
+        self._compiled: dict[str, Future[Any]] = {}
+
+    def compile(self) -> list[Future[Any]]:
+        """Compile in the background, where XLA needs no interpreter and Ctrl-C can be heard."""
+        pool = ThreadPoolExecutor(len(self.traced), thread_name_prefix="jaxrl-compile")
+        for name, traced in self.traced.items():
+            if name not in self._compiled:
+                self._compiled[name] = pool.submit(_compile, traced.lower(), self._options)
+        pool.shutdown(wait=False)
+        return list(self._compiled.values())
+
+    def __getitem__(self, name: str) -> Any:
+        return self._compiled[name].result()
+
+
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    """Drop any CPU option that this XLA does not know: they only tune speed."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        refused = [name for name in options if name in str(error) and name.startswith("xla_cpu")]
+        if not refused:
+            raise
+        return _compile(lowered, {name: options[name] for name in options.keys() - refused})

@@ -1,0 +1,1 @@
+"""Training on environments that run in Python."""

@@ -1,0 +1,269 @@
+"""Training on environments that live on the host: Python runs the loops that a chunk compiles."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, PyTree, UInt32
+
+from jaxrl import trees
+from jaxrl.batch import Batch
+from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.core.evaluation import Scores
+from jaxrl.core.rollout import to_steps
+from jaxrl.core.state import Hyperparameters, PolicyState, State
+from jaxrl.core.step import Core, Recording
+from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, add_update, empty_report, may_go_on
+from jaxrl.drivers.driver import Executables
+from jaxrl.drivers.host.player import (
+    ObserverGroup,
+    Player,
+    blank_memory,
+    decide,
+    episode_seeds,
+    ticks_for_each_message,
+)
+from jaxrl.drivers.layout import Layout
+from jaxrl.envs.interface import HostEnvironment
+from jaxrl.envs.spaces import Percept
+from jaxrl.errors import InputError, TrainingError
+from jaxrl.streams import Purpose
+
+_LONGEST_CHUNK = 0.25
+"""Seconds after which a chunk starts no update, since a Python step may take any time."""
+
+
+class HostRollout(NamedTuple):
+    """What the host knows of a rollout."""
+
+    first_memory: PyTree[Array]
+    percept: Percept
+    first: Bool[Array, "time observer"]
+    dropout: UInt32[Array, "time observer 1"] | None
+    action: Any
+    reward: Float[Array, "time observer"]
+    terminated: Bool[Array, "time observer"]
+    done: Bool[Array, "time observer"]
+    next_percept: Percept
+    info: dict[str, Any]
+
+
+class HostProgram:
+    """Its functions take one member, with no member axis."""
+
+    def __init__(self, agent: Agent, layout: Layout, recording: Recording) -> None:
+        if len(layout.devices) > 1:
+            raise InputError(
+                f"devices: {agent.config.env.id} runs on the host, so it trains on one device of "
+                "one machine. Set devices to 1; env.workers spreads it over cores."
+            )
+        self.agent, self.layout, self.recording = agent, layout, recording
+        core = Core(agent, layout.tuning, recording=recording)
+
+        def trace(function: Any, *arguments: Any, **options: Any) -> Any:
+            here = layout.everywhere
+            jitted = jax.jit(function, in_shardings=here, out_shardings=here, **options)
+            return jitted.trace(*trees.shapes_of(arguments))
+
+        @jax.jit  # Traced once, for its shapes and for `update`.
+        def learn(state: State, numbers: Hyperparameters, played: HostRollout) -> Any:
+            return core.learn(state, numbers, self._decide_again(state.for_acting(numbers), played))
+
+        def begin(progress: Any, limits: Limits) -> tuple[Report, Array]:
+            report = empty_report(result, progress.status, layout.members, 1)
+            return report, may_go_on(progress, report, limits, len(result.ended), core.whole)
+
+        def update(state: State, report: Report, numbers: Any, limits: Limits, played: Any) -> Any:
+            state, result = learn(state, numbers, played)
+            report = add_update(report, state.progress, result, True)
+            going = may_go_on(state.progress, report, limits, len(result.ended), core.whole)
+            return state, report, going
+
+        numbers, played = agent.own_hyperparameters, self._rollout_shapes()
+        limits = NO_LIMITS
+        traced = {"start": trace(core.init, numbers)}
+        self.state_shapes = state = trees.shapes_of(traced["start"].out_info)
+        result = jax.eval_shape(learn, state, trees.shapes_of(numbers), played)[1]
+        traced["begin"] = trace(begin, state.progress, limits)
+        given = (state, traced["begin"].out_info[0], numbers, limits, played)
+        traced = {"update": trace(update, *given, donate_argnums=(0, 1))} | traced
+        self.executables = Executables(traced, agent, layout)
+
+    def driver(self, configs: Sequence[Config]) -> "HostDriver":
+        return HostDriver(self, configs)
+
+    def _rollout_shapes(self) -> HostRollout:
+        agent, leading = self.agent, (self.agent.ticks, self.agent.config.num_observers)
+
+        def column(dtype: Any, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct((*leading, *shape), dtype)
+
+        percepts = agent.env.spaces.percept_shapes(*leading)
+        return HostRollout(
+            trees.shapes_of(blank_memory(agent, leading[1])),
+            percepts,
+            column(bool),
+            column(np.uint32, 1) if agent.has_dropout else None,
+            agent.actions.drawn_shapes(*leading),
+            column(np.float32),
+            column(bool),
+            column(bool),
+            percepts,
+            {name: column(np.float32) for name in self.recording.info},
+        )
+
+    def _decide_again(self, now: PolicyState, played: HostRollout) -> Batch:
+        """Repeating the network's work here costs less than fetching it on every tick."""
+        agent, actor = self.agent, self.agent.actor(now, "greedy")
+
+        def repeat(memory: PyTree[Array], tick: tuple[Percept, Array, Any]) -> Any:
+            inputs, decision = decide(agent, actor, memory, *tick[:2], None, tick[2])
+            return decision.memory, (inputs, decision)
+
+        ticks = (played.percept, played.first, played.dropout)
+        inputs, decisions = jax.lax.scan(repeat, played.first_memory, ticks)[1]
+        return to_steps(
+            inputs,
+            decisions,
+            action=played.action,
+            reward=played.reward,
+            terminated=played.terminated,
+            truncated=played.done & ~played.terminated,
+            next=agent.inputs(played.next_percept, decisions.memory),
+            info=played.info,
+        )
+
+
+@dataclass
+class _MemberState:
+    seed: int
+    numbers: Hyperparameters
+    state: Any = None
+    group: ObserverGroup | None = None
+
+    @property
+    def updates(self) -> int:
+        return int(np.array(self.state.progress.updates))
+
+
+class HostDriver:
+    """Members train in turn, each with its own observers in the same workers."""
+
+    runs_ahead = False
+
+    def __init__(self, program: HostProgram, configs: Sequence[Config]) -> None:
+        self._program, self._run, self._agent = program, program.executables, program.agent
+        assert isinstance(program.agent.env, HostEnvironment)
+        self._env = program.agent.env
+        self._members = [
+            _MemberState(config.seed, self._place(self._agent.hyperparameters(config)))
+            for config in configs
+        ]
+        self._failure: TrainingError | None = None
+        agent, info = self._agent, program.recording.info
+        self._pool: Any = self._env.pool(
+            agent.config.num_observers, info, ticks_for_each_message(agent)
+        )
+        self._player = Player(agent, self._pool, "sampled", Purpose.TRAINING)
+        self._evaluator = Player(agent, self._pool, agent.evaluation_selection, Purpose.EVALUATION)
+
+    def start(self) -> None:
+        for member in self._members:
+            member.state = self._run["start"](member.numbers)
+
+    def chunk(self, limits: Limits) -> list[Report]:
+        """Updates that came before a failure are reported, and the next call raises it."""
+        if self._failure:
+            raise self._failure
+        reports = [self._train(*each) for each in enumerate(trees.unstack(limits))]
+        return trees.take(jax.device_get(reports), None)
+
+    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores:
+        if self._failure:
+            raise self._failure
+        episodes, info = self._agent.config.evaluation.episodes, self._agent.config.logging.info
+
+        def play(member: _MemberState) -> Scores:
+            now = member.state.for_acting(member.numbers)
+            return self._evaluator.evaluate(now, member.seed, member.updates, episodes)
+
+        pairs = zip(self._members, due, strict=True)
+        return trees.stack(
+            [play(m) if wanted else Scores.zeros(episodes, info) for m, wanted in pairs]
+        )
+
+    def snapshot(self) -> list[State]:
+        states = [trees.without_keys(member.state) for member in self._members]
+        return list(map(_between_episodes, self._program.layout.fetch(states)))
+
+    def restore(self, states: Sequence[State]) -> None:
+        for member, state in zip(self._members, states, strict=True):
+            placed = self._place(_between_episodes(state))
+            member.state, member.group = trees.with_keys(placed, self._program.state_shapes), None
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _place(self, tree: Any) -> Any:
+        return self._program.layout.place(tree)
+
+    def _train(self, index: int, limits: Limits) -> Report:
+        member, limits = self._members[index], self._place(limits)
+        deadline = time.monotonic() + _LONGEST_CHUNK / len(self._members)
+        report, going = self._run["begin"](member.state.progress, limits)
+        while going and not self._failure:
+            try:
+                played = self._play(index)
+            except TrainingError as error:
+                self._failure = error
+                break
+            given = (member.state, report, member.numbers, limits, played)
+            member.state, report, going = self._run["update"](*given)
+            going = bool(going) and time.monotonic() < deadline
+        return report
+
+    def _play(self, index: int) -> HostRollout:
+        agent, member = self._agent, self._members[index]
+        update, whole = member.updates, agent.plays_whole_episodes
+        if whole or member.group is None:
+            seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
+            member.group = self._player.start(index, seeds, restarts=not whole)
+        first_memory, first = member.group.memory, member.group.records
+        now, ticks, alive = member.state.for_acting(member.numbers), [], np.ones(len(first), bool)
+        for tick in self._player.play(now, member.group, agent.ticks, member.seed, update):
+            ticks.append(tick)
+            if whole:
+                alive &= ~tick.records["done"]
+                if not alive.any():
+                    break
+        actions, dropouts, records = zip(*ticks, strict=True)
+        rows = _padded((first, *records), agent.ticks + 1)
+        before, after = rows[:-1], rows[1:]
+        return HostRollout(
+            first_memory,
+            self._env.percept(before["now"]),
+            before["done"],
+            _padded(dropouts, agent.ticks) if agent.has_dropout else None,
+            _padded(actions, agent.ticks),
+            after["reward"],
+            after["terminated"],
+            after["done"],
+            self._env.percept(after["next"]),
+            {name: after["info"][name] for name in self._program.recording.info},
+        )
+
+
+def _between_episodes(state: State) -> State:
+    """Python environments cannot be saved, so neither are their episodes' running sums."""
+    return state._replace(unfinished=jax.tree.map(np.zeros_like, state.unfinished))
+
+
+def _padded(rows: Sequence[np.ndarray], length: int) -> Any:
+    """Stack rows, then zeros. Joining bytes is much faster than `np.stack` on records."""
+    padding = bytes(rows[0].nbytes * (length - len(rows)))
+    joined = b"".join([*(row.tobytes() for row in rows), padding])
+    return np.frombuffer(joined, rows[0].dtype).reshape(length, *rows[0].shape)

@@ -1,0 +1,162 @@
+"""Playing environments that live on the host: in the workers with NumPy, or a tick at a time."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree, UInt32
+
+from jaxrl import trees
+from jaxrl.batch import Batch
+from jaxrl.core.agent import Actor, Agent, Selection
+from jaxrl.core.evaluation import LONGEST_EPISODE, Scores
+from jaxrl.core.rollout import draw_ticks
+from jaxrl.core.state import PolicyState
+from jaxrl.drivers.host.to_numpy import to_numpy
+from jaxrl.envs.spaces import Percept
+from jaxrl.streams import Purpose, Stream
+
+_TICKS_DRAWN = 128
+_MOST_WORK_FOR_NUMPY = 2**19
+"""Parameters times observers. Beyond it, a compiled call and a message on each tick cost less."""
+
+
+def episode_seeds(seed: int, purpose: Purpose, update: int, count: int) -> np.ndarray:
+    return np.random.SeedSequence([seed, purpose, update]).generate_state(count) >> 1
+
+
+def ticks_for_each_message(agent: Agent) -> int:
+    """1 for a network that the workers cannot run, or would run too slowly."""
+    small = agent.parameter_count * agent.config.num_observers <= _MOST_WORK_FOR_NUMPY
+    suits = small and not (agent.recurrent or agent.has_dropout)
+    return min(agent.ticks, _TICKS_DRAWN) if suits else 1
+
+
+def decide(
+    agent: Agent, actor: Actor, memory: Any, percept: Percept, first: Any, noise: Any, dropout: Any
+) -> tuple[Batch, Batch]:
+    """One tick's inputs and decision. Memory is cleared where an episode has its `first` step."""
+    if agent.recurrent:
+        memory = trees.select(first, agent.initial_memory(len(first)), memory)
+    inputs = agent.inputs(percept, memory, dropout)
+    return inputs, actor(inputs, noise)
+
+
+def blank_memory(agent: Agent, observers: int) -> PyTree[np.ndarray]:
+    """The right shapes, for a first tick that is about to clear them."""
+    shapes = jax.eval_shape(lambda: agent.initial_memory(observers))
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+@dataclass
+class ObserverGroup:
+    """Some of the pool's observers, in mid-episode."""
+
+    name: Hashable
+    records: np.ndarray
+    memory: PyTree[Any]
+
+
+class Tick(NamedTuple):
+    action: Any
+    dropout: np.ndarray | None
+    records: Any
+
+
+class Player:
+    """Its functions compile when first called, so `act` never does if the workers act."""
+
+    def __init__(self, agent: Agent, pool: Any, selection: Selection, purpose: Purpose) -> None:
+        self._agent, self._pool, self._selection, self._purpose = agent, pool, selection, purpose
+        self._compiled_act, self._compiled_draw = jax.jit(self._act), jax.jit(self._draw)
+        self._blank = blank_memory(agent, pool.observers)
+        self._policies: dict[int, Any] = {}
+
+    def start(self, name: Hashable, seeds: np.ndarray, **options: Any) -> ObserverGroup:
+        return ObserverGroup(name, self._pool.start(name, seeds, **options), self._blank)
+
+    def play(
+        self,
+        now: PolicyState,
+        group: ObserverGroup,
+        ticks: int,
+        seed: int,
+        update: int,
+        first: int = 0,
+    ) -> Iterator[Tick]:
+        """Tick, keeping `group` up to date. Read them all, or until every episode has ended.
+
+        `first` is the index of the first observer among those that share the random stream.
+        """
+        if not self._policies:
+            self._policies = {size: self._in_numpy(now, size) for size in self._pool.share_sizes}
+        in_workers = all(self._policies.values())
+        if in_workers:
+            # Copies, since on a CPU a view would keep the arrays from being donated.
+            fixed = [np.array(leaf) for leaf in jax.device_get(jax.tree.leaves(now))]
+        for start in range(0, ticks, _TICKS_DRAWN):
+            draws = self._compiled_draw(np.array([seed, update, start, first], np.uint32))
+            noises, dropouts = trees.take(jax.device_get(draws), slice(ticks - start))
+            if in_workers:
+                for action, records in self._pool.play(group.name, self._policies, fixed, noises):
+                    group.records = records
+                    yield Tick(action, None, records)
+            else:
+                yield from self._tick_by_tick(now, group, noises, dropouts)
+
+    def evaluate(self, now: PolicyState, seed: int, update: int, episodes: int) -> Scores:
+        """Play as many at a time as there are observers, each to its end."""
+        width, limit = self._pool.observers, self._agent.env.limit or LONGEST_EPISODE
+        seeds = episode_seeds(seed, Purpose.EVALUATION, update, -(-episodes // width) * width)
+        waves = []
+        for first in range(0, episodes, width):
+            playing = min(width, episodes - first)
+            own = seeds[first : first + width]
+            group = self.start("evaluation", own, restarts=False, playing=playing)
+            alive: Any = np.arange(width) < playing
+            scores = Scores.zeros(width, self._agent.config.logging.info)
+            for *_, records in self.play(now, group, limit, seed, update, first):
+                scores = scores.add(alive, records["reward"], records["info"])
+                alive = alive & ~records["done"]
+                if not alive.any():
+                    break
+            waves.append(scores)
+        return trees.take(trees.merge_leading_axes(trees.stack(waves)), slice(episodes))
+
+    def _tick_by_tick(
+        self, now: PolicyState, group: ObserverGroup, noises: Any, dropouts: Any
+    ) -> Iterator[Tick]:
+        env: Any = self._agent.env
+        for index, noise in enumerate(noises):
+            # Every array adds to a call's cost, so those that are not needed are None.
+            first = group.records["done"] if self._agent.recurrent else None
+            dropout = None if dropouts is None else dropouts[index]
+            given = (env.percept(group.records["now"]), first, noise, dropout)
+            actions, group.memory = self._compiled_act(now, group.memory, *given)
+            drawn, for_env = jax.tree.map(np.asarray, actions)
+            group.records = self._pool.step(group.name, for_env)
+            yield Tick(drawn, dropout, group.records)
+
+    def _act(self, now: PolicyState, *given: Any) -> tuple[Any, PyTree[Array]]:
+        _, decision = decide(self._agent, self._agent.actor(now, self._selection), *given)
+        return (decision.action, self._agent.actions.for_env(decision.action)), decision.memory
+
+    def _draw(self, address: UInt32[Array, "4"]) -> Any:
+        """Noise and dropout bits, from (seed, update, first tick, first observer) on."""
+        seed, update, tick, observer = address
+        ticks = tick + jnp.arange(_TICKS_DRAWN, dtype=jnp.uint32)
+        indices = observer + jnp.arange(self._pool.observers, dtype=jnp.uint32)
+        draws = draw_ticks(self._agent, Stream(seed, self._purpose, update), ticks, indices)
+        return draws.noise, draws.dropout if self._purpose == Purpose.TRAINING else None
+
+    def _in_numpy(self, now: PolicyState, observers: int) -> Any:
+        if ticks_for_each_message(self._agent) == 1:
+            return None
+        noise = jax.ShapeDtypeStruct((observers, self._agent.actions.noise_size), np.float32)
+        seen = (self._agent.env.spaces.percept_shapes(observers), noise)
+        return to_numpy(
+            lambda now, seen: self._act(now, {}, seen[0], None, seen[1], None)[0], now, seen
+        )

@@ -1,0 +1,149 @@
+"""Spreading a function of one member over a study's members and over devices.
+
+A single run is a study of one member. Every array that a program takes or returns has the
+member axis first.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from jaxrl import trees
+from jaxrl.core.tuning import LIGHT, Tuning, tuning_for
+from jaxrl.errors import InputError
+from jaxrl.reductions import WholeBatch
+
+SHARED = -1
+"""In a tree of observer axes: this part has none, and is the same on every device."""
+
+_AXIS = "devices"
+
+
+def choose_devices(wanted: int | str) -> list[Any]:
+    if jax.process_count() > 1:
+        if wanted not in (1, "all", jax.device_count()):
+            raise InputError("devices: several processes use all their devices; set it to all.")
+        return jax.devices()
+    if wanted == 1 and isinstance(jax.default_device.value, jax.Device):
+        return [jax.default_device.value]
+    available = jax.devices()
+    if isinstance(wanted, str):
+        return available
+    if wanted > len(available):
+        raise InputError(f"devices: {wanted} were asked for, and JAX has {len(available)}.")
+    return available[:wanted]
+
+
+class Layout:
+    def __init__(
+        self, devices: Sequence[Any], members: int, observers: int, tuning: Tuning | None = None
+    ) -> None:
+        self.devices = list(devices)
+        self.local_devices = [d for d in devices if d.process_index == jax.process_index()]
+        self.members = members
+        self.tuning = tuning or tuning_for(devices[0].platform)
+        # Members are independent, so splitting them needs no communication.
+        self._splits_members = members % len(devices) == 0
+        if not self._splits_members and observers % len(devices):
+            raise InputError(
+                f"num_observers: {observers} cannot be shared equally by {len(devices)} devices."
+            )
+        self.whole = WholeBatch() if self._splits_members else WholeBatch(_AXIS, len(devices))
+        self.observers_here = observers // self.whole.shards
+        self.members_here = members // len(devices) if self._splits_members else members
+        self._mesh = Mesh(np.array(devices), (_AXIS,)) if len(devices) > 1 else None
+
+    def spread(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
+        """`takes` and `gives` say where the observer axis is in the arguments and the result.
+
+        `function` gets one member or several side by side, and before them `each`, which maps a
+        function of one member over what it got.
+        """
+        alone = partial(function, lambda one: one)
+
+        def over_members(*arguments: Any) -> Any:
+            if self.members_here == 1:
+                return trees.take(alone(*trees.take(arguments, 0)), None)
+            if self.tuning.vectorize_members:
+                return function(jax.vmap, *arguments)
+            return jax.lax.map(lambda member: alone(*member), arguments)
+
+        if self._mesh is None:
+            return over_members
+        # Unchecked, so that a gradient is each device's own until we add them up.
+        return jax.shard_map(
+            over_members,
+            mesh=self._mesh,
+            in_specs=jax.tree.map(self._spec, takes),
+            out_specs=jax.tree.map(self._spec, gives),
+            check_vma=False,
+        )
+
+    def compiler_options(self, deterministic: bool, parameters: int) -> dict[str, Any]:
+        """Options for our programs alone; the user's own are compiled as before."""
+        platform = self.devices[0].platform
+        if platform == "cpu":
+            # Higher levels take twice as long to compile and run no faster.
+            options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+            if parameters <= LIGHT:
+                # Reusing buffers keeps kernels in order on one thread, and these are too short
+                # to be worth waking another.
+                options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+            return options
+        if deterministic and platform == "gpu":
+            return {"xla_gpu_deterministic_ops": True}
+        return {}
+
+    def shardings(self, axes: Any) -> Any:
+        if (mesh := self._mesh) is None:
+            return jax.tree.map(lambda _: self.everywhere, axes)
+        return jax.tree.map(lambda axis: NamedSharding(mesh, self._spec(axis)), axes)
+
+    @property
+    def everywhere(self) -> Any:
+        if self._mesh is None:
+            return SingleDeviceSharding(self.devices[0])
+        return NamedSharding(self._mesh, PartitionSpec())
+
+    def place(self, tree: Any, axes: Any = SHARED) -> Any:
+        """Copy host arrays, which every process must hold whole, to their devices."""
+
+        def put(sharding: Any, part: Any) -> Any:
+            if sharding.is_fully_addressable:
+                # On a CPU the array would otherwise be shared, and then donated.
+                return jax.device_put(part, sharding, may_alias=False)
+            return jax.tree.map(
+                lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__),
+                part,
+            )
+
+        return jax.tree.map(put, self.shardings(axes), tree)
+
+    def fetch(self, tree: Any) -> Any:
+        """Copy arrays to the host. With several processes, all must call this together."""
+        if not self.everywhere.is_fully_addressable:
+            tree = jax.jit(_unchanged, out_shardings=self.everywhere)(tree)
+        return jax.tree.map(np.array, jax.device_get(tree))
+
+    def _spec(self, observer_axis: int) -> PartitionSpec:
+        if self._splits_members:
+            return PartitionSpec(_AXIS)
+        if observer_axis == SHARED:
+            return PartitionSpec()
+        return PartitionSpec(*(None,) * (observer_axis + 1), _AXIS)
+
+
+def study_layout(devices: Sequence[Any], members: int, observers: int) -> Layout:
+    """A study's last or resumed batch may be of any size; rather than fail, leave devices idle."""
+    count = len(devices)
+    while members % count and observers % count and jax.process_count() == 1:
+        count -= 1
+    return Layout(devices[:count], members, observers)
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree

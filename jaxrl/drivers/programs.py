@@ -1,0 +1,83 @@
+"""Building the program for a set of runs, or reusing the one that an earlier call compiled."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxrl.config.loading import flatten
+from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.core.step import Recording
+from jaxrl.drivers.compiled import CompiledProgram
+from jaxrl.drivers.driver import Program
+from jaxrl.drivers.host.driver import HostProgram
+from jaxrl.drivers.layout import Layout
+from jaxrl.envs.interface import HostEnvironment
+from jaxrl.errors import InputError
+from jaxrl.imports import Given
+
+T = TypeVar("T")
+
+_NEVER_COMPILED = (
+    "seed",
+    "total_steps",
+    "stop_at_return",
+    "logging.",
+    "monitor.",
+    "checkpoint.",
+    "callbacks.",
+    "evaluation.every_steps",
+    "evaluation.gif",
+)
+_KEPT = 16
+_recent: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
+    """Configs with the same structure can share a program."""
+    traced = {f"algorithm.{key}" for key in config.algorithm.traced()}
+    traced |= {f"env.params.{name}" for name in env_numbers}
+    compiled = {
+        key: "traced" if key in traced and not isinstance(value, bool | str) else value
+        for key, value in flatten(config.model_dump()).items()
+        if key == "logging.info" or not key.startswith(_NEVER_COMPILED)
+    }
+    return json.dumps(compiled, sort_keys=True, default=repr)
+
+
+def agent_for(config: Config, given: Given) -> Agent:
+    if given.by_key() or ":" in config.env.id + config.network.kind:
+        return Agent(config, given)  # The user's code may have changed since.
+    return _reused(structure(config), lambda: Agent(config, given))
+
+
+def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
+
+    def trace() -> Program:
+        try:
+            kind = HostProgram if isinstance(agent.env, HostEnvironment) else CompiledProgram
+            return kind(agent, layout, recording)
+        except InputError:
+            raise
+        except (TypeError, ValueError, IndexError) as error:
+            if ":" not in agent.config.env.id + agent.config.network.kind:
+                raise
+            raise InputError(
+                f"The environment or the network cannot be compiled: {error}\n"
+                "`jaxrl check-env` explains the usual mistakes in environments."
+            ) from error
+
+    return _reused((agent, tuple(layout.devices), layout.members, layout.tuning, recording), trace)
+
+
+def _reused(key: Hashable, make: Callable[[], T]) -> T:
+    key = key, jax.enable_x64.value, jax.default_matmul_precision.value
+    if key not in _recent:
+        _recent[key] = make()
+    _recent.move_to_end(key)
+    if len(_recent) > _KEPT:
+        _recent.popitem(last=False)
+    return _recent[key]

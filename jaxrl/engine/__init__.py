@@ -1,1 +1,0 @@
-"""The compiled programs: rollout, update, chunk and evaluation, and their device layout."""

@@ -1,0 +1,1 @@
+"""Gymnasium's environments, which run in worker processes."""

@@ -1,0 +1,1 @@
+"""A trained policy: loading it, acting, evaluating, filming and exporting."""

@@ -1,0 +1,97 @@
+"""A trained policy as a function from raw observations to greedy actions."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxrl import trees
+from jaxrl.core.agent import Agent
+from jaxrl.core.state import PolicyState
+from jaxrl.envs.spaces import MASK_KEY, Field, Percept
+from jaxrl.errors import InputError
+from jaxrl.policy.trained import Trained
+
+
+class Policy:
+    """Takes one observation or a batch, and returns NumPy actions ready for the environment."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._agent = trained.agent
+        self._act = jax.jit(partial(act_greedily, trained.agent, trained.state))
+
+    def __call__(self, observations: Any, *, mask: Any = None) -> Any:
+        if self._agent.recurrent:
+            raise InputError(
+                "This policy has memory. Start from state = policy.initial_state(n), "
+                "and call state, actions = policy.step(state, observations)."
+            )
+        return self.step({}, observations, mask=mask)[1]
+
+    def initial_state(self, n: int = 1) -> PyTree[Array]:
+        """The memory of `n` observers at the start of an episode."""
+        return self._agent.initial_memory(n)
+
+    def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
+        """Return `(state, actions)`."""
+        percept, is_batch = self._percept(observations, mask)
+        size = trees.row_count(percept)
+        if self._agent.recurrent and trees.row_count(state) != size:
+            raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
+        state, actions = self._act(state, percept)
+        return state, np.asarray(actions) if is_batch else np.asarray(actions)[0]
+
+    def _percept(self, observations: Any, mask: Any) -> tuple[Percept, bool]:
+        spaces, leading = self._agent.env.spaces, set()
+
+        def as_batch(field: Field, part: Any) -> np.ndarray:
+            array = np.asarray(part)
+            if array.dtype.kind in "OSU":
+                raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
+            extra = array.ndim - len(field.shape)
+            if extra not in (0, 1) or array.shape[extra:] != field.shape:
+                raise InputError(
+                    f"Expected an observation of shape {list(field.shape)}, or a batch of them, "
+                    f"and got shape {list(array.shape)}."
+                )
+            if field.categories and not np.isin(array, field.categories).all():
+                # One-hot encoding would turn it into zeros, and the action would mean nothing.
+                raise InputError(
+                    f"Expected an observation from {field.categories[0]} to "
+                    f"{field.categories[-1]}, and got {np.setdiff1d(array, field.categories)[0]}."
+                )
+            if field.categories:
+                array = array.astype(field.dtype)
+            leading.add(array.shape[:extra])
+            return array if extra else array[None]
+
+        if isinstance(spaces.observation, dict):
+            if (
+                not isinstance(observations, Mapping)
+                or observations.keys() != spaces.observation.keys()
+            ):
+                raise InputError(f"Expected a dict with the keys {sorted(spaces.observation)}.")
+            observations = dict(observations)
+            mask = observations.get(MASK_KEY) if mask is None else mask
+        batch = jax.tree.map(as_batch, spaces.observation, observations)
+        if len(leading) > 1:
+            raise InputError("The parts of the observation have different batch sizes.")
+        if mask is not None:
+            mask = np.asarray(mask, bool)
+            if not spaces.actions.discrete or mask.shape[-1:] != (spaces.actions.size,):
+                raise InputError("A mask needs discrete actions, and one entry for each.")
+            size = trees.row_count(batch)
+            if mask.shape[:-1] not in ((), (1,), (size,)):
+                raise InputError(f"Expected one mask or {size}, and got shape {list(mask.shape)}.")
+            mask = np.broadcast_to(mask, (size, spaces.actions.size))
+        return Percept(batch, mask), leading != {()}
+
+
+def act_greedily(
+    agent: Agent, state: PolicyState, memory: PyTree[Array], percept: Percept
+) -> tuple[PyTree[Array], Any]:
+    decision = agent.actor(state, "greedy")(agent.inputs(percept, memory), None)
+    return decision.memory, agent.actions.for_env(decision.action)

@@ -1,0 +1,49 @@
+"""A greedy policy as an ONNX file, with its normaliser and action bounds inside."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.envs.spaces import MASK_KEY, Percept
+from jaxrl.errors import InputError
+from jaxrl.policy.acting import act_greedily
+from jaxrl.policy.onnx import to_onnx
+from jaxrl.policy.trained import Trained
+
+
+def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
+    """Write the file, and return the names of its inputs and outputs."""
+    agent = trained.agent
+    observation, mask = agent.env.spaces.percept_shapes(1)
+    memory = jax.eval_shape(lambda: agent.initial_memory(1))
+    # The critic's memory, if it has its own, plays no part in acting.
+    by_head = isinstance(memory, dict) and "policy" in memory
+    state = memory["policy"] if by_head else memory
+    mask_is_inside = isinstance(observation, dict) and MASK_KEY in observation
+    parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
+    inputs, structure = _named(parts), jax.tree.structure(parts)
+
+    def act(**arrays: Any) -> tuple[Any, ...]:
+        given = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
+        allowed = given["observation"][MASK_KEY] != 0 if mask_is_inside else given["mask"]
+        percept = Percept(given["observation"], allowed)
+        before = dict.fromkeys(memory, given["state"]) if by_head else given["state"]
+        after, action = act_greedily(agent, trained.state, before, percept)
+        return action, *jax.tree.leaves(after["policy"] if by_head else after)
+
+    outputs = ["action", *_named({"next_state": state})]
+    model = to_onnx(act, inputs, outputs)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(model.SerializeToString())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+    return list(inputs), outputs
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

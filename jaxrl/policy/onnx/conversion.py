@@ -1,0 +1,146 @@
+"""Trace a function with a symbolic batch size, and walk its jaxpr."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from onnx import helper
+
+from jaxrl import __version__, jaxprs
+from jaxrl.errors import InputError
+from jaxrl.policy.onnx import arithmetic, layers, layout
+from jaxrl.policy.onnx.graph import BATCH, Graph, Tensor, Unsupported, element_type, stored_dtype
+
+# Old enough for onnxruntime 1.14. The onnx package's default is newer than most runtimes read.
+_OPSET = 18
+_IR_VERSION = 8
+
+_RULES = arithmetic.RULES | layout.RULES | layers.RULES
+
+
+def to_onnx(
+    function: Callable[..., Sequence[jax.Array]],
+    inputs: Mapping[str, jax.ShapeDtypeStruct],
+    output_names: Sequence[str],
+) -> onnx.ModelProto:
+    """Translate `function(**inputs)`, which treats each row of a batch by itself.
+
+    Each input's shape includes a leading batch axis, whose given size is ignored. Arrays that
+    the function closes over become the model's weights. Half precision becomes float32.
+    """
+    if clash := set(inputs) & set(output_names):
+        raise InputError(f"ONNX cannot give an input and an output one name: {min(clash)!r}.")
+
+    def on_batch(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(function(**dict(zip(inputs, arrays, strict=True))))
+
+    def on_row(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(result[0] for result in on_batch(*(array[None] for array in arrays)))
+
+    batch = jax.export.symbolic_shape(BATCH)
+    shapes = [jax.ShapeDtypeStruct((*batch, *s.shape[1:]), s.dtype) for s in inputs.values()]
+    try:
+        return _build(jax.make_jaxpr(on_batch)(*shapes), list(inputs), output_names)
+    except Exception:
+        # Without a real batch size, code that hands its shapes to NumPy fails in many ways, and
+        # JAX turns strided slices into general gathers. Under vmap the function sees one row,
+        # at the price of a wordier graph. Any other fault is raised again.
+        pass
+    return _build(jax.make_jaxpr(jax.vmap(on_row))(*shapes), list(inputs), output_names)
+
+
+def _build(
+    traced: ClosedJaxpr, input_names: Sequence[str], output_names: Sequence[str]
+) -> onnx.ModelProto:
+    graph = Graph(batched_input=input_names[0])
+    arguments = [
+        _tensor(name, variable.aval)
+        for name, variable in zip(input_names, traced.jaxpr.invars, strict=True)
+    ]
+    outputs = []
+    for name, result in zip(output_names, _translate(graph, traced, arguments), strict=True):
+        tensor = _in_graph(graph, result)
+        graph.nodes.append(helper.make_node("Identity", [tensor.name], [name]))
+        outputs.append(_declare(name, tensor))
+    declared = [_declare(argument.name, argument) for argument in arguments]
+    used = {name for node in graph.nodes for name in node.input}
+    weights = [constant for constant in graph.constants if constant.name in used]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", declared, outputs, weights),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="jaxrl",
+        producer_version=__version__,
+    )
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except onnx.shape_inference.InferenceError as error:
+        raise InputError(f"This policy cannot be written as ONNX: {error}") from error
+    return model
+
+
+def _translate(graph: Graph, program: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Each value is a `Tensor` or, if no input bears on it, an array computed here and now."""
+    jaxpr, constants = jaxprs.opened(program)
+    values = dict(zip(jaxpr.constvars, constants, strict=True))
+    values |= zip(jaxpr.invars, arguments, strict=True)
+
+    def read(variable: Any) -> Any:
+        if isinstance(variable, Literal):
+            return np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
+        return values[variable]
+
+    for equation in jaxprs.needed(jaxpr):
+        results = _apply(graph, equation, [read(variable) for variable in equation.invars])
+        values |= zip(equation.outvars, results, strict=True)
+    return [read(variable) for variable in jaxpr.outvars]
+
+
+def _apply(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    primitive, parameters = equation.primitive, equation.params
+    if (inner := jaxprs.called(equation)) is not None:
+        return _translate(graph, inner, operands)
+    if primitive.name == "platform_index":
+        return [np.int32(parameters["platforms"].index(None))]  # The branch for any device.
+    if primitive.name == "cond" and not isinstance(operands[0], Tensor):
+        return _translate(graph, parameters["branches"][int(operands[0])], operands[1:])
+    shapes: list[Any] = [variable.aval for variable in equation.outvars]
+    if not (
+        primitive.name == "dim_as_value"
+        or any(isinstance(operand, Tensor) for operand in operands)
+        or any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape.shape)
+    ):
+        computed = primitive.bind(*operands, **parameters)
+        return list(computed) if primitive.multiple_results else [computed]
+    try:
+        if primitive.name not in _RULES:
+            raise Unsupported
+        tensors = [_in_graph(graph, operand) for operand in operands]
+        names = _RULES[primitive.name](graph, _tensor("", shapes[0]), *tensors, **parameters)
+    except Unsupported as error:
+        operation = f"{primitive.name!r} {error}".strip()
+        scope = str(equation.source_info.name_stack)
+        raise InputError(
+            f"This policy cannot be written as ONNX: it uses JAX's operation {operation}"
+            f"{f' in {scope}' if scope else ''}, for which jaxrl has no translation."
+        ) from None
+    return list(map(_tensor, [names] if isinstance(names, str) else names, shapes))
+
+
+def _tensor(name: str, like: Any) -> Tensor:
+    return Tensor(name, tuple(like.shape), stored_dtype(like.dtype))
+
+
+def _in_graph(graph: Graph, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = np.asarray(value)
+    return _tensor(graph.constant(array, array.dtype), array)
+
+
+def _declare(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
+    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return helper.make_tensor_value_info(name, element_type(tensor.dtype), shape)

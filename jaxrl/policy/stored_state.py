@@ -1,0 +1,113 @@
+"""The training state as the named arrays of a checkpoint. The names are part of the format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpack
+from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
+from jaxrl.core.stopping import StopScore
+from jaxrl.envs.spaces import Percept
+from jaxrl.errors import InputError
+from jaxrl.messages import warn
+from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.trees import Tree
+
+Arrays = Mapping[str, np.ndarray]
+
+# From each field to the name that it is stored under. Rename a field on the left only.
+_LEARNER = {"_params": "params", "_optimizer": "optimizer", "extra": "extra"}
+_STORED_NAMES: dict[type, dict[str, str]] = {
+    Normalizers: {"observations": "observations", "returns": "returns"},
+    Moments: {"seen": "seen", "mean": "mean", "variance": "variance"},
+    Progress: {
+        "steps": "steps",
+        "updates": "updates",
+        "status": "status",
+        "stop_score": "standing",
+    },
+    StopScore: {"score": "score", "counts": "counts", "sums": "sums"},
+    Unfinished: {"observers": "observers", "sums": "tally"},
+    Observers: {
+        "env_state": "env_state",
+        "percept": "percept",
+        "memory": "memory",
+        "length": "length",
+    },
+    Percept: {"observation": "observation", "mask": "mask"},
+    EpisodeSums: {"total_reward": "total_reward", "length": "length", "discounted": "discounted"},
+    optax.ScaleByAdamState: {"count": "count", "mu": "mu", "nu": "nu"},
+}
+
+
+def to_arrays(state: State) -> dict[str, np.ndarray]:
+    parts = {stored: getattr(state.learner, field) for field, stored in _LEARNER.items()}
+    parts |= {"normalizers": state.normalizers, "progress": state.progress}
+    return {
+        name: np.asarray(leaf)
+        for prefix, part in (parts | {"rollout": state.unfinished}).items()
+        for name, leaf in _named_leaves(prefix, _unpacked(part)).items()
+    }
+
+
+def from_arrays(arrays: Arrays, fresh: State) -> State:
+    """Fill a state shaped like `fresh`, whose episodes stand in if the stored ones do not fit."""
+    learner = {
+        field: read_part(arrays, stored, getattr(fresh.learner, field))
+        for field, stored in _LEARNER.items()
+    }
+    normalizers = read_part(arrays, "normalizers", fresh.normalizers)
+    progress = read_part(arrays, "progress", fresh.progress)
+    try:
+        unfinished = read_part(arrays, "rollout", fresh.unfinished)
+    except InputError:
+        warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
+        unfinished = fresh.unfinished
+    return State(Learner(**learner), normalizers, progress, unfinished)
+
+
+def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
+    """`like` has the shapes and dtypes that the part must have."""
+    # Arrays that take no memory, which can be unpacked where bare shapes cannot.
+    plain = _unpacked(jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like))
+    wanted = _named_leaves(prefix, plain)
+    stored = {name for name in arrays if f"{name}/".startswith(f"{prefix}/")}
+    if odd := sorted(stored ^ wanted.keys()):
+        fault = "has an extra" if odd[0] in stored else "has no"
+        raise InputError(f"The checkpoint does not fit this network: it {fault} {odd[0]}.")
+    leaves = []
+    for name, leaf in wanted.items():
+        array = arrays[name]
+        # NumPy stores a dtype that it does not know, such as bfloat16, as raw bytes.
+        array = array.view(leaf.dtype) if array.dtype.kind == "V" else array
+        if (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+            raise InputError(
+                f"The checkpoint does not fit this network and environment: {name} is "
+                f"{array.dtype}{list(array.shape)}, not {leaf.dtype}{list(leaf.shape)}."
+            )
+        leaves.append(array)
+    found = jax.tree.unflatten(jax.tree.structure(plain), leaves)
+    return jax.tree.map(lambda a, b: pack(b) if is_packed(a) else b, like, found, is_leaf=is_packed)
+
+
+def _unpacked(tree: Any) -> Any:
+    return jax.tree.map(lambda x: unpack(x) if is_packed(x) else x, tree, is_leaf=is_packed)
+
+
+def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:
+    """In the order of `jax.tree.leaves`."""
+    if names := _STORED_NAMES.get(type(tree)):
+        parts = [(names[field], part) for field, part in tree._asdict().items()]
+    else:
+        children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+        if children and not children[0][0]:
+            return {prefix: tree}
+        parts = [(jax.tree_util.keystr(path, simple=True), part) for path, part in children]
+    return {
+        name: leaf
+        for key, part in parts
+        for name, leaf in _named_leaves(f"{prefix}/{key}", part).items()
+    }

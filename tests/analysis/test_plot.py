@@ -1,0 +1,74 @@
+import base64
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from jaxrl.analysis.plot import plot_run, summary_html
+
+
+def write_lines(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture
+def run(tmp_path):
+    manifest = {"format_version": 1, "status": "failed", "steps": 0, "error": "<b>NaN</b>"}
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    metrics = [
+        {"step": 100, "episode/return_mean": 20},
+        {"step": 200},
+        {"step": 2**33, "episode/return_mean": 80, "eval/return_mean": 95},
+    ]
+    write_lines(tmp_path / "metrics.jsonl", metrics)
+    samples = [
+        {"time": 0, "gpu/0/utilization_percent": 5, "host/memory_used_gib": 9},
+        {"time": 300, "node/1/gpu/0/jax_live_gib": 2},
+        {"time": 600, "gpu/0/utilization_percent": 95, "gpu/0/memory_used_gib": 61},
+    ]
+    write_lines(tmp_path / "system.jsonl", samples)
+    return tmp_path
+
+
+def test_the_lines_hold_the_logged_values(run):
+    figure = plot_run(run)
+    lines = {line.get_label(): line.get_xydata().tolist() for a in figure.axes for line in a.lines}
+    assert lines == {
+        "Training mean": [[100, 20], [2**33, 80]],
+        "Evaluation": [[2**33, 95]],
+        "GPU 0": [[0, 5], [10, 95]],
+        "Node 1 GPU 0 JAX arrays": [[5, 2]],
+        "GPU 0 allocated": [[10, 61]],
+    }
+    assert figure.axes[1].get_xlabel() == "Time (min)"
+
+
+def test_a_run_with_no_logs_says_so(tmp_path):
+    (axes,) = plot_run(tmp_path).axes
+    assert [text.get_text() for text in axes.texts] == ["No episode has finished"]
+
+
+def test_a_notebook_shows_the_figure_without_pyplot(run):
+    pytest.importorskip("IPython")
+    script = (
+        "import sys\n"
+        "from IPython.core.formatters import DisplayFormatter\n"
+        "from jaxrl.analysis.plot import plot_run\n"
+        "shown, _ = DisplayFormatter().format(plot_run(sys.argv[1]))\n"
+        "print('image/png' in shown, 'matplotlib.pyplot' in sys.modules, 'jax' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, run], text=True)
+    assert output.split() == ["True", "False", "False"]
+
+
+def test_the_html_summary_is_self_contained_and_keeps_text_as_text(run):
+    html = summary_html(run)
+    assert "8,589,934,592" in html and "&lt;b&gt;NaN&lt;/b&gt;" in html
+    assert "Solved" not in html
+    (source,) = re.findall(r'src="([^"]*)"', html)
+    png = base64.b64decode(source.removeprefix("data:image/png;base64,"))
+    assert Image.open(io.BytesIO(png)).format == "PNG"
