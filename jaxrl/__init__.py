@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from jaxrl.algorithms.base import Algorithm
     from jaxrl.algorithms.parts.learner import Learner
+    from jaxrl.algorithms.ppo import PPO
+    from jaxrl.algorithms.pqn import PQN
+    from jaxrl.algorithms.reinforce import Reinforce
     from jaxrl.analysis.run import Run, load_run
     from jaxrl.batch import Batch
     from jaxrl.errors import InputError, StopTraining, TrainingError
@@ -25,8 +28,11 @@ if TYPE_CHECKING:
     )
     from jaxrl.training.callbacks import batched, with_trajectory
     from jaxrl.training.fit import fit
+    from jaxrl.training.make import make
 
 __all__ = [
+    "PPO",
+    "PQN",
     "Algorithm",
     "Batch",
     "Episodes",
@@ -36,6 +42,7 @@ __all__ = [
     "Learner",
     "Logger",
     "Metrics",
+    "Reinforce",
     "Run",
     "RunInfo",
     "Sink",
@@ -47,6 +54,7 @@ __all__ = [
     "fit",
     "gae",
     "load_run",
+    "make",
     "sweep",
     "with_trajectory",
 ]
@@ -55,7 +63,11 @@ __all__ = [
 _HOMES = {
     "algorithms.base": ("Algorithm",),
     "algorithms.parts.learner": ("Learner",),
+    "algorithms.ppo": ("PPO",),
+    "algorithms.pqn": ("PQN",),
+    "algorithms.reinforce": ("Reinforce",),
     "batch": ("Batch",),
+    "training.make": ("make",),
     "errors": ("InputError", "StopTraining", "TrainingError"),
     "experiments.sweep": ("sweep",),
     "returns": ("discounted_returns", "gae"),

@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 
 
-@jax.tree_util.register_pytree_node_class
 class Batch(SimpleNamespace):
     """Named arrays, or trees of arrays, that share their leading axes. It is a pytree."""
 
@@ -20,10 +19,9 @@ class Batch(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"This batch has no {name!r}. It has {', '.join(vars(self))}.")
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
-        names = tuple(sorted(vars(self)))
-        return [vars(self)[name] for name in names], names
 
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], columns: list[Any]) -> Self:
-        return cls(**dict(zip(names, columns, strict=True)))
+jax.tree_util.register_pytree_node(
+    Batch,
+    lambda batch: ([vars(batch)[name] for name in sorted(vars(batch))], tuple(sorted(vars(batch)))),
+    lambda names, columns: Batch(**dict(zip(names, columns, strict=True))),
+)

@@ -1,6 +1,7 @@
 """Importing what a config names, and optional dependencies."""
 
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,12 @@ from typing import Any, NamedTuple
 from jaxrl.errors import InputError, did_you_mean
 
 GIVEN = "given:"
-KEYS = {"env": "env.id", "network": "network.kind"}
+KEYS = {
+    "env": "env.id",
+    "network": "network.kind",
+    "algorithm": "algorithm.name",
+    "optimizer": "algorithm.optimizer",
+}
 """The config key that each argument of `fit` stands in for."""
 
 
@@ -52,17 +58,20 @@ class Given(NamedTuple):
 
     env: Any = None
     network: Any = None
+    algorithm: Any = None
+    optimizer: Any = None
 
     def by_key(self) -> dict[str, Any]:
         return {KEYS[name]: thing for name, thing in self._asdict().items() if thing is not None}
 
-    def overrides(self) -> dict[str, str]:
-        """What the config records, since these objects cannot be imported."""
-        return {key: _given_name(thing) for key, thing in self.by_key().items()}
+
+NOTHING_GIVEN = Given()
 
 
-def _given_name(given: Any) -> str:
+def given_name(given: Any) -> str:
+    """What a config records for an object that was passed in, and so cannot be imported."""
     thing = given[0] if type(given) is tuple else given
+    thing = thing.func if isinstance(thing, partial) else thing
     return GIVEN + getattr(thing, "__name__", type(thing).__name__)
 
 

@@ -114,7 +114,7 @@ def describe_section(section: type[Section], prefix: str, title: str) -> Iterato
     meanings, blocks = docstrings(section), []
     for key, field in section.model_fields.items():
         if inner := sections_in(field.annotation):
-            blocks += [(key, block, field.discriminator) for block in inner]
+            blocks += [(key, block, key == "algorithm" and "name") for block in inner]
             continue
         kind = describe_type(field.annotation, field.metadata)
         default = json.dumps(field.get_default(call_default_factory=True)).replace('"', "")

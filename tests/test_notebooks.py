@@ -106,6 +106,13 @@ def test_your_own(tmp_path, monkeypatch):
     assert {"text/markdown", "image/png"} <= shown
 
 
+def test_your_own_algorithm(tmp_path, monkeypatch):
+    printed, _ = execute("4-your-own-algorithm", tmp_path, monkeypatch)
+    kl = [float(found) for found in re.findall(r"mean KL: (\S+)", printed)]
+    assert max(kl[3:]) < min(kl[:3])
+    assert float(re.findall(r"Evaluation: mean return ([\d.]+)", printed)[-1]) > 100
+
+
 def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     notebooks = shutil.copytree(NOTEBOOKS, tmp_path / "docs" / "notebooks")
     (tmp_path / "scripts").mkdir()
@@ -118,4 +125,4 @@ def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     assert len(set(places())) == 1
     for url, status in (("https://example.org/a/b", 0), ("git@example.org:a/b", 2)):
         assert subprocess.run([sys.executable, script, url]).returncode == status
-        assert places() == ["https://example.org/a/b"] * 3
+        assert places() == ["https://example.org/a/b"] * 4

@@ -24,7 +24,7 @@ def test_the_names():
 
 
 def test_the_signatures():
-    for function in (jaxrl.fit, jaxrl.sweep, jaxrl.load_run):
+    for function in (jaxrl.fit, jaxrl.sweep, jaxrl.make, jaxrl.load_run):
         bare = [
             parameter.replace(annotation=parameter.empty)
             for parameter in inspect.signature(function).parameters.values()
@@ -37,6 +37,8 @@ def members(kind):
     names = {*dir(kind), *inspect.get_annotations(kind), *on_instances}
     if issubclass(kind, Exception):
         names -= set(dir(Exception))
+    if issubclass(kind, jaxrl.Algorithm) and kind is not jaxrl.Algorithm:
+        names -= members(jaxrl.Algorithm)
     return {name for name in names if not name.startswith("_")}
 
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 
-from jaxrl.algorithms.parts import advantages, gradients, optimizer
+from jaxrl.algorithms.parts import advantages, gradients
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import StepLoss
-from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.algorithms.parts.learner import Learner, Packed
 from jaxrl.algorithms.parts.minibatches import Minibatches
-from jaxrl.algorithms.parts.optimizer import Metrics
+from jaxrl.algorithms.parts.optimizer import Metrics, Optimizer
 from jaxrl.batch import Batch
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Network, Params
@@ -111,7 +111,7 @@ class Algorithm:
 
     def descend(self, learner: Learner, gradient: Params) -> tuple[Learner, Metrics]:
         """Clip the gradient and take one step of the optimiser, at the scheduled rate."""
-        return optimizer.descend(learner, gradient, self.config, self.progress)
+        return self._optimizer().descend(learner, gradient)
 
     def standardize(
         self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]
@@ -122,3 +122,9 @@ class Algorithm:
     def sum_over_devices(self, values: PyTree[Array]) -> PyTree[Array]:
         """Each device has only its own observers' steps, so a total over all needs this."""
         return self._context.whole.add(values)
+
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.config, self._context.optimizer, self.progress)
+
+    def _new_learner(self, params: Packed) -> Learner:
+        return jax.tree.map(jax.numpy.asarray, self.start(self._optimizer().new_learner(params)))

@@ -51,5 +51,7 @@ class PPO(Algorithm):
             return learner, metrics | descent
 
         rollout = self.advantages(rollout, critic, self.config.gae_lambda)
-        trained, metrics = self.minibatches.train(learn, learner, rollout, key)
+        limit = self.config.target_kl
+        until = None if limit is None else lambda metrics: metrics["kl"] > limit
+        trained, metrics = self.minibatches.train(learn, learner, rollout, key, until)
         return trained, metrics | {"explained_variance": self.explained_variance(rollout)}

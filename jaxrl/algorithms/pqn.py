@@ -19,7 +19,10 @@ class PQN(Algorithm):
     def setup(self) -> None:
         config = self.config
         if not self.actions.discrete:
-            raise InputError("algorithm.name: pqn needs discrete actions. Use ppo or reinforce.")
+            raise InputError(
+                "algorithm.name: pqn needs discrete actions, as one choice. Use ppo or reinforce, "
+                "which take any action space."
+            )
         self.network = self.make_network(policy=(self.actions.size,), layer_norm=True)
         self.minibatches = self.make_minibatches(config.epochs, config.minibatches)
 

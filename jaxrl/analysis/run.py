@@ -6,11 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jaxrl.config.loading import flatten
+from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError
 from jaxrl.imports import KEYS, Given
-from jaxrl.runs.folder import read_manifest, read_stored_config
+from jaxrl.runs.folder import CONFIG, read_manifest, read_stored_config
 from jaxrl.runs.stored_config import named_code, stored_config
 
 if TYPE_CHECKING:
@@ -96,7 +96,10 @@ class Run:
 
         if which not in ("last", "best"):
             raise InputError(f"checkpoint must be 'last' or 'best', not {which!r}.")
-        config = self._config_with(overrides)
+        changed = flatten(overrides)
+        replaced: Any = {name: None for name, key in KEYS.items() if key in changed}
+        given = self._given._replace(**replaced)
+        config = self._config_with(overrides, given)
         load = checkpoints.load_best if which == "best" else checkpoints.load_latest
         if (checkpoint := load(self._folder)) is None:
             raise InputError(f"{self.path} has no checkpoint yet.")
@@ -104,25 +107,28 @@ class Run:
         from jaxrl.core.agent import Agent
         from jaxrl.policy.trained import Trained
 
-        replaced: Any = {name: None for name, key in KEYS.items() if key in flatten(overrides)}
-        return Trained.from_checkpoint(Agent(config, self._given._replace(**replaced)), checkpoint)
+        return Trained.from_checkpoint(Agent(config, given), checkpoint)
 
-    def _config_with(self, overrides: Mapping[str, Any]) -> Config:
-        config = stored_config(self._folder, overrides)
-        changed = flatten(overrides)
+    def _config_with(self, overrides: Mapping[str, Any], given: Given) -> Config:
+        changed, stored = flatten(overrides), stored_config(self._folder, overrides)
         for key in changed:
-            if key not in ("seed", "network.kind", "evaluation.greedy") and key[:4] != "env.":
+            may_change = ("seed", "network.kind", "evaluation.greedy", "algorithm.name")
+            is_built_in = key == "algorithm.name" and ":" not in stored.algorithm.name
+            if is_built_in or (key not in may_change and key[:4] != "env."):
                 raise InputError(
                     f"{key} cannot change after training; seed, env.* and evaluation.greedy can."
                 )
-        for key, name in named_code(config).items():
-            chosen = key not in KEYS.values() or key in changed or key in self._given.by_key()
-            if not (chosen or self._allow_imports):
+        # Acting needs no optimiser, sink or callback.
+        needed = (
+            {"env.id", "network.kind", "algorithm.name"} - changed.keys() - given.by_key().keys()
+        )
+        for key, name in named_code(stored).items():
+            if key in needed and not self._allow_imports:
                 raise InputError(
                     f"This run's {key} is {name!r}, and importing a module runs its code. If you "
                     "trust it, pass --allow-imports, or allow_imports=True to load_run."
                 )
-        return config
+        return load_config(self._folder / CONFIG, overrides, Given(algorithm=given.algorithm))
 
     def __repr__(self) -> str:
         summary = self.summary
@@ -141,13 +147,19 @@ def checked_episodes(episodes: Any) -> int:
 
 
 def load_run(
-    path: str | PathLike[str], *, env: Any = None, network: Any = None, allow_imports: bool = False
+    path: str | PathLike[str],
+    *,
+    env: Any = None,
+    network: Any = None,
+    algorithm: Any = None,
+    optimizer: Any = None,
+    allow_imports: bool = False,
 ) -> Run:
     """Open a run, finished or not.
 
-    Using its policy needs the `env` and `network` that were passed to `fit`, if any were, and
-    `allow_imports` if its config names them as `my_module:Name`.
+    Using its policy needs the `env`, `network` and `algorithm` that were passed to `fit`, if any
+    were, and `allow_imports` if its config names them as `my_module:Name`.
     """
     path = Path(path).expanduser()
     read_manifest(path)
-    return Run(path, Given(env, network), allow_imports)
+    return Run(path, Given(env, network, algorithm, optimizer), allow_imports)

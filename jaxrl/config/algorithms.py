@@ -1,33 +1,118 @@
 """The `algorithm` block. Real-valued keys are traced, so changing one compiles nothing."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from jaxrl.config.fields import Count, Fraction, NonNegative, Positive, Section
+from jaxrl.config.fields import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Real,
+    Section,
+    as_number,
+    kinds_of,
+)
+from jaxrl.errors import did_you_mean
+
+OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 
 
 class AlgorithmConfig(Section):
-    name: str
+    model_config = ConfigDict(validate_default=True, allow_inf_nan=False)
+
+    name: str = ""
+    """A built-in algorithm, or your own as `my_module:MyAlgorithm`."""
     gamma: Fraction = 0.99
     """Discount for each step."""
     learning_rate: NonNegative = 1e-3
-    """Adam's step size at the start."""
+    """The optimiser's step size at the start."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to 0 as steps done approach `total_steps`."""
     max_grad_norm: Positive | None = None
     """Scale the gradient down to this global norm. Null never clips."""
     adam_epsilon: Positive = 1e-8
-    """Added to Adam's denominator."""
+    """Added to the denominator of Adam, AdamW and RMSprop."""
+    optimizer: str = "adam"
+    """`adam`, `adamw`, `sgd`, `rmsprop`, or `my_module:make`, a function of the learning rate."""
+    weight_decay: NonNegative = 0.0
+    """With `adamw`, `sgd` or `rmsprop`: each step shrinks the parameters by this times the rate."""
+    anneal: dict[str, Real] = Field(default_factory=dict)
+    """Real-valued keys of this block, each with the value that it reaches at `total_steps`."""
     rollout_steps: Count | None = None
     """Steps of each observer for each update."""
 
     def traced(self) -> dict[str, float]:
-        return {name: value for name, value in self if isinstance(value, float)}
+        numbers = {name: value for name, value in self if isinstance(value, float)}
+        return numbers | {f"anneal.{name}": end for name, end in self.anneal.items()}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """So that a user's plain `float` or `int` key is read as ours are."""
+        kinds = kinds_of(cls.model_fields[info.field_name or ""].annotation)
+        return as_number(value) if kinds <= {int, float, type(None)} else value
+
+    @field_validator("optimizer")
+    @classmethod
+    def _known_optimizer(cls, name: str) -> str:
+        if ":" not in name and (name := name.strip().lower()) not in OPTIMIZERS:
+            raise ValueError(f"expected {', '.join(OPTIMIZERS)} or my_module:make")
+        return name
+
+    @model_validator(mode="after")
+    def _keeps_our_limits(self) -> Self:
+        """A user's class may give one of our keys another default, but not a wider range."""
+        if (ours := built_in_base(type(self))) is not type(self):
+            ours.model_validate({key: self[key] for key in ours.model_fields if key != "anneal"})
+        return self
+
+    @model_validator(mode="after")
+    def _decays_where_it_can(self) -> Self:
+        if self.weight_decay and self.optimizer not in OPTIMIZERS[1:]:
+            raise ValueError("weight_decay needs the optimizer adamw, sgd or rmsprop")
+        return self
+
+    @model_validator(mode="after")
+    def _anneals_real_numbers(self) -> Self:
+        numbers = {name: value for name, value in self if isinstance(value, float)}
+        for name, end in self.anneal.items():
+            if name not in numbers:
+                known = name in dict(self)
+                hint = "Give it one to start from." if known and self[name] is None else ""
+                hint = hint if known else did_you_mean(name, numbers)
+                raise ValueError(
+                    f"anneal.{name}: only a key with a real value can be annealed. {hint}"
+                )
+            try:  # The end itself is never used in training, so `clip` may fall to 0.
+                near_end = end + 1e-9 * (numbers[name] - end)
+                self.model_validate(dict(self) | {name: near_end, "anneal": {}})
+            except ValidationError as error:
+                rule = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"anneal.{name} cannot end at {end:g}: {rule}") from None
+        return self
+
+
+class UnimportedConfig(AlgorithmConfig):
+    """The stored keys of a user's algorithm whose class is not at hand."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def built_in_base(section: type[AlgorithmConfig]) -> Any:
+    return next(base for base in section.__mro__ if base.__module__ == __name__)
 
 
 class ReinforceConfig(AlgorithmConfig):
-    name: Literal["reinforce"] = "reinforce"
+    name: str = "reinforce"
     rollout_steps: Count | None = None
     """Null plays one whole episode for each update. A number needs `baseline: value`."""
     baseline: Literal["none", "standardize", "leave_one_out", "value"] = "leave_one_out"
@@ -52,7 +137,7 @@ class ReinforceConfig(AlgorithmConfig):
 
 
 class PPOConfig(AlgorithmConfig):
-    name: Literal["ppo"] = "ppo"
+    name: str = "ppo"
     learning_rate: NonNegative = 3e-4
     max_grad_norm: Positive | None = 0.5
     adam_epsilon: Positive = 1e-5
@@ -71,10 +156,12 @@ class PPOConfig(AlgorithmConfig):
     """Weight of the value function's mean squared error."""
     standardize_advantages: bool = True
     """Give each minibatch's advantages mean 0 and deviation 1."""
+    target_kl: Positive | None = None
+    """End an update's passes at the first minibatch whose `kl` is above this. Null never does."""
 
 
 class PQNConfig(AlgorithmConfig):
-    name: Literal["pqn"] = "pqn"
+    name: str = "pqn"
     learning_rate: NonNegative = 5e-4
     max_grad_norm: Positive | None = 10.0
     rollout_steps: Count = 32
@@ -90,3 +177,10 @@ class PQNConfig(AlgorithmConfig):
     """Chance of a random action once it has finished falling."""
     epsilon_fraction: Fraction = Field(default=0.1, gt=0)
     """Share of `total_steps` over which that chance falls."""
+
+
+BUILT_IN: dict[str, type[AlgorithmConfig]] = {
+    "reinforce": ReinforceConfig,
+    "ppo": PPOConfig,
+    "pqn": PQNConfig,
+}

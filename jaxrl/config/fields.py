@@ -1,12 +1,13 @@
 """The base class and the value types that every part of the schema uses."""
 
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _as_number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """Accept numbers however they are spelt ("1e6", 5e5, "1_000"), but never booleans."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
@@ -20,10 +21,10 @@ def _as_number(value: Any) -> Any:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_as_number)]
+Integer = Annotated[int, BeforeValidator(as_number)]
 Count = Annotated[Integer, Field(ge=1, lt=2**31)]
 Steps = Annotated[Integer, Field(ge=1, lt=2**63)]
-Real = Annotated[float, BeforeValidator(_as_number), Field(allow_inf_nan=False)]
+Real = Annotated[float, BeforeValidator(as_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
@@ -37,4 +38,21 @@ class Section(BaseModel):
     )
 
     def __getitem__(self, key: str) -> Any:
-        return self.__dict__[key]
+        return dict(self)[key]
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, or the type alone, without `Annotated`."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in alternatives(member)]
+    return [annotation]
+
+
+def kinds_of(annotation: Any) -> set[Any]:
+    """The plain types of an annotation's values, such as `str` for a choice of words."""
+    return {
+        type(get_args(kind)[0]) if get_origin(kind) is Literal else get_origin(kind) or kind
+        for kind in alternatives(annotation)
+    }

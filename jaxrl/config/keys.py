@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from difflib import get_close_matches
-from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Any
 
-from jaxrl.config.fields import Section
+from jaxrl.config.algorithms import BUILT_IN, AlgorithmConfig
+from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.parsing import KeyPath
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import is_secret
@@ -26,22 +26,10 @@ _SYNONYMS = {
 }
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, or the type alone, without `Annotated`."""
-    if get_origin(annotation) is Annotated:
-        return alternatives(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [kind for member in get_args(annotation) for kind in alternatives(member)]
-    return [annotation]
-
-
-def sections_in(annotation: Any) -> list[type[Section]]:
-    return [k for k in alternatives(annotation) if isinstance(k, type) and issubclass(k, Section)]
-
-
-def algorithms() -> dict[str, type[Section]]:
-    sections = sections_in(Config.model_fields["algorithm"].annotation)
-    return {section.model_fields["name"].default: section for section in sections}
+def sections_in(annotation: Any) -> list[Any]:
+    if (kinds := alternatives(annotation)) == [AlgorithmConfig]:
+        return list(BUILT_IN.values())
+    return [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
 
 
 def _paths(section: type[Section], prefix: KeyPath = ()) -> Iterator[KeyPath]:
@@ -51,17 +39,16 @@ def _paths(section: type[Section], prefix: KeyPath = ()) -> Iterator[KeyPath]:
             yield from _paths(inner, (*prefix, key))
 
 
-def explain_unknown(path: KeyPath, section: type[Section]) -> str:
+def explain_unknown(path: KeyPath, section: type[Section], algorithm: str) -> str:
     """Say what may have been meant by the last key of `path`, which `section` lacks."""
     *block, key = path
     if is_secret(key):
         return "Credentials do not belong in a config: use the service's environment variable."
     key = _SYNONYMS.get(key.lower(), key.lower().replace("-", "_"))
     siblings = list(section.model_fields)
-    owners = [name for name, other in algorithms().items() if key in other.model_fields]
+    owners = [name for name, other in BUILT_IN.items() if key in other.model_fields]
     if block == ["algorithm"] and owners and key not in siblings:
-        chosen = section.model_fields["name"].default
-        return f"It belongs to {' and '.join(owners)}, and algorithm.name is {chosen}."
+        return f"It belongs to {' and '.join(owners)}, and algorithm.name is {algorithm}."
     everywhere = list(dict.fromkeys(_paths(Config)))
     names = {other[-1] for other in everywhere}
     if key not in siblings:

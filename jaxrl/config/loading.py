@@ -6,36 +6,63 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.keys import algorithms
+from jaxrl.config.algorithms import BUILT_IN, UnimportedConfig
 from jaxrl.config.overrides import parse_grid, parse_overrides
 from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
 from jaxrl.config.raw import RawConfig, flatten, gather
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import redact
-from jaxrl.config.validation import DEFAULT_ALGORITHM, validate
+from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
+from jaxrl.config.validation import validate
 from jaxrl.errors import InputError, did_you_mean
+from jaxrl.imports import NOTHING_GIVEN, Given, given_name
 from jaxrl.messages import say, warn
 
 __all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
+DEFAULT_ALGORITHM = "reinforce"
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested."""
+def load_config(
+    source: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    given: Given = NOTHING_GIVEN,
+    *,
+    imports: bool = True,
+) -> Config:
+    """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested.
+
+    Without `imports`, the keys of an algorithm named as `my_module:Name` are taken unchecked.
+    """
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
     raw_config = _read(source)
     changes = gather(overrides or {}, {(): "override"})
+    changes.update(gather(naming(given), {}))
+    name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
+    try:
+        raw_config.algorithm = look_up(name, imports)
+    except InputError as error:
+        origin = changes if _algorithm_name(changes) else raw_config
+        raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
     notice = _drop_other_algorithms_keys(raw_config, changes)
     raw_config.update(changes)
     config = validate(raw_config)
     if notice:
         say(notice)
     return config
+
+
+def naming(given: Given) -> dict[str, str]:
+    """The overrides that make a config say which objects were passed in."""
+    names = {key: given_name(thing) for key, thing in given.by_key().items()}
+    if given.algorithm is not None:
+        names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
+    return names
 
 
 def config_name(source: ConfigSource) -> str:
@@ -47,7 +74,10 @@ def config_name(source: ConfigSource) -> str:
 
 def _read(source: ConfigSource) -> RawConfig:
     if isinstance(source, Config):
-        return gather(source.model_dump(), {})
+        values, section = source.model_dump(), type(source.algorithm)
+        if section is not UnimportedConfig:
+            values["algorithm"]["name"] = AlgorithmName(source.algorithm.name, section)
+        return gather(values, {})
     if isinstance(source, Mapping):
         return gather(source, {})
     if not isinstance(source, str | os.PathLike):
@@ -82,29 +112,34 @@ def _find(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"No preset or file is called {name!r}. {hint} `jaxrl presets` lists presets.")
 
 
+def _algorithm_name(raw_config: RawConfig) -> Any:
+    block = raw_config.values.get("algorithm")
+    return block.get("name") if isinstance(block, dict) else None
+
+
 def _drop_other_algorithms_keys(raw_config: RawConfig, changes: RawConfig) -> str:
     """If `changes` picks another algorithm, forget the old one's tuning and return a notice.
 
     Even a key that both have, such as the learning rate, rarely suits both. The discount stays,
-    because it describes the task.
+    because it describes the task. A subclass of the old algorithm keeps everything.
     """
     block, new_block = raw_config.values.get("algorithm"), changes.values.get("algorithm")
     if not isinstance(block, dict) or not isinstance(new_block, dict) or "name" not in new_block:
         return ""
-    old, new = (str(b.get("name") or DEFAULT_ALGORITHM).strip().lower() for b in (block, new_block))
-    if old == new or old not in algorithms():
+    old, new = str(block.get("name") or DEFAULT_ALGORITHM).strip().lower(), raw_config.algorithm
+    if old not in BUILT_IN or issubclass(new.section, BUILT_IN[old] | UnimportedConfig):
         return ""
     # In a block that names no algorithm, nothing says that the keys were meant for another.
-    if "name" not in block and new in algorithms():
-        tuned = block.keys() - algorithms()[new].model_fields.keys()
+    if "name" not in block:
+        tuned = block.keys() - new.section.model_fields.keys()
     else:
         tuned = block.keys() - {"name", "gamma"}
-    fields = algorithms()[old].model_fields
+    fields = BUILT_IN[old].model_fields
     # A misspelt key stays, to be reported.
     dropped = {key: block.pop(key) for key in list(block) if key in tuned and key in fields}
     listing = ", ".join(
         f"{key}={value}"
         for key, value in dropped.items()
-        if key not in new_block and value != fields[key].default
+        if key not in new_block and value != fields[key].get_default(call_default_factory=True)
     )
     return listing and f"Using {new}'s defaults in place of the settings for {old}: {listing}."

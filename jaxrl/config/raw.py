@@ -18,6 +18,8 @@ from jaxrl.errors import InputError
 class RawConfig:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # "my.yaml, line 3" or "override"
+    algorithm: Any = None
+    """Its `AlgorithmName`, once that has been looked up."""
 
     def describe(self, path: KeyPath, problem: str) -> str:
         """Put the origin of the key, or else of the block around it, before `problem`."""

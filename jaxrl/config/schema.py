@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
 
-from jaxrl.config.algorithms import PPOConfig, PQNConfig, ReinforceConfig
+from jaxrl.config.algorithms import AlgorithmConfig, ReinforceConfig
 from jaxrl.config.fields import Count, Fraction, Integer, Positive, Real, Section, Steps
 from jaxrl.config.telemetry import LoggingConfig, MonitorConfig
 
@@ -18,6 +18,8 @@ class EnvConfig(Section):
     """Truncate episodes after this many steps, if the environment has not by then."""
     time_limit_is_terminal: bool | None = None
     """Learn as if nothing follows the time limit. Null: only where the horizon is the task."""
+    mask_layout: Literal["parts", "combinations"] | None = None
+    """Says what an action mask has entries for, where its shape fits both readings."""
     workers: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
     """With Gymnasium: processes that share the observers. 0 uses none, and null chooses."""
 
@@ -94,10 +96,10 @@ class Config(Section):
     """How many devices share the observers, or the seeds."""
     deterministic: bool = False
     """On a GPU, use only kernels that give the same bits each time. A CPU always does."""
+    init_from: str | None = None
+    """A run's folder. Training starts from that run's policy, critics and normalisers."""
     env: EnvConfig = Field(default_factory=EnvConfig)
-    algorithm: ReinforceConfig | PPOConfig | PQNConfig = Field(
-        default_factory=ReinforceConfig, discriminator="name"
-    )
+    algorithm: SerializeAsAny[AlgorithmConfig] = Field(default_factory=ReinforceConfig)
     network: NetworkConfig = Field(default_factory=NetworkConfig)
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
@@ -105,3 +107,9 @@ class Config(Section):
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
+
+    @field_validator("algorithm", mode="plain")
+    @classmethod
+    def _by_its_own_keys(cls, block: Any, info: ValidationInfo) -> Any:
+        """The context is the class that holds the keys of the algorithm that the block names."""
+        return (info.context or ReinforceConfig).model_validate(block)

@@ -8,17 +8,17 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from jaxrl.config.fields import Section
-from jaxrl.config.keys import algorithms, alternatives, explain_unknown, sections_in
+from jaxrl.config.fields import Section, alternatives
+from jaxrl.config.keys import explain_unknown, sections_in
 from jaxrl.config.parsing import KeyPath, parse_scalar
 from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import HIDDEN, is_secret, redact
 from jaxrl.errors import InputError, did_you_mean
 
-DEFAULT_ALGORITHM = "reinforce"
 _MAX_PROBLEMS = 10
 _EXPECTED = {
+    "missing": "its class gives it no default, so it must be set",
     "int_type": "expected a whole number",
     "int_from_float": "expected a whole number",
     "int_parsing_size": "expected a smaller number",
@@ -34,7 +34,7 @@ _EXPECTED = {
 def validate(raw_config: RawConfig) -> Config:
     values = _tidy_section(raw_config, (), raw_config.values, Config)
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(values, context=raw_config.algorithm.section)
     except ValidationError as error:
         by_key: dict[KeyPath, list[ErrorDetails]] = {}
         for detail in error.errors():
@@ -55,7 +55,7 @@ def _tidy_section(
         elif section.model_config.get("extra") == "allow":
             tidy[key] = _tidy_free(raw_config, key_path, value)
         else:
-            hint = explain_unknown(key_path, section)
+            hint = explain_unknown(key_path, section, raw_config.algorithm)
             raise raw_config.error(key_path, f"unknown key {redact('.'.join(key_path))!r}. {hint}")
     return tidy
 
@@ -73,8 +73,8 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
             problem = f"{key} is a block of keys, not a value. Set one, such as {key}.{example}."
             raise raw_config.error(path, problem)
         if path == ("algorithm",):
-            block = {**block, "name": _algorithm_name(raw_config, block)}
-            sections = [algorithms()[block["name"]]]
+            block = {**block, "name": str(raw_config.algorithm)}
+            sections = [raw_config.algorithm.section]
         return _tidy_section(raw_config, path, block, sections[0])
     if dict in origins:
         return {} if value is None else _tidy_free(raw_config, path, value)
@@ -85,17 +85,6 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
         return [] if value is None else [value]
     spelling = "none" if value is None else str(value).strip().casefold()
     return next((choice for choice in choices if str(choice).casefold() == spelling), value)
-
-
-def _algorithm_name(raw_config: RawConfig, block: dict[str, Any]) -> str:
-    name = str(block.get("name") or DEFAULT_ALGORITHM)
-    if name.strip().lower() not in algorithms():
-        known = ", ".join(algorithms())
-        problem = f"algorithm.name: {_show(name)} is not one of {known}."
-        raise raw_config.error(
-            ("algorithm", "name"), f"{problem} {did_you_mean(name, algorithms())}"
-        )
-    return name.strip().lower()
 
 
 def _tidy_free(raw_config: RawConfig, path: KeyPath, value: Any) -> Any:
@@ -114,11 +103,11 @@ def _tidy_free(raw_config: RawConfig, path: KeyPath, value: Any) -> Any:
 
 def _key_path(location: tuple[int | str, ...], values: Any) -> KeyPath:
     """Keep the keys of pydantic's location, which also has indices and unions' labels."""
-    path = []
+    path: list[str] = []
     for part in location:
-        if isinstance(values, dict) and part in values:
+        if isinstance(values, dict) and (part in values or path == ["algorithm"]):
             path.append(str(part))
-            values = values[part]
+            values = values.get(part)
     return tuple(path)
 
 
@@ -130,7 +119,10 @@ def _word(path: KeyPath, details: list[ErrorDetails]) -> str:
         for detail in details
     )
     rule = redact(" or ".join(rules).replace(" or expected", " or").rstrip("."))
-    if isinstance(given, dict) and details[0]["type"] == "value_error":  # About a whole block.
+    if isinstance(given, dict) and details[0]["type"] in (
+        "value_error",
+        "missing",
+    ):  # About a whole block.
         return f"{key}: {rule}." if key else f"{rule}."
     hint = ""
     if details[0]["type"] == "literal_error" and isinstance(given, str):

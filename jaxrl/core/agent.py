@@ -12,12 +12,14 @@ from jaxtyping import Array, Float, PyTree, UInt32
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Packed, pack, unpack
-from jaxrl.algorithms.registry import ALGORITHMS
+from jaxrl.algorithms.registry import find_algorithm
 from jaxrl.batch import Batch
 from jaxrl.config.schema import Config
+from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.spaces import Percept
+from jaxrl.errors import InputError
 from jaxrl.imports import Given
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.networks.torsos import Torso
@@ -37,16 +39,15 @@ class Agent:
         self.config, self._given = config, given
         self.env = make_env(config.env, given.env)
         self.actions = self.env.spaces.actions
-        self._class = ALGORITHMS[config.algorithm.name]
+        self._class = find_algorithm(config.algorithm.name, given.algorithm)
         self._torsos: dict[bool, Torso] = {}
-        self._context = Context(config, self.env.spaces, self._torso)
-
-        algorithm = self.untraced_algorithm()
-        self.initial_memory = algorithm.initial_memory
-        self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
-        self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
+        self._context = Context(config, self.env.spaces, self._torso, given.optimizer)
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
-        self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
+        with blaming_the_user(config):
+            self.initial_memory = self.untraced_algorithm().initial_memory
+            self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
+            self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
+        self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
 
     @property
@@ -102,7 +103,10 @@ class Agent:
         """The algorithm at this point of training. Its real-valued keys are traced."""
         numbers = now.hyperparameters
         progress = jnp.minimum(to_float(now.steps) / to_float(numbers.total_steps), 1)
-        config = self.config.algorithm.model_copy(update=numbers.algorithm)
+        keys = {key: value for key, value in numbers.algorithm.items() if "." not in key}
+        for key in self.config.algorithm.anneal:
+            keys[key] += progress * (numbers.algorithm[f"anneal.{key}"] - keys[key])
+        config = self.config.algorithm.model_copy(update=keys)
         context |= {"normalizers": now.normalizers, "progress": progress}
         return self._class(config, replace(self._context, **context))
 
@@ -112,9 +116,8 @@ class Agent:
         memory: PyTree[Array],
         dropout: UInt32[Array, "*batch 1"] | None = None,
     ) -> Batch:
-        return Batch(
-            observation=percept.observation, mask=percept.mask, memory=memory, dropout=dropout
-        )
+        mask = self.actions.flat_mask(percept.mask)
+        return Batch(observation=percept.observation, mask=mask, memory=memory, dropout=dropout)
 
     def actor(self, now: PolicyState, selection: Selection) -> Actor:
         """Training, evaluation, workers, `run.policy` and ONNX all act through this."""
@@ -122,6 +125,13 @@ class Agent:
 
         def act(inputs: Batch, noise: Any) -> Batch:
             decision = algorithm.act(params, inputs)
+            if not (
+                isinstance(decision, Batch) and hasattr(getattr(decision, "policy", 0), "mode")
+            ):
+                raise InputError(
+                    f"{self._class.__name__}.act must return a jaxrl.Batch whose `policy` is a "
+                    "distribution, such as one from self.actions.distribution."
+                )
             if selection == "greedy":
                 action = decision.policy.mode()
             elif selection == "random":

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Learner
-from jaxrl.algorithms.parts.optimizer import Metrics, initial_learner
+from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.batch import Batch
 from jaxrl.core import stopping
 from jaxrl.core.agent import Agent
@@ -26,6 +26,7 @@ from jaxrl.core.state import (
 )
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.interface import JaxEnvironment
+from jaxrl.errors import InputError
 from jaxrl.networks.normalizers import Normalizers, discounted_so_far
 from jaxrl.reductions import WholeBatch
 from jaxrl.streams import Purpose, Stream
@@ -78,12 +79,10 @@ class Core:
         )
         progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), jnp.int32(Status.RUNNING), score)
         params, normalizers = agent.initial_params(numbers), agent.initial_normalizers()
-        learner = self.new_learner(PolicyState(params, normalizers, progress.steps, numbers))
+        now = PolicyState(params, normalizers, progress.steps, numbers)
+        learner = agent.algorithm(now, whole=self.whole)._new_learner(params)
         unfinished = Unfinished(observers, EpisodeSums.initial(len(envs.indices)))
         return State(learner, normalizers, progress, unfinished)
-
-    def new_learner(self, now: PolicyState) -> Learner:
-        return self.agent.algorithm(now, whole=self.whole).start(initial_learner(now.params))
 
     def step(self, state: State, numbers: Hyperparameters) -> tuple[State, UpdateResult]:
         envs, actor = self._envs(numbers), self.agent.actor(state.for_acting(numbers), "sampled")
@@ -118,7 +117,10 @@ class Core:
         )
         key = Stream(numbers.seed, Purpose.LEARNING, progress.updates).key(whole.shard_index())
         given = self._for_algorithm(rollout, normalizers)
-        learner, metrics = algorithm.update(state.learner, given, key)
+        learner, metrics = _checked(algorithm.update(state.learner, given, key), state, algorithm)
+        annealed = {name: algorithm.config[name] for name in agent.config.algorithm.anneal}
+        # A metric of an algorithm's own may describe only this device's steps.
+        metrics = jax.tree.map(lambda x: x / whole.shards, whole.add(annealed | metrics))
         # Only now, so that learning saw the observations exactly as acting did.
         normalizers = self._with_observations(normalizers, rollout)
 
@@ -217,3 +219,24 @@ class Core:
             normalizers.observations,
         )
         return normalizers._replace(observations=observations)
+
+
+def _checked(found: Any, before: State, algorithm: Any) -> tuple[Learner, Metrics]:
+    """What `update` returned, with its metrics as float32."""
+    name = f"{type(algorithm).__name__}.update"
+    learner, metrics = found if isinstance(found, tuple) and len(found) == 2 else (None, None)
+    if not isinstance(learner, Learner) or not isinstance(metrics, dict):
+        raise InputError(f"{name} must return the learner and a dict of metrics.")
+    for key, value in metrics.items():
+        if jnp.ndim(value):
+            raise InputError(
+                f"{name} must give one number for each metric, and {key!r} has shape "
+                f"{list(jnp.shape(value))}."
+            )
+    old, new = (jax.eval_shape(lambda x: x, each) for each in (before.learner, learner))
+    if trees.shapes_of(old) != trees.shapes_of(new):
+        raise InputError(
+            f"{name} must return a learner with the shapes and dtypes of the one that it got. "
+            "Give `extra` its first value in `start`."
+        )
+    return learner, {str(key): jnp.asarray(value, jnp.float32) for key, value in metrics.items()}

@@ -10,19 +10,20 @@ import jax
 from jaxrl.config.loading import flatten
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
+from jaxrl.core.blame import blaming_the_user, uses_own_code
 from jaxrl.core.step import Recording
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.host.driver import HostProgram
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.interface import HostEnvironment
-from jaxrl.errors import InputError
 from jaxrl.imports import Given
 
 T = TypeVar("T")
 
 _NEVER_COMPILED = (
     "seed",
+    "init_from",
     "total_steps",
     "stop_at_return",
     "logging.",
@@ -49,7 +50,7 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
 
 
 def agent_for(config: Config, given: Given) -> Agent:
-    if given.by_key() or ":" in config.env.id + config.network.kind:
+    if uses_own_code(config):
         return Agent(config, given)  # The user's code may have changed since.
     return _reused(structure(config), lambda: Agent(config, given))
 
@@ -57,18 +58,9 @@ def agent_for(config: Config, given: Given) -> Agent:
 def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
 
     def trace() -> Program:
-        try:
-            kind = HostProgram if isinstance(agent.env, HostEnvironment) else CompiledProgram
+        kind = HostProgram if isinstance(agent.env, HostEnvironment) else CompiledProgram
+        with blaming_the_user(agent.config):
             return kind(agent, layout, recording)
-        except InputError:
-            raise
-        except (TypeError, ValueError, IndexError) as error:
-            if ":" not in agent.config.env.id + agent.config.network.kind:
-                raise
-            raise InputError(
-                f"The environment or the network cannot be compiled: {error}\n"
-                "`jaxrl check-env` explains the usual mistakes in environments."
-            ) from error
 
     return _reused((agent, tuple(layout.devices), layout.members, layout.tuning, recording), trace)
 

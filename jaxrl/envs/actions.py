@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxrl.errors import InputError
 from jaxrl.networks.distributions import Categorical, Distribution, EpsilonGreedy, Gaussian
 
 Mask = Bool[Array, "*batch choice"] | None
+"""As algorithms get it: true for each of the network's logits that is allowed."""
 Noise = Float[Array, "*batch noise"]
 
 
@@ -44,7 +44,20 @@ class Actions(ABC):
         """A draw in which every allowed action is equally likely."""
 
     @abstractmethod
-    def for_env(self, action: Any) -> Any: ...
+    def random_on_host(self, random: np.random.Generator, mask: Any) -> Any:
+        """One such draw in NumPy, which compiles nothing."""
+
+    @abstractmethod
+    def for_env(self, action: Any) -> Any:
+        """It takes JAX's arrays or NumPy's, with any leading axes."""
+
+    def flat_mask(self, mask: Any) -> Mask:
+        """From the mask as the environment gives it."""
+        return mask
+
+    def epsilon_greedy(self, q_values: Array, mask: Mask, epsilon: Any) -> EpsilonGreedy:
+        allowed = Categorical.masked(q_values, mask).logits
+        return EpsilonGreedy(allowed, jnp.full(q_values.shape[:-1], epsilon, jnp.float32))
 
     def drawn_shapes(self, *leading: int) -> Any:
         noise = jax.ShapeDtypeStruct((*leading, self.noise_size), np.float32)
@@ -57,15 +70,12 @@ class Actions(ABC):
 @dataclass(frozen=True)
 class Discrete(Actions):
     size: int
+    start: int = 0
     noise_size = 1
     discrete = True
 
     def distribution(self, outputs: Array, mask: Mask = None, log_std: Any = None) -> Categorical:
         return Categorical.masked(outputs, mask)
-
-    def epsilon_greedy(self, q_values: Array, mask: Mask, epsilon: Any) -> EpsilonGreedy:
-        allowed = Categorical.masked(q_values, mask).logits
-        return EpsilonGreedy(allowed, jnp.full(q_values.shape[:-1], epsilon, jnp.float32))
 
     def noise(self, uniform: Noise) -> Noise:
         return uniform
@@ -74,8 +84,11 @@ class Discrete(Actions):
         equal = jnp.zeros((*noise.shape[:-1], self.size), jnp.float32)
         return Categorical.masked(equal, mask).sample(noise)
 
+    def random_on_host(self, random: np.random.Generator, mask: Any) -> Any:
+        return (random.random(self.size) + (0 if mask is None else mask)).argmax()
+
     def for_env(self, action: Any) -> Any:
-        return action
+        return action + self.start if self.start else action
 
 
 class Box(Actions):
@@ -98,22 +111,13 @@ class Box(Actions):
         uniform = low + (high - low) * (1 + jax.lax.erf(noise / 2**0.5)) / 2
         return jnp.where(jnp.isfinite(uniform), uniform, noise)
 
+    def random_on_host(self, random: np.random.Generator, mask: Any) -> Any:
+        low = np.where(np.isfinite(self.low), self.low, np.minimum(self.high, 1) - 2)
+        high = np.where(np.isfinite(self.high), self.high, low + 2)
+        # A clipped policy often takes the bounds themselves, so draw a little beyond them.
+        return np.ravel(low + random.uniform(-0.1, 1.1, low.shape) * (high - low)).astype("f4")
+
     def for_env(self, action: Any) -> Any:
         """Shape and clip a flat draw of the policy. Learning uses the draw itself."""
         shaped = action.reshape(action.shape[:-1] + self.low.shape)
         return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
-
-
-def describe_actions(space: Any) -> Actions:
-    """Translate a Discrete or Box space of gymnax or Gymnasium."""
-    if isinstance(space, Actions):
-        return space
-    if hasattr(space, "n") and not getattr(space, "shape", ()):
-        return Discrete(int(space.n))
-    if hasattr(space, "low") and jnp.issubdtype(space.dtype, jnp.floating):
-        ends = (np.asarray(end, np.float32) for end in (space.low, space.high))
-        return Box(*(np.broadcast_to(end, space.shape) for end in ends))
-    raise InputError(
-        f"The action space is a {type(space).__name__}; "
-        "jaxrl needs a Discrete or a Box of floating-point numbers."
-    )

@@ -19,8 +19,8 @@ class Percept(NamedTuple):
     """All that an agent gets from the environment before it acts."""
 
     observation: PyTree[Array]
-    mask: Bool[Array, "*batch action"] | None = None
-    """True for each action that is allowed."""
+    mask: PyTree[Bool[Array, "..."]] = None
+    """True where an action is allowed, laid out as the environment gives it."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Field:
 class Spaces:
     observation: PyTree[Field]
     actions: Actions
-    masked: bool = False
+    mask: PyTree[jax.ShapeDtypeStruct] = None
 
     def encode(self, observation: PyTree[Array]) -> PyTree[Array]:
         """Make raw observations, with any leading axes, into float32 features."""
@@ -60,12 +60,23 @@ class Spaces:
         return sum(math.prod(field.encoded_shape) for field in jax.tree.leaves(self.observation))
 
     def percept_shapes(self, *leading: int) -> Percept:
-        observation = jax.tree.map(
-            lambda field: jax.ShapeDtypeStruct((*leading, *field.shape), field.dtype),
-            self.observation,
+        return jax.tree.map(
+            lambda part: jax.ShapeDtypeStruct((*leading, *part.shape), part.dtype),
+            Percept(self.observation, self.mask),
         )
-        mask: Any = jax.ShapeDtypeStruct((*leading, self.actions.size), bool)
-        return Percept(observation, mask if self.masked else None)
+
+
+def as_mask(raw: Any, xp: Any = np) -> Any:
+    """Dicts and tuples of boolean arrays, from whatever an environment gave. `xp` makes arrays."""
+    if isinstance(raw, Mapping):
+        return {key: as_mask(part, xp) for key, part in raw.items()}
+    if isinstance(raw, tuple | list) and not all(map(_is_number, raw)):
+        return tuple(as_mask(part, xp) for part in raw)
+    return None if raw is None else xp.asarray(raw, bool)
+
+
+def _is_number(entry: Any) -> bool:
+    return isinstance(entry, int | float) or getattr(entry, "shape", None) == ()
 
 
 def describe_observation(sample: PyTree[Any], space: Any) -> PyTree[Field]:

@@ -153,7 +153,11 @@ def stored_points(manifest: dict[str, Any], overrides: dict[str, Any]) -> list[P
     for key in overrides.keys() & set(manifest["varied"]):
         raise InputError(f"{key} is varied by this study. To change its values, add --config.")
     return [
-        Point(entry["settings"], load_config(entry["config"], overrides), entry["folder"])
+        Point(
+            entry["settings"],
+            load_config(entry["config"], overrides, imports=False),
+            entry["folder"],
+        )
         for entry in manifest["points"]
     ]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.config.loading import ConfigSource, config_name, flatten
+from jaxrl.config.loading import ConfigSource, config_name, flatten, naming
 from jaxrl.errors import InputError
 from jaxrl.experiments import outcome
 from jaxrl.experiments.grid import Point, checked_seeds, grid_points
@@ -33,6 +33,8 @@ def sweep(
     resume: bool = False,
     env: Any = None,
     network: Any = None,
+    algorithm: Any = None,
+    optimizer: Any = None,
     sinks: Sequence[Callable[[], Sink]] = (),
     on_episode: Function | Sequence[Function] | None = None,
     on_step: Function | Sequence[Function] | None = None,
@@ -49,8 +51,8 @@ def sweep(
     for name, given in {"overrides": overrides, "grid": grid}.items():
         if not isinstance(given, Mapping | None):
             raise InputError(f"{name} must be a mapping from config keys.")
-    objects = Given(env, network)
-    changes = flatten(overrides or {}) | objects.overrides()
+    objects = Given(env, network, algorithm, optimizer)
+    changes = flatten(overrides or {}) | naming(objects)
     extras = Extras(objects, sinks, on_episode, on_step)
     search = None if trials is None else (trials, trials_at_once)
     path = checked_run_dir(run_dir, resume)

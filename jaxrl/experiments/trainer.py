@@ -72,6 +72,8 @@ class StudyTrainer:
         wanted = [(point, _seeded(point.config, seed)) for point in points for seed in seeds]
         work = [(point, config) for point, config in wanted if self._needs_training(point, config)]
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
+        for point in {id(point): point for point, _ in work}.values():
+            self._check_source(point.config)
         self._study.record(points)
         self._introduce(points)
         self.progress.skip(len(wanted) - len(work))
@@ -102,6 +104,12 @@ class StudyTrainer:
             return []
         logging = config.logging.model_copy(update={"sinks": _beyond_console(config)})
         return prepare_sinks(logging, [make() for make in self._extras.sinks])
+
+    def _check_source(self, config: Config) -> None:
+        if config.init_from is not None and not self._study.resumed:
+            from jaxrl.policy.transfer import load_source
+
+            load_source(config, self._batcher.agent(config))
 
     def _needs_training(self, point: Point, config: Config) -> bool:
         path = self._study.run_dir(point, config.seed)

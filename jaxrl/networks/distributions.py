@@ -108,6 +108,43 @@ class Gaussian(NamedTuple):
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
 
+class Product(NamedTuple):
+    """Independent parts. An action is one row: each choice in turn, and then the real numbers."""
+
+    choices: tuple[Categorical, ...]
+    """Each has logits of shape [*batch, choice, action]."""
+    reals: Gaussian | None
+
+    def sample(self, noise: Float[Array, "*batch part"]) -> Array:
+        *uniform, normal = self._split(noise)
+        pairs = zip(self.choices, uniform, strict=True)
+        chosen = [choice.sample(own[..., None]) for choice, own in pairs]
+        return self._join(chosen, self.reals and self.reals.sample(normal))
+
+    def mode(self) -> Array:
+        return self._join(
+            [choice.mode() for choice in self.choices], self.reals and self.reals.mean
+        )
+
+    def log_prob(self, action: Array) -> Float[Array, "*batch"]:
+        *chosen, reals = self._split(action)
+        pairs = zip(self.choices, chosen, strict=True)
+        terms = [choice.log_prob(own.astype(jnp.int32)).sum(-1) for choice, own in pairs]
+        return _total(terms + ([self.reals.log_prob(reals)] if self.reals else []))
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        terms = [choice.entropy().sum(-1) for choice in self.choices]
+        return _total(terms + ([self.reals.entropy()] if self.reals else []))
+
+    def _split(self, row: Array) -> list[Array]:
+        edges = itertools.accumulate(choice.logits.shape[-2] for choice in self.choices)
+        return [row[..., start:end] for start, end in itertools.pairwise([0, *edges, None])]
+
+    def _join(self, chosen: list[Array], reals: Array | None) -> Array:
+        parts = chosen if reals is None else [*(own.astype(reals.dtype) for own in chosen), reals]
+        return jnp.concatenate(parts, axis=-1)
+
+
 class Distribution(Protocol):
     """A pytree whose arrays have a row for each observer."""
 

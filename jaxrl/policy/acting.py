@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import PolicyState
-from jaxrl.envs.spaces import MASK_KEY, Field, Percept
+from jaxrl.envs.actions import Discrete
+from jaxrl.envs.spaces import MASK_KEY, Field, Percept, Spaces
 from jaxrl.errors import InputError
 from jaxrl.policy.trained import Trained
 
@@ -37,57 +39,13 @@ class Policy:
 
     def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Return `(state, actions)`."""
-        percept, is_batch = self._percept(observations, mask)
+        percept, is_batch = checked_percept(self._agent.env.spaces, observations, mask)
         size = trees.row_count(percept)
         if self._agent.recurrent and trees.row_count(state) != size:
             raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
         state, actions = self._act(state, percept)
-        return state, np.asarray(actions) if is_batch else np.asarray(actions)[0]
-
-    def _percept(self, observations: Any, mask: Any) -> tuple[Percept, bool]:
-        spaces, leading = self._agent.env.spaces, set()
-
-        def as_batch(field: Field, part: Any) -> np.ndarray:
-            array = np.asarray(part)
-            if array.dtype.kind in "OSU":
-                raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
-            extra = array.ndim - len(field.shape)
-            if extra not in (0, 1) or array.shape[extra:] != field.shape:
-                raise InputError(
-                    f"Expected an observation of shape {list(field.shape)}, or a batch of them, "
-                    f"and got shape {list(array.shape)}."
-                )
-            if field.categories and not np.isin(array, field.categories).all():
-                # One-hot encoding would turn it into zeros, and the action would mean nothing.
-                raise InputError(
-                    f"Expected an observation from {field.categories[0]} to "
-                    f"{field.categories[-1]}, and got {np.setdiff1d(array, field.categories)[0]}."
-                )
-            if field.categories:
-                array = array.astype(field.dtype)
-            leading.add(array.shape[:extra])
-            return array if extra else array[None]
-
-        if isinstance(spaces.observation, dict):
-            if (
-                not isinstance(observations, Mapping)
-                or observations.keys() != spaces.observation.keys()
-            ):
-                raise InputError(f"Expected a dict with the keys {sorted(spaces.observation)}.")
-            observations = dict(observations)
-            mask = observations.get(MASK_KEY) if mask is None else mask
-        batch = jax.tree.map(as_batch, spaces.observation, observations)
-        if len(leading) > 1:
-            raise InputError("The parts of the observation have different batch sizes.")
-        if mask is not None:
-            mask = np.asarray(mask, bool)
-            if not spaces.actions.discrete or mask.shape[-1:] != (spaces.actions.size,):
-                raise InputError("A mask needs discrete actions, and one entry for each.")
-            size = trees.row_count(batch)
-            if mask.shape[:-1] not in ((), (1,), (size,)):
-                raise InputError(f"Expected one mask or {size}, and got shape {list(mask.shape)}.")
-            mask = np.broadcast_to(mask, (size, spaces.actions.size))
-        return Percept(batch, mask), leading != {()}
+        actions = jax.tree.map(np.asarray, actions)
+        return state, actions if is_batch else trees.take(actions, 0)
 
 
 def act_greedily(
@@ -95,3 +53,80 @@ def act_greedily(
 ) -> tuple[PyTree[Array], Any]:
     decision = agent.actor(state, "greedy")(agent.inputs(percept, memory), None)
     return decision.memory, agent.actions.for_env(decision.action)
+
+
+def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Percept, bool]:
+    """A batch, from one observation or several, and whether there were several."""
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((observations, mask)))
+    xp: Any = jnp if is_traced else np
+    leading = set()
+
+    def as_batch(field: Field, part: Any) -> Any:
+        array = xp.asarray(part)
+        if array.dtype.kind in "OSU":
+            raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
+        extra = array.ndim - len(field.shape)
+        if extra not in (0, 1) or array.shape[extra:] != field.shape:
+            raise InputError(
+                f"Expected an observation of shape {list(field.shape)}, or a batch of them, "
+                f"and got shape {list(array.shape)}."
+            )
+        if field.categories and not is_traced and not np.isin(array, field.categories).all():
+            # One-hot encoding would turn it into zeros, and the action would mean nothing.
+            raise InputError(
+                f"Expected an observation from {field.categories[0]} to "
+                f"{field.categories[-1]}, and got {np.setdiff1d(array, field.categories)[0]}."
+            )
+        if field.categories:
+            array = array.astype(field.dtype)
+        leading.add(array.shape[:extra])
+        return array if extra else array[None]
+
+    if isinstance(spaces.observation, dict):
+        if (
+            not isinstance(observations, Mapping)
+            or observations.keys() != spaces.observation.keys()
+        ):
+            raise InputError(f"Expected a dict with the keys {sorted(spaces.observation)}.")
+        observations = dict(observations)
+        mask = observations.get(MASK_KEY) if mask is None else mask
+    batch = jax.tree.map(as_batch, spaces.observation, observations)
+    if len(leading) > 1:
+        raise InputError("The parts of the observation have different batch sizes.")
+    if mask is not None:
+        mask = _checked_mask(spaces, mask, trees.row_count(batch), xp)
+    return Percept(batch, mask), leading != {()}
+
+
+def _checked_mask(spaces: Spaces, mask: Any, size: int, xp: Any) -> Any:
+    shapes = spaces.mask
+    if shapes is None:
+        if not isinstance(spaces.actions, Discrete):
+            raise InputError("A mask needs discrete actions, or an environment that has masks.")
+        shapes = jax.ShapeDtypeStruct((spaces.actions.size,), bool)
+
+    def as_batch(like: Any, part: Any) -> Any:
+        part = xp.asarray(part, bool)
+        if part.shape not in [(*rows, *like.shape) for rows in ((), (1,), (size,))]:
+            raise InputError(
+                f"Expected one mask or {size}, each of shape {list(like.shape)} with one entry "
+                f"for each action, and got shape {list(part.shape)}."
+            )
+        return xp.broadcast_to(part, (size, *like.shape))
+
+    try:
+        return jax.tree.map(as_batch, shapes, _nested(shapes, mask))
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError):
+        layout = jax.tree.map(lambda like: list(like.shape), shapes)
+        raise InputError(f"Expected a mask laid out as the environment's: {layout}.") from None
+
+
+def _nested(like: Any, given: Any) -> Any:
+    """Lists and other mappings, as the tuples and dicts of `like`."""
+    if isinstance(like, dict):
+        return {key: _nested(part, given[key]) for key, part in like.items()}
+    if isinstance(like, tuple):
+        return tuple(_nested(*pair) for pair in zip(like, given, strict=True))
+    return given

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxrl.envs.spaces import MASK_KEY, Percept
+from jaxrl.envs.spaces import MASK_KEY, Percept, as_mask
 from jaxrl.errors import InputError
 from jaxrl.policy.acting import act_greedily
 from jaxrl.policy.onnx import to_onnx
@@ -26,13 +27,13 @@ def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
 
     def act(**arrays: Any) -> tuple[Any, ...]:
         given = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
-        allowed = given["observation"][MASK_KEY] != 0 if mask_is_inside else given["mask"]
+        allowed = as_mask(given["observation"][MASK_KEY], jnp) if mask_is_inside else given["mask"]
         percept = Percept(given["observation"], allowed)
         before = dict.fromkeys(memory, given["state"]) if by_head else given["state"]
         after, action = act_greedily(agent, trained.state, before, percept)
-        return action, *jax.tree.leaves(after["policy"] if by_head else after)
+        return *jax.tree.leaves(action), *jax.tree.leaves(after["policy"] if by_head else after)
 
-    outputs = ["action", *_named({"next_state": state})]
+    outputs = list(_named({"action": agent.actions.env_shapes(), "next_state": state}))
     model = to_onnx(act, inputs, outputs)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

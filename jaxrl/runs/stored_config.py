@@ -12,22 +12,30 @@ from jaxrl.runs.folder import CONFIG, read_manifest
 
 
 def stored_config(run: Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Nothing that it names is imported."""
     # The manifest first: a newer format is refused as such, not for the keys that it added.
     if read_manifest(run).get("kind") == "logger":
         raise InputError(f"{run} was written by jaxrl.Logger: it has logs, but no agent.")
-    return load_config(run / CONFIG, overrides)
+    return load_config(run / CONFIG, overrides, imports=False)
 
 
 def named_code(config: Config) -> dict[str, str]:
     """The config's references to Python modules, by key."""
     # Gymnasium imports the module in an id such as `my_module:MyEnv-v0`.
-    env, network = config.env.id, config.network.kind
+    env = config.env.id
     in_suite = env.partition(":")[2] if env.startswith(("gymnasium:", "brax:")) else env
     references = {
-        "env.id": [] if env.startswith(GIVEN) else [in_suite],
-        "network.kind": [] if network.startswith(GIVEN) else [network],
+        "env.id": [in_suite],
+        "network.kind": [config.network.kind],
+        "algorithm.name": [config.algorithm.name],
+        "algorithm.optimizer": [config.algorithm.optimizer],
         "logging.sinks": config.logging.sinks,
         "callbacks.on_episode": config.callbacks.on_episode,
         "callbacks.on_step": config.callbacks.on_step,
     }
-    return {key: name for key, names in references.items() for name in names if ":" in name}
+    return {
+        key: name
+        for key, names in references.items()
+        for name in names
+        if ":" in name and not name.startswith(GIVEN)
+    }

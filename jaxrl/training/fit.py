@@ -35,6 +35,8 @@ class Plan:
     sinks: Sequence[Sink] = ()
     callbacks: Callbacks = field(default_factory=Callbacks)
     group: str | None = None
+    source: Any = None
+    """What `init_from` names, once it has been read."""
 
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ def fit(
     resume: bool = False,
     env: Any = None,
     network: Any = None,
+    algorithm: Any = None,
+    optimizer: Any = None,
     sinks: Sequence[Sink] = (),
     on_episode: Function | Sequence[Function] | None = None,
     on_step: Function | Sequence[Function] | None = None,
@@ -57,14 +61,16 @@ def fit(
 
     `config` is a preset's name, a file or a mapping, and `overrides` changes its keys, as in
     `{"algorithm.gamma": 0.98}`. With `resume`, the run in `run_dir` goes on, or starts if there
-    is none. `env` is an environment with gymnax's interface, and `network` a Flax torso.
+    is none. `env` is an environment with gymnax's interface, `network` a Flax torso,
+    `algorithm` a subclass of `jaxrl.Algorithm`, and `optimizer` a function from the learning rate
+    to an Optax optimiser.
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
-    given = Given(env, network)
-    loaded = load_config(config, overrides)
+    given = Given(env, network, algorithm, optimizer)
+    loaded = load_config(config, overrides, given)
     plan = Plan(
-        load_config(loaded, given.overrides()),
+        loaded,
         checked_run_dir(run_dir, resume),
         config_name(config),
         prepare_sinks(loaded.logging, sinks),

@@ -64,8 +64,8 @@ class Loop:
     def _start(self) -> None:
         self.driver.start()
         pairs = zip(self.members, self.driver.snapshot(), strict=True)
-        states = [member.starting_state(fresh) for member, fresh in pairs]
-        if any(member.position.updates for member in self.members):
+        states = [member.starting_state(fresh, self.agent) for member, fresh in pairs]
+        if any(member.position.updates or member.plan.source for member in self.members):
             self.driver.restore(states)
 
     def _run_chunks(self) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxrl import trees
 from jaxrl.config.secrets import redact
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
@@ -54,8 +56,11 @@ class Member:
         """Seconds of running, at a reading of the stopwatch or now."""
         return self._earlier_seconds + (self._stopwatch.now() if moment is None else moment)
 
-    def starting_state(self, fresh: State) -> State:
+    def starting_state(self, fresh: State, agent: Agent) -> State:
         state = fresh
+        if self.plan.source is not None:
+            state = self.plan.source.applied(agent, fresh, agent.hyperparameters(self.config))
+            state = jax.device_get(trees.without_keys(state))
         if self._checkpoint is not None:
             state = from_arrays(self._checkpoint.arrays, fresh)
             if self._checkpoint.notes["solved_with_target"] == [self.config.stop_at_return]:

@@ -8,9 +8,11 @@ from typing import Any
 
 from jaxrl.config.loading import flatten
 from jaxrl.config.schema import Config
+from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.core.agent import Agent
 from jaxrl.errors import InputError
+from jaxrl.policy.transfer import load_source
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest
 from jaxrl.runs.folder import CONFIG, RunFolder, holds_run, run_info
@@ -21,7 +23,15 @@ from jaxrl.training.member import Member
 from jaxrl.training.timing import Stopwatch
 
 _FREE = ("total_steps", "stop_at_return", "devices", "deterministic", "algorithm.schedule")
-_FREE_BLOCKS = ("logging.", "monitor.", "evaluation.", "checkpoint.", "callbacks.", "env.workers")
+_FREE_BLOCKS = (
+    "algorithm.anneal.",
+    "logging.",
+    "monitor.",
+    "evaluation.",
+    "checkpoint.",
+    "callbacks.",
+    "env.workers",
+)
 _FIXED = ("logging.info",)  # It sets the columns of episodes.csv.
 
 
@@ -82,6 +92,9 @@ def examine(folder: RunFolder, config: Config) -> ResumePoint:
     if not (folder.path / CONFIG).exists():  # It was killed while being made.
         return ResumePoint(folder, None, {})
     stored = stored_config(folder.path)
+    if stored.algorithm.name == config.algorithm.name:  # Its class knows the defaults of new keys.
+        name = AlgorithmName(config.algorithm.name, type(config.algorithm))
+        stored = stored_config(folder.path, {"algorithm.name": name})
     old, new = (flatten(to_plain(each)) for each in (stored, config))
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
@@ -143,6 +156,8 @@ def unfinished(
             if reason := earlier.why_finished(plan.config):
                 announce(reason)
                 continue
+        if earlier is None or earlier.checkpoint is None:
+            plan = replace(plan, source=load_source(plan.config, agent))
         work.append((plan, earlier))
     return work
 
@@ -160,6 +175,7 @@ def open_member(
         "devices": [device.device_kind for device in devices],
         "group": plan.group,
         **({} if checkpoint else _UNTRAINED),
+        **({"init_from": plan.source.record} if plan.source else {}),
     }
     if earlier is None:
         folder = RunFolder.create(plan.run_dir, plan.name, **fields, changes=[])

@@ -118,6 +118,8 @@ class Session:
         if earlier is not None and plan.group is None:  # A study speaks once for all its runs.
             for line in earlier.notices(plan.config):
                 self.announce(line)
+        if plan.source is not None:
+            self.announce(plan.source.notice)
         member = open_member(plan, earlier, layout.devices, self.stopwatch, cleanup)
         self.members.append(member)
         self._dispatchers[member] = dispatcher_for(member, resumed=earlier is not None)

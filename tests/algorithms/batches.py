@@ -6,7 +6,7 @@ import numpy as np
 from jaxrl import Batch
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import pack
-from jaxrl.algorithms.parts.optimizer import initial_learner
+from jaxrl.algorithms.parts.optimizer import Optimizer
 from tests.core.harness import make_agent, make_config
 from tests.tiny_envs import Tiny
 
@@ -62,7 +62,7 @@ def context(block=1024, **keys):
 
 
 def learner_of(params):
-    return initial_learner(pack(params))
+    return Optimizer(make_config({}).algorithm, None, 0.0).new_learner(pack(params))
 
 
 def update(algorithm, params, rollout):

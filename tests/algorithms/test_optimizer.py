@@ -4,7 +4,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.parts.optimizer import clipped, descend, learning_rate
+from jaxrl.algorithms.parts.optimizer import Optimizer, clipped, learning_rate
 from jaxrl.config.algorithms import ReinforceConfig
 from tests.algorithms.batches import learner_of
 
@@ -30,7 +30,9 @@ def test_descent_is_optaxs_clipped_adam():
     reference = optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1, eps=0.01))
     params = {"weights": np.ones(3, "f4")}
     learner, moments = learner_of(params), reference.init(params)
-    ours = jax.jit(lambda learner, gradient: descend(learner, gradient, config, 0.0)[0])
+    ours = jax.jit(
+        lambda learner, gradient: Optimizer(config, None, 0.0).descend(learner, gradient)[0]
+    )
     theirs = jax.jit(reference.update)
     for weights in np.array([[0, 0, 0], [3, 4, 0], [0.1, -0.2, 0.3], [-9, 0, 1]], "f4"):
         learner = ours(learner, {"weights": weights})

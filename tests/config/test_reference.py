@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrl.config.keys import algorithms
+from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.writing import to_plain
 
@@ -13,7 +13,7 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "config_refe
 
 def test_every_key_has_a_row():
     page = SCRIPT["render"]()
-    for name in algorithms():
+    for name in BUILT_IN:
         for key in flatten(to_plain(load_config({"algorithm.name": name}))):
             assert f"| `{key}` |" in page
     assert "| `network.dropout` | number ≥ 0, < 1 | `0.0` |" in page

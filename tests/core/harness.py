@@ -23,7 +23,8 @@ def make_config(keys):
 
 
 def make_agent(config, env=None, network=None):
-    return Agent(config, Given(env, network))
+    given = Given(env, network)
+    return Agent(load_config(config, None, given), given)
 
 
 def make_program(keys, env=None, network=None, *, members=1, tuning=None, transitions=False):

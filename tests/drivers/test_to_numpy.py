@@ -22,6 +22,8 @@ def everything(weights, x):
     orders = [first < second, first <= second, first >= 0, (first != 1) & (second > 0)]
     narrow = (wide @ np.ones((wide.shape[1], 1), "f4"))[:, 0]
     numbers = [jnp.sqrt(abs(-first)), jnp.square(first).clip(0.1, 1), narrow / 3]
+    whole = (9 * first).astype(int)
+    numbers += [whole // 4, whole % 4, jax.lax.div(whole, -2), (1e30 * first).astype(int)]
     return [jax.nn.log_softmax(wide).reshape(len(x), 5, -1), best, *orders, *numbers]
 
 
@@ -57,8 +59,6 @@ def test_a_row_has_the_same_bits_among_any_others(share):
     [
         jnp.sort,
         lambda x: x.astype(jnp.bfloat16),
-        lambda x: x.astype(int),
-        lambda x: jax.lax.div(x.argmax(1), -2),
         lambda x: jnp.einsum("ij,kj->ik", x, x),
         lambda x: jax.lax.select_n(x.argmax() * 0, x, x, -x),
         lambda x: jax.lax.reshape(x, (35,), (1, 0)),

@@ -27,7 +27,7 @@ def test_the_whole_program_traces(env_id):
     # Fixed rollouts also carry the environment's state from one chunk to the next.
     algorithm = {"baseline": "value", "rollout_steps": 4} if OFFLINE.index(env_id) % 2 else {}
     program = make_program({"env.id": env_id, "algorithm": algorithm})
-    before, (after, _) = (program.traced[name].out_info for name in ("start", "chunk"))
+    before, (after, _) = (program.executables.traced[name].out_info for name in ("start", "chunk"))
     assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, before, after))
     assert program.agent.env.limit == gymnax.make(env_id)[1].max_steps_in_episode
     assert program.agent.time_limit_is_terminal == (env_id in HORIZON_IS_TASK)

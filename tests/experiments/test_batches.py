@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from jaxrl.config.loading import load_config
 from jaxrl.experiments import batches
 from jaxrl.experiments.batches import Batcher, batch_size
+from jaxrl.imports import Given
 
 
 def divide(changes, sinks=0, base="cartpole"):
     configs = [load_config(base, change) for change in changes]
-    return [indices for _, indices in Batcher(None, None).divide(configs, sinks)]
+    return [indices for _, indices in Batcher(Given()).divide(configs, sinks)]
 
 
 def test_only_settings_that_change_shapes_need_another_program():

@@ -11,13 +11,14 @@ import pytest
 from gymnax.environments import spaces
 
 import jaxrl
+from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
+from jaxrl.core.state import PolicyState
 from jaxrl.policy.acting import Policy
 from jaxrl.policy.export import export_onnx
 from jaxrl.policy.trained import Trained
 from jaxrl.runs import checkpoints
-from jaxrl.streams import Purpose, Stream
 from tests.core.harness import make_agent
 from tests.envs.jax_envs import Counting
 from tests.training.scripted import Countdown, json_lines
@@ -100,15 +101,12 @@ class InParts(Countdown):
 def both_policies(env, folder, **network):
     config = {"algorithm": {"name": "ppo"}, "network": {"hidden": [6], **network}}
     agent = make_agent(load_config(config, {"normalize.observations": True}), env)
-    shapes = jax.eval_shape(
-        lambda: (
-            agent.network.init(Stream(0, Purpose.PARAMETERS).key()),
-            agent.initial_normalizers(),
-        )
+    params = pack(
+        jax.tree.map(lambda x: noise(*x.shape), jax.eval_shape(unpack, agent.param_shapes))
     )
-    params = jax.tree.map(lambda leaf: noise(*leaf.shape), shapes[0])
-    normalizers = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.25, "f4"), shapes[1])
-    trained = Trained(agent, params, normalizers, None, 0)
+    normalizers = jax.tree.map(lambda x: np.full(x.shape, 0.25, "f4"), agent.initial_normalizers())
+    state = PolicyState(params, normalizers, np.zeros(2, "u4"), agent.own_hyperparameters)
+    trained = Trained(agent, state, 0)
     export_onnx(trained, folder / "policy.onnx")
     return Policy(trained), onnxruntime.InferenceSession(folder / "policy.onnx")
 

@@ -12,9 +12,9 @@ from flax import struct
 from gymnax.environments import spaces
 
 import jaxrl
+from jaxrl.core.agent import Agent
+from jaxrl.drivers import programs
 from jaxrl.runs import checkpoints
-from jaxrl.training import programs
-from tests.core.harness import make_agent
 
 LIMIT, OBSERVERS, TICKS = 5, 4, 3
 
@@ -81,11 +81,11 @@ MODES = {
 _agents = {}
 
 
-def _kept_agent(config, env=None, network=None):
+def _kept_agent(config, given):
     """`fit` compiles afresh for a user's environment, whose code may change. This one's cannot."""
     key = programs.structure(config, _FAULTS)
     if key not in _agents:
-        _agents[key] = make_agent(config, env, network)
+        _agents[key] = Agent(config, given)
     return _agents[key]
 
 

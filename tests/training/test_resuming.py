@@ -5,9 +5,9 @@ import signal
 import pytest
 
 import jaxrl
+from jaxrl import signals
 from jaxrl.errors import Terminated
 from jaxrl.runs import checkpoints
-from jaxrl.training import signals
 from tests.training import scripted
 from tests.training.scripted import after, raising, train
 

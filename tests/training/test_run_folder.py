@@ -10,10 +10,10 @@ import time
 import jax
 import numpy as np
 import pytest
-from jaxrl.engine.driver import CompiledDriver
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
+from jaxrl.drivers.compiled import CompiledDriver
 from jaxrl.runs import checkpoints
 from jaxrl.telemetry.sinks import console
 from jaxrl.training import journal, loop
@@ -127,10 +127,10 @@ def test_speed_is_true_when_the_host_finds_two_chunks_done(tmp_path, monkeypatch
     """On a clock that only the device moves, at 100 steps a second."""
     chunk, steps = CompiledDriver.chunk, []
 
-    def finished_chunk(runner, orders):
-        report = jax.block_until_ready(chunk(runner, orders))
-        steps.append(int(np.sum(np.asarray(report.steps))))
-        return report
+    def finished_chunk(driver, limits):
+        reports = jax.block_until_ready(chunk(driver, limits))
+        steps.append(int(np.sum(np.asarray(reports[0].steps))))
+        return reports
 
     monkeypatch.setattr(CompiledDriver, "chunk", finished_chunk)
     monkeypatch.setattr(Stopwatch, "now", lambda _: sum(steps) / 100)

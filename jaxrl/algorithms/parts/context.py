@@ -19,6 +19,8 @@ class Context:
     config: Config
     spaces: Spaces
     torso: Callable[..., Torso]
+    optimizer: Any = None
+    """The one that was passed in from Python, if any was."""
     normalizers: Normalizers = field(default_factory=Normalizers)
     progress: Any = 0.0
     whole: WholeBatch = field(default_factory=WholeBatch)

@@ -1,6 +1,6 @@
 """From a loss for each step to its gradient over the whole batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.batch import Batch
+from jaxrl.errors import InputError
 from jaxrl.networks.network import Params
 
 Terms = dict[str, Float[Array, "*step"]]
@@ -26,7 +27,7 @@ def mean_gradient(
 
     def totals(block: Batch) -> tuple[Params, Float[Array, " term"]]:
         def loss(params: Params) -> tuple[Array, Terms]:
-            terms = step_loss(params, block)
+            terms = _checked(step_loss(params, block), block.valid.shape, step_loss)
             return jnp.where(block.valid, terms["loss"], 0).sum(), terms
 
         gradient, terms = jax.grad(loss, has_aux=True)(params)
@@ -44,6 +45,28 @@ def mean_gradient(
     divisor = count if divisor is None else divisor
     means = terms / jnp.array([divisor if name == "loss" else count for name in names], jnp.float32)
     return jax.tree.map(lambda x: x / divisor, gradient), dict(zip(names, means, strict=True))
+
+
+def _checked(terms: Any, shape: tuple[int, ...], step_loss: Any) -> Terms:
+    name, code = (
+        getattr(step_loss, "__qualname__", "The loss"),
+        getattr(step_loss, "__code__", None),
+    )
+    source = name.rpartition("<locals>.")[2]
+    source += f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+    if not isinstance(terms, Mapping) or "loss" not in terms:
+        found = f"the terms {list(terms)}" if isinstance(terms, Mapping) else "no dict"
+        raise InputError(f"{source} must return a dict with the term 'loss', and returned {found}.")
+    for key, term in terms.items():
+        if key in ("gradient_norm", "learning_rate"):
+            raise InputError(f"{source} has a term {key!r}, which jaxrl logs itself. Rename it.")
+        # A term that is only logged may be the same for all steps.
+        if jnp.shape(term) != shape and (key == "loss" or jnp.ndim(term)):
+            raise InputError(
+                f"{source} must give one number for each step, which is shape {list(shape)}, and "
+                f"its {key!r} has shape {list(jnp.shape(term))}. jaxrl takes the mean itself."
+            )
+    return {key: jnp.broadcast_to(jnp.asarray(x, jnp.float32), shape) for key, x in terms.items()}
 
 
 def flattened(steps: Batch) -> Batch:

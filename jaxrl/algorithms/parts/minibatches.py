@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Bool, Int, Key
 
+from jaxrl import trees
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import flattened
 from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
@@ -40,17 +41,39 @@ class Minibatches:
         learner: Learner,
         rollout: Batch,
         key: Key[Array, ""],
+        until: Callable[[Metrics], Bool[Array, ""]] | None = None,
     ) -> tuple[Learner, Metrics]:
-        """Call `learn` on each minibatch of each epoch, and average its metrics."""
+        """Call `learn` on each minibatch of each epoch, and average its metrics.
+
+        Once `until` is true of a minibatch's metrics, its step is dropped and training ends.
+        The metric `epochs` then says how many passes were made.
+        """
         steps, turns = flattened(rollout), self._epochs * self._count
         minibatch, each_turn = self._shuffle(steps, key)
 
         def take_turn(learner: Learner, turn: Any) -> tuple[Learner, Packed]:
             learner, metrics = learn(learner, minibatch(turn))
-            return learner, pack(metrics)
+            return learner, pack({name: jnp.asarray(x, jnp.float32) for name, x in metrics.items()})
 
-        learner, metrics = jax.lax.scan(take_turn, learner, each_turn, turns)
-        return learner, unpack(jax.tree.map(lambda rows: rows.mean(axis=0), metrics))
+        if until is None:
+            learner, metrics = jax.lax.scan(take_turn, learner, each_turn, turns)
+            return learner, unpack(jax.tree.map(lambda rows: rows.mean(axis=0), metrics))
+        take_turn = jax.jit(take_turn)  # Traced once, for its shapes and for the loop.
+
+        def try_turn(loop: tuple[Array, Array, Learner, Packed]) -> Any:
+            index, _, before, sums = loop
+            after, metrics = take_turn(before, trees.row(each_turn, index))
+            stop = until(unpack(metrics))
+            sums = jax.tree.map(jnp.add, sums, metrics)
+            return index + 1, stop, trees.select(stop, before, after), sums
+
+        shapes = jax.eval_shape(lambda: take_turn(learner, trees.take(each_turn, 0)))[1]
+        first = (jnp.int32(0), jnp.asarray(False), learner, jax.tree.map(jnp.zeros_like, shapes))
+        tried, stopped, learner, sums = jax.lax.while_loop(
+            lambda loop: (loop[0] < turns) & ~loop[1], try_turn, first
+        )
+        means = unpack(jax.tree.map(lambda total: total / tried, sums))
+        return learner, means | {"epochs": (tried - stopped) / self._count}
 
     def _shuffle(self, steps: Batch, key: Key[Array, ""]) -> tuple[Callable[[Any], Batch], Any]:
         """A function that gives a minibatch, and its argument for each turn."""

@@ -1,21 +1,86 @@
 """One step down a gradient: clipping, the learning rate's schedule, and the optimiser."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxrl.algorithms.parts.learner import Learner, pack
-from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.config.algorithms import OPTIMIZERS, AlgorithmConfig
+from jaxrl.errors import InputError, describe_error
+from jaxrl.imports import import_object, require_given
 from jaxrl.networks.network import Params
 
 Metrics = dict[str, Float[Array, ""]]
 
 
-def initial_learner(params: Any) -> Learner:
-    """`params` are packed."""
-    return Learner(params, optax.scale_by_adam().init(params))
+class Optimizer:
+    """Ours treat every number alike, and so work on packed parameters. A user's gets the tree."""
+
+    def __init__(self, config: AlgorithmConfig, given: Any, progress: Float[Array, ""]) -> None:
+        self._config, self._rate = config, learning_rate(config, progress)
+        self._own = None
+        if config.optimizer not in OPTIMIZERS:
+            require_given(config.optimizer, given, "optimizer")
+            make = (
+                import_object(config.optimizer, "algorithm.optimizer") if given is None else given
+            )
+            self._own = self._checked(make)
+
+    def new_learner(self, params: Packed) -> Learner:
+        if self._own is None:
+            return Learner(params, self._direction().init(params))  # type: ignore[arg-type]
+        tree = unpack(params)
+        try:
+            state = self._own.init(tree)
+            jax.eval_shape(self._own.update, tree, state, tree)
+        except Exception as error:
+            raise self._refusal(
+                f"failed with {describe_error(error)}. It may need only gradients and parameters, "
+                "and not the loss's value or function, as L-BFGS and line searches do"
+            ) from error
+        return Learner(params, state)
+
+    def descend(self, learner: Learner, gradient: Params) -> tuple[Learner, Metrics]:
+        config, params = self._config, learner._params
+        slopes, norm = clipped(pack(gradient), config.max_grad_norm)
+        if self._own is None:
+            direction, state = self._direction().update(slopes, learner._optimizer)
+            if config.optimizer != "adam":
+                direction = optax.tree.add_scale(direction, config.weight_decay, params)
+            params = optax.tree.add_scale(params, -self._rate, direction)
+        else:
+            change, state = self._own.update(unpack(slopes), learner._optimizer, learner.params)
+            params = pack(optax.apply_updates(learner.params, change))
+        metrics = {"gradient_norm": norm, "learning_rate": self._rate}
+        return learner.replace(_params=params, _optimizer=state), metrics
+
+    def _direction(self) -> optax.GradientTransformation:
+        name, epsilon = self._config.optimizer, self._config.adam_epsilon
+        if name == "sgd":
+            return optax.identity()
+        return (optax.scale_by_rms if name == "rmsprop" else optax.scale_by_adam)(eps=epsilon)
+
+    def _checked(self, make: Callable[..., Any]) -> Any:
+        example = "such as optax.adamw or lambda rate: optax.sgd(rate, momentum=0.9)"
+        if not callable(make):
+            raise self._refusal(f"must be a function of the learning rate, {example}")
+        try:
+            made = make(self._rate)
+        except Exception as error:
+            cause = describe_error(error)
+            raise self._refusal(f"failed when called with the learning rate: {cause}") from error
+        if not all(callable(getattr(made, method, None)) for method in ("init", "update")):
+            kind = type(made).__name__
+            raise self._refusal(f"returned a {kind}, and must return an Optax optimiser, {example}")
+        return made
+
+    def _refusal(self, problem: str) -> InputError:
+        name = self._config.optimizer.removeprefix("given:")
+        return InputError(f"algorithm.optimizer: {name} {problem}.")
 
 
 def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:
@@ -32,17 +97,4 @@ def clipped(gradient: Any, limit: float | None) -> tuple[Any, Float[Array, ""]]:
     norm = optax.tree.norm(gradient)
     if limit is None:
         return gradient, norm
-    return optax.tree.scale(limit / jnp.maximum(norm, limit), gradient), norm
-
-
-def descend(
-    learner: Learner, gradient: Params, config: AlgorithmConfig, progress: Float[Array, ""]
-) -> tuple[Learner, Metrics]:
-    packed, norm = clipped(pack(gradient), config.max_grad_norm)
-    rate = learning_rate(config, progress)
-    direction, state = optax.scale_by_adam(eps=config.adam_epsilon).update(
-        packed, learner._optimizer
-    )
-    params = optax.tree.add_scale(learner._params, -rate, direction)
-    metrics = {"gradient_norm": norm, "learning_rate": rate}
-    return learner.replace(_params=params, _optimizer=state), metrics
+    return optax.tree.scale(jnp.where(norm > limit, limit / norm, 1), gradient), norm

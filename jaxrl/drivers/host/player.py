@@ -137,7 +137,7 @@ class Player:
             given = (env.percept(group.records["now"]), first, noise, dropout)
             actions, group.memory = self._compiled_act(now, group.memory, *given)
             drawn, for_env = jax.tree.map(np.asarray, actions)
-            group.records = self._pool.step(group.name, for_env)
+            group.records = self._pool.step(group.name, jax.tree.leaves(for_env))
             yield Tick(drawn, dropout, group.records)
 
     def _act(self, now: PolicyState, *given: Any) -> tuple[Any, PyTree[Array]]:

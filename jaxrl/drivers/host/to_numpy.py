@@ -77,15 +77,12 @@ class _Writer:
 
 def _is_supported(equation: JaxprEqn) -> bool:
     name, options, operands = equation.primitive.name, equation.params, equation.invars
-    dtypes = [_dtype(operand) for operand in operands]
-    if name == "div":
-        return dtypes[0].kind == "f"
+    for operand in operands:
+        _dtype(operand)
     if name == "select_n":
         return len(operands) == 3
     if name == "reshape":
         return options["dimensions"] is None
-    if name == "convert_element_type":  # Out of range, JAX saturates and NumPy wraps.
-        return not (dtypes[0].kind == "f" and options["new_dtype"].kind in "iu")
     if name == "dot_general":
         matrices = all(getattr(operand.aval, "ndim", 0) == 2 for operand in operands)
         return matrices and options["dimension_numbers"] == _PLAIN_PRODUCT

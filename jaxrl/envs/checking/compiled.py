@@ -63,7 +63,7 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
 
     def inspect(seen: dict[str, Array], percept: Percept) -> dict[str, Array]:
         length, broken = seen["lengths"], ~trees.all_finite(percept.observation)
-        stuck = jnp.asarray(False) if percept.mask is None else ~percept.mask.any()
+        stuck = jnp.array([~part.any() for part in jax.tree.leaves(percept.mask)], bool).any()
         return seen | {
             "bad_observation": flag(seen["bad_observation"], broken, length),
             "bad_mask": flag(seen["bad_mask"], stuck & ~seen["ended"], length),
@@ -112,4 +112,5 @@ def _random_action(env: GymnaxEnvironment, key: Array, percept: Percept) -> Arra
     actions = env.spaces.actions
     noise = actions.noise(jax.random.uniform(key, (actions.noise_size,), jnp.float32, 1e-7))
     # A clipped policy often takes the bounds themselves, and so does wider noise.
-    return actions.for_env(actions.random(noise if actions.discrete else 4 * noise, percept.mask))
+    wider = np.arange(actions.noise_size) >= actions.noise_size - actions.deviations
+    return actions.for_env(actions.random(noise * (1 + 3 * wider), actions.flat_mask(percept.mask)))

@@ -12,6 +12,7 @@ from gymnasium.vector.utils import create_empty_array
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, raised
+from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import shorter_limit
 from jaxrl.envs.suites.gymnasium.adapter import (
     GymnasiumEnvironment,
@@ -37,7 +38,7 @@ def check_hosted(name: str, config: EnvConfig, expected: Expected) -> Iterator[F
         built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
         try:
             check_spaces(env)
-            player = _Player(env, limit, expected.steps)
+            player = _Player(env, limit, expected.steps, config.mask_layout)
             episodes = [player.play(seed) for seed in range(_EPISODES)]
             again = player.play(0)
         except (_Fault, InputError) as fault:
@@ -69,13 +70,14 @@ def check_hosted(name: str, config: EnvConfig, expected: Expected) -> Iterator[F
 
 
 class _Player:
-    def __init__(self, env: gymnasium.Env, limit: int | None, steps: int) -> None:
+    def __init__(self, env: gymnasium.Env, limit: int | None, steps: int, layout: Any) -> None:
+        self._mask_layout = layout
         self._env, self._limit, self._horizon = env, limit, min(limit or steps, steps)
         self.left_space = self.drew_at_reset = False
         self._dtypes: dict[str, np.dtype] = {}
 
     def play(self, seed: int) -> dict[str, Any]:
-        self._env.action_space.seed(seed)
+        random = np.random.default_rng([seed, 1])
         start = self._env.reset(seed=seed)
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
             raise _Fault("The reset must return two values: (observation, info).")
@@ -84,7 +86,8 @@ class _Player:
         if generator is not None and self._env.unwrapped.np_random_seed == seed:
             self.drew_at_reset |= generator.bit_generator.state != untouched
         observation, info = start
-        masked = find_mask(observation, info) is not None
+        masked = (mask := find_mask(observation, info)) is not None
+        actions = describe_actions(self._env.action_space, mask, self._mask_layout)
         seen: dict[str, Any] = dict.fromkeys(("ended", "rewarded", "observation_changed"), False)
         seen |= dict.fromkeys(("bad_observation", "bad_reward", "bad_mask"), -1)
         story, reward = [], 0.0
@@ -95,7 +98,7 @@ class _Player:
             for name, bad in (
                 ("bad_observation", not all(np.isfinite(part).all() for part in parts)),
                 ("bad_reward", not np.isfinite(reward)),
-                ("bad_mask", mask is not None and not mask.any() and not seen["ended"]),
+                ("bad_mask", not all(map(np.any, jax.tree.leaves(mask))) and not seen["ended"]),
             ):
                 seen[name] = length if bad and seen[name] < 0 else seen[name]
             shown = b"".join(part.tobytes() for part in parts)
@@ -105,7 +108,8 @@ class _Player:
             seen["rewarded"] |= reward != 0
             if seen["ended"] or length == self._horizon:
                 break
-            observation, reward, ended, info = self._step(random_action(self._env, mask))
+            action = random_action(self._env, actions, random, mask if masked else None)
+            observation, reward, ended, info = self._step(action)
             seen["ended"] = ended or length + 1 == self._limit
         return seen | {"lengths": length, "story": story}
 

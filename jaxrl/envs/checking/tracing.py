@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import errors
 
-from jaxrl.envs.actions import describe_actions
 from jaxrl.envs.checking.findings import Finding, raised
+from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import any_key
 from jaxrl.envs.suites.gymnax.calls import declared_observation_space, has_plain_auto_reset
 from jaxrl.errors import where

@@ -13,12 +13,14 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
+from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.actions import describe_actions
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import HostEnvironment, shorter_limit
-from jaxrl.envs.spaces import MASK_KEY, Percept, Spaces, describe_observation
+from jaxrl.envs.spaces import MASK_KEY, Percept, Spaces, as_mask, describe_observation
 from jaxrl.envs.suites.gymnasium.pool import Pool
-from jaxrl.envs.suites.gymnasium.worker import Recipe
+from jaxrl.envs.suites.gymnasium.worker import Recipe, in_space
 from jaxrl.errors import InputError
 from jaxrl.imports import import_object
 
@@ -38,13 +40,11 @@ class GymnasiumEnvironment(HostEnvironment):
             self._spec = gymnasium.spec(env.spec.id)
             self.limit = shorter_limit(env.spec.max_episode_steps, config.time_limit)
             self._options = _options(config) | {"max_episode_steps": self.limit or -1}  # -1: none
-            self._inspect(env)
+            self._inspect(env, config.mask_layout)
 
     def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Pool:
-        shapes = self.spaces.percept_shapes()
-        leaves = jax.tree.leaves_with_path(shapes.observation)
+        leaves = jax.tree.leaves_with_path(tuple(self.spaces.percept_shapes()))
         percept = [(str(i), leaf.dtype, leaf.shape) for i, (_, leaf) in enumerate(leaves)]
-        percept += [("mask", bool, shapes.mask.shape)] if shapes.mask is not None else []
         columns = [
             ("reward", "f4"),
             ("info", [(name, "f4") for name in info]),
@@ -64,8 +64,7 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def percept(self, column: np.ndarray) -> Percept:
         parts = [column[str(index)] for index in range(self._structure.num_leaves)]
-        mask: Any = column["mask"] if self.spaces.masked else None
-        return Percept(self._structure.unflatten(parts), mask)
+        return self._structure.unflatten(parts)
 
     def _best_workers(self, observers: int, ticks_at_once: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
@@ -74,24 +73,24 @@ class GymnasiumEnvironment(HostEnvironment):
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         return max(min(best, len(usable) or os.cpu_count() or 1), 1)
 
-    def _inspect(self, env: gymnasium.Env) -> None:
+    def _inspect(self, env: gymnasium.Env, mask_layout: str | None) -> None:
         """Take a few steps, since no space declares a mask or what `info` holds."""
         check_spaces(env)
-        actions = describe_actions(env.action_space)
         sample = jax.tree.map(lambda part: part[0], create_empty_array(env.observation_space, 1))
         observation = describe_observation(sample, env.observation_space)
-        self._structure: Any = jax.tree.structure(observation)
 
         seen, info = env.reset(seed=0)
-        mask = find_mask(seen, info)
-        if mask is not None and not (actions.discrete and mask.shape == (actions.size,)):
-            raise InputError("An action mask needs Discrete actions, and one entry for each.")
-        self.spaces = Spaces(observation, actions, masked=mask is not None)
+        mask = trees.shapes_of(find_mask(seen, info))
+        actions = describe_actions(env.action_space, mask, mask_layout)
+        self.spaces, random = Spaces(observation, actions, mask), np.random.default_rng(0)
+        self._structure: Any = jax.tree.structure(Percept(observation, mask))
 
-        env.action_space.seed(0)
         self.info_shapes, self._step_seconds = {}, math.inf
         for _ in range(2):  # The first step is slower than the rest.
-            action, began = random_action(env, find_mask(seen, info)), time.perf_counter()
+            action = random_action(
+                env, actions, random, None if mask is None else find_mask(seen, info)
+            )
+            began = time.perf_counter()
             seen, _, terminated, truncated, info = env.step(action)
             self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
             self.info_shapes |= {
@@ -116,11 +115,6 @@ def make_gymnasium_env(name: str, config: EnvConfig) -> gymnasium.Env:
 
 def check_spaces(env: gymnasium.Env) -> None:
     describe_actions(env.action_space)
-    if getattr(env.action_space, "start", 0) != 0:
-        raise InputError(
-            f"The action space is {env.action_space}, and jaxrl counts actions from 0. "
-            "Shift them with gymnasium.wrappers.TransformAction."
-        )
     for space in _array_spaces(env.observation_space):
         if not isinstance(space, _ARRAY_SPACES):
             raise InputError(
@@ -129,13 +123,17 @@ def check_spaces(env: gymnasium.Env) -> None:
             )
 
 
-def find_mask(observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:
+def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     holder = observation if isinstance(observation, Mapping) and MASK_KEY in observation else info
-    return np.asarray(holder[MASK_KEY], bool) if MASK_KEY in holder else None
+    return as_mask(holder.get(MASK_KEY))
 
 
-def random_action(env: gymnasium.Env, mask: np.ndarray | None) -> Any:
-    return env.action_space.sample(None if mask is None else mask.astype(np.int8))
+def random_action(
+    env: gymnasium.Env, actions: Actions, random: np.random.Generator, mask: Any
+) -> Any:
+    action = actions.for_env(actions.random_on_host(random, actions.flat_mask(mask)))
+    batch = in_space(env.action_space, (np.asarray(leaf)[None] for leaf in jax.tree.leaves(action)))
+    return trees.take(batch, 0)
 
 
 def _options(config: EnvConfig) -> dict[str, Any]:

@@ -85,11 +85,25 @@ def _iota(shape: tuple[int, ...], dtype: np.dtype, dimension: int, **_: Any) -> 
     return lambda: np.indices(shape, dtype)[dimension]
 
 
+def _divide(dtype: np.dtype, **_: Any) -> Operation:
+    """Whole numbers are rounded towards zero."""
+    return np.divide if dtype.kind == "f" else lambda x, y: (x - np.fmod(x, y)) // y
+
+
+def _convert(dtype: np.dtype, **_: Any) -> Operation:
+    def saturate(x: np.ndarray) -> np.ndarray:
+        """Where NumPy would wrap a float that is out of range, JAX takes the nearest end."""
+        if x.dtype.kind == "f":
+            x = np.nan_to_num(x.astype(float)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return x.astype(dtype)
+
+    return saturate if dtype.kind in "iu" else lambda x: x.astype(dtype)
+
+
 _ELEMENTWISE: dict[str, Operation] = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
-    "div": np.divide,
     "eq": np.equal,
     "exp": np.exp,
     "expm1": np.expm1,
@@ -104,6 +118,8 @@ _ELEMENTWISE: dict[str, Operation] = {
     "mul": np.multiply,
     "ne": np.not_equal,
     "neg": np.negative,
+    "rem": np.fmod,
+    "sign": np.sign,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda choice, otherwise, chosen: np.where(choice, chosen, otherwise),
     "sqrt": np.sqrt,
@@ -118,7 +134,8 @@ RULES: dict[str, Callable[..., Operation]] = {
     "argmax": lambda axes, dtype, **_: lambda x: x.argmax(axes[0]).astype(dtype),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda dimension, **_: lambda *parts: np.concatenate(parts, dimension),
-    "convert_element_type": lambda dtype, **_: lambda x: x.astype(dtype),
+    "convert_element_type": _convert,
+    "div": _divide,
     # Row by row, as one product would round by the number of rows.
     "dot_general": _plain(lambda x, kernel: (x[:, None] @ kernel)[:, 0]),
     "integer_pow": lambda y, **_: lambda x: x**y,

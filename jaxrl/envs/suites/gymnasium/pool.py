@@ -131,9 +131,10 @@ class Pool:
             worker.ask("start", group, seeds[share].tolist(), restarts, here)
         return self._answers()
 
-    def step(self, group: Hashable, actions: np.ndarray) -> np.ndarray:
+    def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> np.ndarray:
+        """`actions` are the arrays of one action for each observer."""
         for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.ask("step", group, actions[share])
+            worker.ask("step", group, [part[share] for part in actions])
         return self._answers()
 
     @property

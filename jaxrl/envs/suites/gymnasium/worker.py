@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
     options: dict[str, Any]
     record: np.dtype
     paths: tuple[Path, ...]
-    """Where each array is in an observation."""
+    """Where each array is in the pair of an observation and a mask."""
     mask_key: str
 
     def make(self) -> gymnasium.Env:
@@ -72,8 +72,6 @@ class _Group:
             column: [(self._columns[column][str(i)], path) for i, path in enumerate(recipe.paths)]
             for column in ("now", "next")
         }
-        self._masked = "mask" in (self._columns["now"].dtype.names or ())
-        self._action_dtype = self.envs.single_action_space.dtype
 
     def start(self, seeds: list[Any], restarts: bool, playing: int) -> bytes:
         self._restarts = restarts
@@ -92,14 +90,13 @@ class _Group:
         for noise in noises:
             if not self._restarts and all(observer.resting for observer in self._observers):
                 break
-            drawn, for_env = policy(*percept, noise)
+            drawn, *for_env = policy(*percept, noise)
             actions.append(drawn.copy())  # It may be a view of the records.
             records.append(self.step(for_env))
         return np.array(actions), b"".join(records)
 
-    def step(self, actions: np.ndarray) -> bytes:
-        columns, space = self._columns, self.envs.action_space
-        chosen = actions.astype(self._action_dtype).reshape(space.shape)
+    def step(self, actions: Sequence[np.ndarray]) -> bytes:
+        columns, chosen = self._columns, in_space(self.envs.single_action_space, iter(actions))
         seen, reward, terminated, truncated, _ = self.envs.step(chosen)
         done = terminated | truncated
         columns["reward"][:] = reward
@@ -116,15 +113,15 @@ class _Group:
         return self._records.tobytes()
 
     def _note(self, column: str, seen: Any) -> None:
-        for part, path in self._parts[column]:
-            part[:] = _part_at(seen, path)
-        if self._masked:
-            percept, recipe = self._columns[column], self._recipe
-            if (recipe.mask_key,) in recipe.paths:
-                percept["mask"] = seen[recipe.mask_key]
+        key = self._recipe.mask_key
+        for part, (is_mask, *path) in self._parts[column]:
+            if not is_mask:
+                part[:] = _part_at(seen, path)
+            elif isinstance(seen, dict) and key in seen:
+                part[:] = _part_at(seen[key], path)
             else:
-                for row, observer in zip(percept["mask"], self._observers, strict=True):
-                    row[:] = observer.info.get(recipe.mask_key, True)
+                for row, observer in zip(part, self._observers, strict=True):
+                    row[:] = _part_at(observer.info[key], path) if key in observer.info else True
 
 
 class Worker:
@@ -139,7 +136,7 @@ class Worker:
             self._groups[group] = _Group(self._recipe, len(seeds))
         return self._groups[group].start(list(seeds), restarts, playing)
 
-    def step(self, group: Hashable, actions: np.ndarray) -> bytes:
+    def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> bytes:
         return self._groups[group].step(actions)
 
     def play(
@@ -157,7 +154,19 @@ class Worker:
                 group.envs.close()
 
 
-def _part_at(observation: Any, path: Path) -> Any:
+def in_space(space: Any, arrays: Iterator[np.ndarray]) -> Any:
+    """Actions with the structure and dtypes of `space`, from their arrays in JAX's order."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        parts = {key: in_space(space[key], arrays) for key in sorted(space.keys())}
+        return {key: parts[key] for key in space.spaces}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return tuple(in_space(part, arrays) for part in space)
+    batch = next(arrays).astype(space.dtype)
+    # A bound that was rounded to float32 may lie just outside the space.
+    return batch.clip(space.low, space.high) if space.dtype == np.float64 else batch
+
+
+def _part_at(observation: Any, path: Sequence[str | int]) -> Any:
     for key in path:
         observation = observation[key]
     return observation

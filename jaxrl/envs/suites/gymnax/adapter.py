@@ -8,12 +8,11 @@ from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.actions import describe_actions
+from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import JaxEnvironment, Numbers, Outcome, any_key, shorter_limit
 from jaxrl.envs.spaces import Percept, Spaces, describe_observation
 from jaxrl.envs.suites.gymnax import params as gymnax_params
 from jaxrl.envs.suites.gymnax.calls import GymnaxCalls, builtin_name, declared_observation_space
-from jaxrl.errors import InputError
 
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
 
@@ -28,20 +27,19 @@ class GymnaxEnvironment(JaxEnvironment):
         self.horizon_is_task = self._builtin in _HORIZON_IS_TASK
         self.calls = GymnaxCalls(env, own_limit)
 
-        actions = describe_actions(env.action_space(self._params))
-        self._action = actions.env_shapes()
+        space = env.action_space(self._params)
+        self._action = describe_actions(space).env_shapes()
         self.numbers = gymnax_params.traceable(env, self._params, self._overrides, self._play)
         # Under jit the Python of the environment runs once, however many programs use it.
         self._traced_reset, self._traced_step = jax.jit(self._reset), jax.jit(self._step)
         self._carried, self.info_shapes = self._shapes()
 
         observation, mask = self._carried[1]
-        if mask is not None and (mask.shape, self._action.shape) != ((actions.size,), ()):
-            raise InputError("An action mask needs Discrete actions, and one entry for each.")
+        actions = describe_actions(space, mask, config.mask_layout)
         # Only integers can be categories, and building a Box compiles small programs.
         whole = any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(observation))
         declared = declared_observation_space(env, self._params) if whole else None
-        self.spaces = Spaces(describe_observation(observation, declared), actions, mask is not None)
+        self.spaces = Spaces(describe_observation(observation, declared), actions, mask)
 
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         return _cast(self._traced_reset(key, numbers), self._carried)
@@ -81,7 +79,7 @@ class GymnaxEnvironment(JaxEnvironment):
 
     def _play(self, numbers: Numbers) -> Any:
         """A reset and a step, to be traced and never run."""
-        key, idle = any_key(), jnp.zeros_like(self._action)
+        key, idle = any_key(), jax.tree.map(jnp.zeros_like, self._action)
         start = self._reset(key, numbers)
         return start, self._step(key, start[0], idle, jnp.int32(1), numbers)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key
 
 from jaxrl.envs.interface import Outcome
-from jaxrl.envs.spaces import MASK_KEY, Percept
+from jaxrl.envs.spaces import MASK_KEY, Percept, as_mask
 from jaxrl.trees import select
 
 _BOOKKEEPING = {"terminated", "truncated", "final_observation"}
@@ -62,12 +62,12 @@ class GymnaxCalls:
         if isinstance(observation, Mapping):
             observation = dict(observation)
             if MASK_KEY in observation:
-                return Percept(observation, jnp.asarray(observation[MASK_KEY], bool))
+                return Percept(observation, as_mask(observation[MASK_KEY], jnp))
         if hasattr(self._env, "action_mask"):
             if "action_mask" not in dir(self._env):  # A wrapper forwards it, but nests the state.
                 while hasattr(state, "env_state"):
                     state = state.env_state
-            return Percept(observation, jnp.asarray(self._env.action_mask(state, params), bool))
+            return Percept(observation, as_mask(self._env.action_mask(state, params), jnp))
         return Percept(observation)
 
 

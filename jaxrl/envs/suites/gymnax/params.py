@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.envs.actions import describe_actions
+from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import Numbers
 from jaxrl.errors import InputError, did_you_mean
 

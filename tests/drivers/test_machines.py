@@ -111,7 +111,7 @@ def test_tasks_that_would_share_a_gpu_are_refused():
 def test_only_a_command_that_every_task_runs_joins(tmp_path, shell, has_terminal, launcher, count):
     script = """
 import os, pathlib, sys
-from jaxrl.training.machines import find_machines
+from jaxrl.drivers.cluster.machines import find_machines
 machines = find_machines(None, None, None, os.environ)
 pathlib.Path(sys.argv[1]).write_text(str(machines.count if machines else 1))
 """
@@ -132,7 +132,7 @@ pathlib.Path(sys.argv[1]).write_text(str(machines.count if machines else 1))
 def test_a_process_that_waits_in_vain_says_why():
     script = """
 from jaxrl.cli.main import run
-from jaxrl.training import machines
+from jaxrl.drivers.cluster import machines
 machines._JOIN_SECONDS = 1
 run()
 """

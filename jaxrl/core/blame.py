@@ -1,0 +1,61 @@
+"""Turning an error from tracing a user's code into one that names the class, line and key."""
+
+import dis
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError, describe_error, users_frames, where
+
+_NEEDS_A_PYTHON_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.TracerArrayConversionError,
+)
+
+
+def uses_own_code(config: Config) -> bool:
+    algorithm = config.algorithm
+    return ":" in config.env.id + config.network.kind + algorithm.name + algorithm.optimizer
+
+
+@contextmanager
+def blaming_the_user(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if not uses_own_code(config):
+            raise
+        raise InputError(_explain(error, config)) from error
+
+
+def _explain(error: Exception, config: Config) -> str:
+    if ":" not in config.algorithm.name:
+        return (
+            f"The environment, network or optimiser cannot be compiled: {describe_error(error)}. "
+            "`jaxrl check-env` explains the usual mistakes in environments."
+        )
+    name = config.algorithm.name.rpartition(":")[2]
+    if isinstance(error, _NEEDS_A_PYTHON_VALUE) and (keys := _keys_read(error, config)):
+        return (
+            f"{name} uses {' or '.join(keys)} as a Python value{where(error)}. Real-valued keys "
+            "are traced, so that they can be swept and annealed. Use jnp.where in place of `if`, "
+            "or make the key a bool or an int."
+        )
+    return f"{name} cannot be compiled: {describe_error(error)}."
+
+
+def _keys_read(error: Exception, config: Config) -> list[str]:
+    """The traced keys that the failing line reads, or else that its function does."""
+    for frame, line in users_frames(error)[-1:]:
+        reads = [
+            (operation.positions and operation.positions.lineno, f"algorithm.{operation.argval}")
+            for operation in dis.get_instructions(frame.f_code)
+            if operation.opname == "LOAD_ATTR" and operation.argval in config.algorithm.traced()
+        ]
+        return sorted({key for at, key in reads if at == line} or {key for _, key in reads})
+    return []

@@ -1,0 +1,84 @@
+"""Starting a run from another run's parameters and normalisers: `init_from`."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.core.state import Hyperparameters, State
+from jaxrl.errors import InputError
+from jaxrl.networks.normalizers import Normalizers
+from jaxrl.policy.stored_state import read_part
+from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.stored_config import stored_config
+
+# With another value, the same parameters would fit and yet compute something else.
+_SAME = (("network", "activation"), ("network", "shared"), ("normalize", "observations"))
+
+
+class Source(NamedTuple):
+    """What a new run takes over."""
+
+    params: dict[str, Any]
+    normalizers: Normalizers
+    record: dict[str, Any]
+    """For `run.json`."""
+    notice: str
+
+    def applied(self, agent: Agent, state: State, numbers: Hyperparameters) -> State:
+        """The state of a new run, with a learner made afresh from the source's parameters."""
+        pairs = zip(self.normalizers, state.normalizers, strict=True)
+        normalizers = Normalizers(*(own if theirs is None else theirs for theirs, own in pairs))
+        params = pack(state.learner.params | self.params)
+        now = state.for_acting(numbers)._replace(params=params, normalizers=normalizers)
+        return state._replace(
+            learner=agent.algorithm(now)._new_learner(params), normalizers=normalizers
+        )
+
+
+def load_source(config: Config, agent: Agent) -> Source | None:
+    if config.init_from is None:
+        return None
+    try:
+        return _load(Path(config.init_from).expanduser(), config, agent)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+
+
+def _load(path: Path, config: Config, agent: Agent) -> Source:
+    theirs = stored_config(path)
+    if (checkpoint := load_latest(path)) is None:
+        raise InputError(f"{path} has no checkpoint.")
+    for block, key in _SAME:
+        if theirs[block][key] != config[block][key]:
+            raise InputError(
+                f"{path} has {block}.{key}={theirs[block][key]}, and its parameters would mean "
+                f"something else with {config[block][key]}. Set it the same."
+            )
+    arrays, steps = checkpoint.arrays, checkpoint.notes["steps"]
+    wanted = jax.eval_shape(unpack, agent.param_shapes)
+    stored = {name.split("/")[1] for name in arrays if name.startswith("params/")}
+    # Another algorithm has other critics, so a whole one may be missing. The policy may not.
+    fresh = sorted(name for name in wanted.keys() - stored if not name.startswith("policy"))
+    params = {
+        name: read_part(arrays, f"params/{name}", shapes)
+        for name, shapes in wanted.items()
+        if name not in fresh
+    }
+    if not params:
+        raise InputError(f"{path} has none of the networks {', '.join(wanted)}.")
+    shapes = jax.eval_shape(agent.initial_normalizers)
+    normalizers = Normalizers(
+        read_part(arrays, "normalizers/observations", shapes.observations),
+        read_part(arrays, "normalizers/returns", shapes.returns)
+        if theirs.normalize.rewards and config.normalize.rewards
+        else None,
+    )
+    notice = f"Starting from {path} at its step {steps:,}."
+    notice += f" It has no {' or '.join(fresh)}, so they start afresh." if fresh else ""
+    record = {"path": str(path), "id": read_manifest(path)["id"], "step": steps}
+    return Source(params, normalizers, record, notice)

@@ -1,0 +1,170 @@
+"""Training as pure functions, for the user's own `jit`, `scan`, `vmap` and `shard_map`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, ArrayLike, PyTree
+
+from jaxrl import trees
+from jaxrl.config.loading import ConfigSource, flatten, load_config
+from jaxrl.core.agent import Agent
+from jaxrl.core.blame import blaming_the_user
+from jaxrl.core.state import Hyperparameters, State, to_float
+from jaxrl.core.step import Core, Recording, UpdateResult
+from jaxrl.core.tuning import tuning_for
+from jaxrl.drivers.checks import check_trainable
+from jaxrl.drivers.layout import Layout
+from jaxrl.envs.interface import JaxEnvironment
+from jaxrl.errors import InputError, did_you_mean
+from jaxrl.imports import Given
+from jaxrl.policy.acting import act_greedily, checked_percept
+from jaxrl.policy.transfer import load_source
+
+
+class TrainerState(NamedTuple):
+    state: State
+    hyperparameters: Hyperparameters
+
+
+def make(
+    config: ConfigSource,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    env: Any = None,
+    network: Any = None,
+    algorithm: Any = None,
+    optimizer: Any = None,
+) -> "Trainer":
+    """Return the functions that `fit` runs. They write nothing. The arguments are as for `fit`."""
+    given = Given(env, network, algorithm, optimizer)
+    return Trainer(Agent(load_config(config, overrides, given), given))
+
+
+class Trainer:
+    """Get one from `make`."""
+
+    def __init__(self, agent: Agent) -> None:
+        config = agent.config
+        if not isinstance(agent.env, JaxEnvironment):
+            raise InputError(
+                f"env.id: {config.env.id} runs in Python, so training on it is not a pure "
+                "function. Use jaxrl.fit, or a JAX environment."
+            )
+        check_trainable(agent, Layout(jax.local_devices()[:1], 1, config.num_observers))
+        self._agent, self._source = agent, load_source(config, agent)
+        tuning, recording = tuning_for(jax.default_backend()), Recording(info=config.logging.info)
+        self._core = Core(agent, tuning, recording=recording)
+        self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
+        self._compiled_act = jax.jit(self._act)
+        with blaming_the_user(config):
+            jax.eval_shape(
+                self._compiled_step, jax.eval_shape(self._compiled_init, agent.own_hyperparameters)
+            )
+
+    def init(self, seed: ArrayLike, overrides: Mapping[str, Any] | None = None) -> TrainerState:
+        """The state of a new run. The seed, and overrides of real-valued keys, may be traced."""
+        numbers, changes = self._agent.own_hyperparameters, flatten(overrides or {})
+        traced = {f"algorithm.{key}": (numbers.algorithm, key) for key in numbers.algorithm}
+        traced |= {f"env.params.{key}": (numbers.env, key) for key in numbers.env}
+        for key, value in (changes | {"seed": seed}).items():
+            if key != "seed" and key not in traced:
+                raise InputError(
+                    f"{key} cannot be set here, as it is not a real-valued key of the config. "
+                    f"Give it to jaxrl.make. {did_you_mean(key, traced)}"
+                )
+            if jnp.ndim(value) or jnp.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key):
+                raise InputError(f"{key}: expected one number. For several, use jax.vmap.")
+        known = {
+            k: v
+            for k, v in (changes | {"seed": seed}).items()
+            if not isinstance(v, jax.core.Tracer)
+        }
+        load_config(self._agent.config, known)  # Checks their ranges.
+        if "seed" in changes or jnp.issubdtype(getattr(seed, "dtype", int), jnp.floating):
+            raise InputError("seed: give it as the first argument, as a whole number.")
+        for key, value in changes.items():
+            block, name = traced[key]
+            block[name] = jnp.asarray(value, jnp.float32)
+        return _unchecked(self._compiled_init, numbers._replace(seed=jnp.asarray(seed, jnp.uint32)))
+
+    def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
+        """One update, whatever the budget and the stop rule say."""
+        return _unchecked(self._compiled_step, state)
+
+    def act(
+        self, state: TrainerState, observations: Any, *, mask: Any = None, memory: Any = None
+    ) -> Any:
+        """Greedy actions for raw observations. With `memory`, it returns `(memory, actions)`."""
+        if self._agent.recurrent and memory is None:
+            raise InputError(
+                "This policy has memory. Start from memory = trainer.initial_memory(n), and call "
+                "memory, actions = trainer.act(state, observations, memory=memory)."
+            )
+        percept, is_batch = checked_percept(self._agent.env.spaces, observations, mask)
+        now = state.state.for_acting(state.hyperparameters)
+        after, actions = _unchecked(
+            self._compiled_act, (now, {} if memory is None else memory, percept)
+        )
+        actions = actions if is_batch else trees.take(actions, 0)
+        return actions if memory is None else (after, actions)
+
+    def initial_memory(self, n: int = 1) -> PyTree[Array]:
+        """The memory of `n` observers at the start of an episode."""
+        return self._agent.initial_memory(n)
+
+    def params(self, state: TrainerState) -> dict[str, Any]:
+        """The networks' parameters, as the optimiser sees them."""
+        return state.state.learner.params
+
+    def _init(self, numbers: Hyperparameters) -> TrainerState:
+        state = self._core.init(numbers)
+        if self._source is not None:
+            state = self._source.applied(self._agent, state, numbers)
+        return TrainerState(state, numbers)
+
+    def _step(self, before: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
+        state, result = self._core.step(*before)
+        axes = {"step": to_float(state.progress.steps), "update": state.progress.updates}
+        metrics = {f"train/{name}": value for name, value in result.metrics.items()}
+        return before._replace(state=state), axes | metrics | _episode_metrics(result)
+
+    def _act(self, given: Any) -> Any:
+        return act_greedily(self._agent, *given)
+
+
+def _episode_metrics(result: UpdateResult) -> dict[str, Array]:
+    ended, endings = result.ended, result.endings
+    count, returns = ended.sum(dtype=jnp.int32), endings.total_reward
+    means = {"return": returns, "length": endings.length}
+    means |= {f"info/{name}": column for name, column in endings.info.items()}
+    metrics = {f"{name}_mean": jnp.mean(x, where=ended, dtype="f4") for name, x in means.items()}
+    metrics |= {
+        "return_std": returns.std(where=ended),
+        "return_min": returns.min(where=ended, initial=jnp.inf),
+        "return_max": returns.max(where=ended, initial=-jnp.inf),
+    }
+    found = {f"episode/{name}": jnp.where(count > 0, x, jnp.nan) for name, x in metrics.items()}
+    return found | {"episode/count": count}
+
+
+def _unchecked(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call `function`. Inside a `shard_map`, all its results vary as any of its arguments does.
+
+    `shard_map` refuses a loop that starts from a constant and then varies between devices, as
+    ours and most environments' do. An inner one over no axis turns that check off.
+    """
+    axes = {axis for leaf in jax.tree.leaves(argument) for axis in jax.typeof(leaf).mat.varying}
+    if not axes:
+        return function(argument)
+    same = PartitionSpec()
+    found = jax.shard_map(
+        function, in_specs=same, out_specs=same, axis_names=frozenset(), check_vma=False
+    )(argument)
+
+    def varying(leaf: Array) -> Array:
+        return jax.lax.pcast(leaf, tuple(axes - jax.typeof(leaf).mat.varying), to="varying")
+
+    return jax.tree.map(varying, found)

@@ -1,0 +1,45 @@
+"""A config that trains in a moment, and ways to compare the runs that come of it."""
+
+import numpy as np
+import onnxruntime
+
+from jaxrl.cli.main import main
+from jaxrl.runs.checkpoints import load_latest
+
+SMALL = {
+    "total_steps": 512,
+    "num_observers": 4,
+    "network": {"hidden": [8]},
+    "logging": {"sinks": [], "every_steps": 1},
+    "monitor": {"enabled": False},
+    "evaluation": {"episodes": 0},
+}
+PPO = SMALL | {
+    "algorithm": {"name": "ppo", "rollout_steps": 16, "minibatches": 2, "learning_rate": 0.01}
+}
+
+
+def arrays(run, prefix=""):
+    found = load_latest(run.path).arrays
+    return {name: array for name, array in found.items() if name.startswith(prefix)}
+
+
+def assert_identical(first, second):
+    assert (first.path / "episodes.csv").read_bytes() == (second.path / "episodes.csv").read_bytes()
+    np.testing.assert_equal(arrays(first), arrays(second))
+
+
+def assert_close(first, second, prefix="params"):
+    ours, theirs = arrays(first, prefix), arrays(second, prefix)
+    assert ours and ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        np.testing.assert_allclose(array, theirs[name], rtol=2e-3, atol=2e-5, err_msg=name)
+
+
+def exported(run, *arguments):
+    """A function from the ONNX file's inputs to its outputs, by name."""
+    file = str(run.path / "policy.onnx")
+    assert main(["export", str(run.path), "--allow-imports", "-o", file, *arguments]) == 0
+    session = onnxruntime.InferenceSession(file)
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
