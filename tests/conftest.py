@@ -1,5 +1,7 @@
 import os
+import shutil
 import tempfile
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -17,9 +19,14 @@ os.environ.update(
     DO_NOT_TRACK="true",
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
-    # Quicker for the tests' own small functions. Training programs set their own level.
-    XLA_FLAGS=f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}".strip(),
 )
+# Compiling is most of the tests' time, and these cut it to a third. A GPU's tests, and those
+# that run a command as a user would, go without.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+if not shutil.which("nvidia-smi"):
+    os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ A single run is a study of one member. Every array that a program takes or retur
 member axis first.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -84,7 +85,7 @@ class Layout:
         )
 
     def compiler_options(self, deterministic: bool, parameters: int) -> dict[str, Any]:
-        """Options for our programs alone; the user's own are compiled as before."""
+        """Options for our programs alone, where `XLA_FLAGS` does not set them."""
         platform = self.devices[0].platform
         if platform == "cpu":
             # Higher levels take twice as long to compile and run no faster.
@@ -93,7 +94,8 @@ class Layout:
                 # Reusing buffers keeps kernels in order on one thread, and these are too short
                 # to be worth waking another.
                 options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-            return options
+            chosen = os.environ.get("XLA_FLAGS", "")
+            return {name: value for name, value in options.items() if name not in chosen}
         if deterministic and platform == "gpu":
             return {"xla_gpu_deterministic_ops": True}
         return {}

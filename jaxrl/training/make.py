@@ -1,11 +1,12 @@
 """Training as pure functions, for the user's own `jit`, `scan`, `vmap` and `shard_map`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxrl import trees
@@ -159,12 +160,13 @@ def _unchecked(function: Callable[[Any], Any], argument: Any) -> Any:
     axes = {axis for leaf in jax.tree.leaves(argument) for axis in jax.typeof(leaf).mat.varying}
     if not axes:
         return function(argument)
-    same = PartitionSpec()
-    found = jax.shard_map(
-        function, in_specs=same, out_specs=same, axis_names=frozenset(), check_vma=False
-    )(argument)
+
+    @partial(jax.shard_map, in_specs=P(), out_specs=P(), axis_names=frozenset(), check_vma=False)
+    def inner(argument: Any) -> Any:
+        # The arguments are still marked as varying, and results of arithmetic on them are not.
+        return function(jax.tree.map(lambda leaf: jnp.where(True, leaf, leaf), argument))
 
     def varying(leaf: Array) -> Array:
         return jax.lax.pcast(leaf, tuple(axes - jax.typeof(leaf).mat.varying), to="varying")
 
-    return jax.tree.map(varying, found)
+    return jax.tree.map(varying, inner(argument))

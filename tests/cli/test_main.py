@@ -24,7 +24,7 @@ def home(tmp_path_factory):
 
 
 def python(home, *arguments, cache="cache"):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    env = {name: value for name, value in os.environ.items() if name[:4] not in ("JAX_", "XLA_")}
     env |= {"XDG_CACHE_HOME": str(home / cache), "JAX_PLATFORMS": "cpu"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=home, env=env, **pipes)

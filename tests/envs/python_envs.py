@@ -123,10 +123,6 @@ class Wordy(Walk):
     observation_space = spaces.Text(5)
 
 
-class CountsFromOne(Walk):
-    action_space = spaces.Discrete(2, start=1)
-
-
 def env_id(name):
     return f"gymnasium:{__name__}:{name}-v0"
 

@@ -19,7 +19,7 @@ def test_records_are_what_gymnasium_gives_one_environment_at_a_time(workers):
     actions = np.random.default_rng(0).integers(2, size=(60, 3), dtype=np.int32)
     with closing(env.pool(3)) as pool:
         first = pool.start(0, np.array([5, 6, 7]), restarts=True)
-        ticks = np.stack([pool.step(0, row) for row in actions])
+        ticks = np.stack([pool.step(0, [row]) for row in actions])
     for observer in range(3):
         alone = gymnasium.make("CartPole-v1", max_episode_steps=12)
         seen, _ = alone.reset(seed=5 + observer)
@@ -43,15 +43,15 @@ def test_a_worker_takes_a_class_with_no_module_outlives_ctrl_c_and_is_missed_whe
     idle = np.zeros((2, 1), np.float32)
     with closing(env.pool(2, ["has_jax", "process"])) as pool:
         pool.start(0, np.arange(2), restarts=True)
-        has_jax, process = pool.step(0, idle)["info"][0].tolist()
+        has_jax, process = pool.step(0, [idle])["info"][0].tolist()
         process = int(process)
         assert not has_jax
         assert process in [child.pid for child in psutil.Process().children()]
         os.kill(process, signal.SIGINT)
-        assert pool.step(0, idle)["info"]["process"][0] == process
+        assert pool.step(0, [idle])["info"]["process"][0] == process
         os.kill(process, signal.SIGKILL)
         with pytest.raises(TrainingError, match=f"process {process} was killed by signal 9"):
-            pool.step(0, idle)
+            pool.step(0, [idle])
     assert not psutil.pid_exists(process)
 
 
@@ -63,7 +63,7 @@ def test_an_exception_is_named_with_its_line(workers, tmp_path):
         pool.start(0, np.arange(1), restarts=True)
         fuse.write_text("raise")
         with pytest.raises(TrainingError, match=r"RuntimeError: the fuse blew \(.*python_envs.py"):
-            pool.step(0, np.zeros((1, 1), np.float32))
+            pool.step(0, [np.zeros((1, 1), np.float32)])
 
 
 def test_limits_come_from_the_registry_the_arguments_or_the_config():
@@ -82,7 +82,6 @@ def test_limits_come_from_the_registry_the_arguments_or_the_config():
         ({"id": "gymnasium:no_such_module:Env-v0"}, "cannot import 'no_such_module'"),
         ({"id": "gymnasium:CartPole-v1", "params": {"mass": 2}}, "env.params: .*mass"),
         ({"id": env_id("Wordy")}, "holds a Text"),
-        ({"id": env_id("CountsFromOne")}, "counts actions from 0"),
         ({"id": "tests.envs.python_envs:Walk"}, "gymnasium.register"),
         ({"id": "CartPole-v1", "workers": 2}, "env.workers"),
     ],

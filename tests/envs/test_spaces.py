@@ -1,12 +1,10 @@
 import numpy as np
-import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from jaxrl.envs.actions import Discrete
 from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.spaces import Spaces, describe_observation
-from jaxrl.errors import InputError
 
 
 def test_each_kind_of_observation_becomes_floats():
@@ -29,11 +27,3 @@ def test_flat_draws_take_the_shape_and_bounds_of_the_box():
     high = np.array([[1, 2], [3, np.inf]], "f4")
     actions = describe_actions(spaces.Box(-high, high))
     assert actions.for_env(np.array([[9, -9, 0.5, 9]])).tolist() == [[[1, -2], [0.5, 9]]]
-
-
-@pytest.mark.parametrize(
-    "space", [spaces.MultiDiscrete([2, 2]), spaces.MultiBinary(3), spaces.Box(0, 5, (2,), int)]
-)
-def test_other_action_spaces_are_refused(space):
-    with pytest.raises(InputError, match="needs a Discrete or a Box"):
-        describe_actions(space)
