@@ -16,4 +16,4 @@ before=$(fixed)
 pip install --quiet "jaxrl[test] @ git+file://$PWD"
 diff <(echo "$before") <(fixed) || { echo "Installing jaxrl replaced these packages." >&2; exit 1; }
 
-pytest -n 2 "$@"
+pytest -n 2 -m "" "$@"

@@ -1,5 +1,7 @@
 """Any Optax optimiser, annealed keys and `target_kl`, through whole runs."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -72,17 +74,19 @@ def test_the_rate_is_swept_and_scheduled_and_a_run_resumes_exactly(optimizer):
 
     changes, grid = {"algorithm.schedule": "linear"}, {"algorithm.learning_rate": [0, 0.01]}
     changes |= {"checkpoint.every_steps": 128}
-    still, whole = jaxrl.sweep(PPO, changes, grid=grid, optimizer=optimizer)
+    still, whole = jaxrl.sweep(
+        PPO, changes, grid=grid, optimizer=optimizer, on_episode=lambda _: None
+    )
     assert_allclose(whole.metrics["train/learning_rate"], 0.01 * (1 - np.arange(8) / 8), 1e-5)
     assert not arrays(still)["params/policy_head/bias"].any()
     assert arrays(whole)["params/policy_head/bias"].all()
+    study = {"grid": grid, "optimizer": optimizer, "run_dir": "cut", "resume": True}
     with pytest.raises(KeyboardInterrupt):
-        jaxrl.fit(PPO, changes, optimizer=optimizer, run_dir="cut", on_episode=stop)
-    assert 0 < jaxrl.load_run("cut").summary["steps"] < 512
-    assert_identical(
-        whole, jaxrl.fit(PPO, changes, optimizer=optimizer, run_dir="cut", resume=True)
-    )
-    assert jaxrl.load_run("cut").policy([0, 0, 0, 0]) in (0, 1), "Acting needs no optimiser."
+        jaxrl.sweep(PPO, changes, **study, on_episode=stop)
+    cut = jaxrl.load_run(Path("cut", "algorithm.learning_rate=0.01", "seed-0"))
+    assert 0 < cut.summary["steps"] < 512
+    assert cut.policy([0, 0, 0, 0]) in (0, 1), "Acting needs no optimiser."
+    assert_identical(whole, jaxrl.sweep(PPO, changes, **study, on_episode=lambda _: None)[1])
 
 
 @pytest.mark.parametrize(

@@ -72,12 +72,12 @@ def test_it_trains_in_gymnasiums_workers_and_evaluates():
 def test_one_with_its_own_network_and_state_resumes_exactly_and_exports():
     changes = {"algorithm": {"name": "tests.algorithms.own:Table", "rollout_steps": 16}}
     whole, _ = jaxrl.sweep(SMALL, changes, seeds=[0, 1])
-    jaxrl.fit(SMALL, changes | {"total_steps": 256}, run_dir="cut")
-    resumed = jaxrl.fit(SMALL, changes, run_dir="cut", resume=True)
+    jaxrl.sweep(SMALL, changes | {"total_steps": 256}, seeds=[0, 1], run_dir="cut")
+    resumed, _ = jaxrl.sweep(SMALL, changes, run_dir="cut", resume=True)
     assert_identical(whole, resumed)
     assert resumed.metrics["train/updates"].tolist() == list(range(1, 9))
     expected = (SEEN @ arrays(resumed)["params/weights"]).argmax(1)
-    assert (jaxrl.load_run("cut", algorithm=Table).policy(SEEN) == expected).all()
+    assert (jaxrl.load_run(resumed.path, algorithm=Table).policy(SEEN) == expected).all()
     assert (exported(resumed)({"observation": SEEN})["action"] == expected).all()
 
 

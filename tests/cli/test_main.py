@@ -188,6 +188,7 @@ def test_a_reader_that_has_left_causes_no_traceback(tmp_path, monkeypatch, unbuf
     assert process.wait() in (0, 1)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_the_same(home):
     script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
     status, out, err = finish(python(home, script, "--kills", 3, "--folder", home / "kills"))

@@ -174,6 +174,7 @@ def wait_for_checkpoint(run, steps, processes):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
     run = tmp_path / "0" / "run"
     run.parent.mkdir()

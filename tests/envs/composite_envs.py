@@ -1,12 +1,8 @@
 """One-step tasks with composite actions. The best-paid action of each is forbidden."""
 
 import gymnasium
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-
-from tests.tiny_envs import Tiny
 
 ORDERS = spaces.Dict(
     [
@@ -38,20 +34,6 @@ class Orders(gymnasium.Env):
         return np.ones(1, "f4"), float(order_reward(action)), True, False, self.reset()[1]
 
 
-class JaxOrders(Tiny):
-    def action_space(self, params=None):
-        return ORDERS
-
-    def action_mask(self, state, params):
-        return ORDER_MASK
-
-    def see(self, state, params):
-        return jnp.ones(1)
-
-    def move(self, key, state, action, params):
-        return state.place, order_reward(action), True
-
-
 # Cell (2, 3) is taken, though its row and its column are each open.
 PAY = np.array([[0, 0, 0, 1], [0, 3, 0, 1], [1, 1, 1, 9]], "f4")
 BOARD = {"open": np.ones(1, "f4"), "action_mask": PAY < 9}
@@ -68,17 +50,6 @@ class Board(gymnasium.Env):
 
     def step(self, action):
         return BOARD, float(PAY[tuple(action)]), True, False, {}
-
-
-class JaxBoard(Tiny):
-    def action_space(self, params=None):
-        return Board.action_space
-
-    def see(self, state, params):
-        return jax.tree.map(jnp.asarray, BOARD)
-
-    def move(self, key, state, action, params):
-        return state.place, jnp.asarray(PAY)[action[0], action[1]], True
 
 
 for env in (Orders, Board):

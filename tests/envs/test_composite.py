@@ -16,7 +16,7 @@ from jaxrl.envs.spaces import as_mask
 from tests.envs.composite_envs import BEST_ORDER, BOARD, ORDER_MASK
 from tests.small_runs import SMALL, exported
 
-MODULE = "tests.envs.composite_envs"
+MODULE, JAX_MODULE = "tests.envs.composite_envs", "tests.envs.composite_jax_envs"
 PAIR = spaces.MultiDiscrete([2, 3])
 ALL = set(itertools.product(range(2), range(3)))
 
@@ -104,13 +104,13 @@ def test_the_parts_are_independent():
     assert_allclose(policy.entropy(), [entropy], 1e-5)
 
 
-QUICK = SMALL | {"total_steps": 6400, "num_observers": 32, "evaluation": {"episodes": 2}}
-PPO = {"name": "ppo", "rollout_steps": 4, "learning_rate": 0.03, "minibatches": 1}
+QUICK = SMALL | {"total_steps": 2560, "num_observers": 16, "evaluation": {"episodes": 2}}
+PPO = {"name": "ppo", "rollout_steps": 4, "learning_rate": 0.05, "minibatches": 1}
 
 
 @pytest.mark.parametrize(
     ("env", "algorithm"),
-    [(f"{MODULE}:JaxOrders", {"learning_rate": 0.05}), (f"gymnasium:{MODULE}:Orders-v0", PPO)],
+    [(f"{JAX_MODULE}:JaxOrders", {"learning_rate": 0.05}), (f"gymnasium:{MODULE}:Orders-v0", PPO)],
 )
 def test_a_dict_of_actions_is_learned_and_deployed(env, algorithm, tmp_path):
     steps, changes = [], {"env": {"id": env, "time_limit": 1}, "algorithm": algorithm}
@@ -132,7 +132,7 @@ def test_a_dict_of_actions_is_learned_and_deployed(env, algorithm, tmp_path):
 @pytest.mark.parametrize(
     ("env", "algorithm"),
     [
-        (f"{MODULE}:JaxBoard", PPO),
+        (f"{JAX_MODULE}:JaxBoard", PPO),
         (f"gymnasium:{MODULE}:Board-v0", PPO | {"name": "pqn"}),
     ],
 )
@@ -150,4 +150,4 @@ def test_a_forbidden_cell_is_never_played(env, algorithm, tmp_path):
 
 def test_an_algorithm_that_cannot_take_the_space_says_which_can():
     with pytest.raises(jaxrl.InputError, match="Use ppo or reinforce"):
-        jaxrl.make(SMALL, {"env.id": f"{MODULE}:JaxOrders", "algorithm.name": "pqn"})
+        jaxrl.make(SMALL, {"env.id": f"{JAX_MODULE}:JaxOrders", "algorithm.name": "pqn"})

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -90,7 +91,9 @@ def _kept_agent(config, given):
 
 
 def train(mode, folder, overrides=None, **options):
-    with mock.patch.object(programs, "agent_for", _kept_agent):
+    # These runs are compared bit for bit, so they are compiled with the options that users get.
+    as_users_do = mock.patch.dict(os.environ, XLA_FLAGS="")
+    with as_users_do, mock.patch.object(programs, "agent_for", _kept_agent):
         return jaxrl.fit(MODES[mode], overrides, run_dir=folder, env=Countdown(), **options)
 
 
