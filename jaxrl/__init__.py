@@ -7,10 +7,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from jaxrl.algorithms.base import Algorithm
+    from jaxrl.algorithms.dqn import DQN
     from jaxrl.algorithms.parts.learner import Learner
     from jaxrl.algorithms.ppo import PPO
     from jaxrl.algorithms.pqn import PQN
     from jaxrl.algorithms.reinforce import Reinforce
+    from jaxrl.algorithms.sac import SAC
+    from jaxrl.algorithms.td3 import TD3
     from jaxrl.analysis.run import Run, load_run
     from jaxrl.batch import Batch
     from jaxrl.errors import InputError, StopTraining, TrainingError
@@ -31,8 +34,11 @@ if TYPE_CHECKING:
     from jaxrl.training.make import make
 
 __all__ = [
+    "DQN",
     "PPO",
     "PQN",
+    "SAC",
+    "TD3",
     "Algorithm",
     "Batch",
     "Episodes",
@@ -66,6 +72,9 @@ _HOMES = {
     "algorithms.ppo": ("PPO",),
     "algorithms.pqn": ("PQN",),
     "algorithms.reinforce": ("Reinforce",),
+    "algorithms.dqn": ("DQN",),
+    "algorithms.sac": ("SAC",),
+    "algorithms.td3": ("TD3",),
     "batch": ("Batch",),
     "training.make": ("make",),
     "errors": ("InputError", "StopTraining", "TrainingError"),

@@ -24,10 +24,10 @@ class StopTraining(Exception):
 
 
 class Terminated(SystemExit):
-    """SIGTERM arrived and the run was saved. Left uncaught, it exits with 143."""
+    """SIGTERM or SIGHUP arrived and the run was saved. Left uncaught, it exits with 143 or 129."""
 
-    def __init__(self) -> None:
-        super().__init__(143)
+    def __init__(self, signal: int = 15) -> None:
+        super().__init__(128 + signal)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

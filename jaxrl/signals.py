@@ -1,4 +1,4 @@
-"""Turning SIGINT and SIGTERM into a request to save and stop."""
+"""Turning SIGINT, SIGTERM and SIGHUP into a request to save and stop."""
 
 import signal
 import threading
@@ -24,7 +24,11 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # Windows has no SIGHUP, and `nohup` asks for it to be ignored.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 if signal.getsignal(number) is not None:  # None: set outside Python, for good.
                     self._before[number] = signal.signal(number, self.note)
         return self
@@ -35,7 +39,7 @@ class Signals:
 
     def raise_if_received(self) -> None:
         if self.received is not None:
-            raise KeyboardInterrupt if self.received == signal.SIGINT else Terminated
+            raise KeyboardInterrupt if self.received == signal.SIGINT else Terminated(self.received)
 
     def note(self, number: int, _: FrameType | None = None) -> None:
         if self.received is None:

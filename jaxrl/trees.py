@@ -56,7 +56,9 @@ def shapes_of(tree: Tree) -> Tree:
 
 
 def stack(members: Sequence[Tree]) -> Tree:
-    """Join trees along a new first axis, on the host."""
+    """Join trees along a new first axis, on the host. A lone one is not copied."""
+    if len(members) == 1:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], members[0])
     return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(members))
 
 

@@ -141,3 +141,13 @@ class Aim(Tiny):
 
     def move(self, key, state, action, params):
         return state.place, -((action[0] - 1) ** 2), jnp.asarray(True)
+
+
+class Toll(Tiny):
+    """Until the time limit, an action from 1 to 7 earns 1, less a toll on its distance from 5."""
+
+    def action_space(self, params=None):
+        return spaces.Box(1.0, 7.0, (1,), np.float32)
+
+    def move(self, key, state, action, params):
+        return state.place, 1 - 0.25 * (action[0] - 5) ** 2, jnp.asarray(False)

@@ -1,9 +1,10 @@
 """The interface that every algorithm is written against: ours, and a user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 
 from jaxrl.algorithms.parts import advantages, gradients
@@ -12,6 +13,7 @@ from jaxrl.algorithms.parts.gradients import StepLoss
 from jaxrl.algorithms.parts.learner import Learner, Packed
 from jaxrl.algorithms.parts.minibatches import Minibatches
 from jaxrl.algorithms.parts.optimizer import Metrics, Optimizer
+from jaxrl.algorithms.parts.replay import ReplayBuffer
 from jaxrl.batch import Batch
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Network, Params
@@ -26,6 +28,9 @@ class Algorithm:
 
     Config: ClassVar[Any] = AlgorithmConfig
     network: Network
+    noise_color = "white"
+    """How the noise of continuous actions is correlated in time: `white`, `pink` or `red`."""
+    _buffer: ReplayBuffer | None = None
 
     def __init__(self, config: Any, context: Context) -> None:
         self._context = context
@@ -70,15 +75,34 @@ class Algorithm:
 
     # The parts.
 
-    def make_network(self, *, layer_norm: bool = False, **heads: Any) -> Network:
+    def make_network(
+        self, *, layer_norm: bool = False, takes_action: bool = False, **heads: Any
+    ) -> Network:
         """The config's torso under linear heads, each given as a shape or as `self.actions`.
 
-        `layer_norm` applies where the config's `network.layer_norm` is null.
+        `layer_norm` applies where the config's `network.layer_norm` is null. With `takes_action`,
+        the network is also given the column `action`.
         """
-        config, torso = self._context.config.network, self._context.torso(layer_norm)
-        return Network(
-            torso, heads, config.shared, config.initial_std, lambda x: self.encode(x.observation)
-        )
+
+        def features(inputs: Batch) -> Any:
+            encoded = self.encode(inputs.observation)
+            return (encoded, inputs.action) if takes_action else encoded
+
+        config, torso = self._context.config.network, self._context.torso(layer_norm, takes_action)
+        return Network(torso, heads, config.shared, config.initial_std, features)
+
+    def make_buffer(
+        self,
+        size: int,
+        batch_size: int,
+        n_step: int = 1,
+        learning_starts: int = 0,
+        gradient_steps: int | None = None,
+    ) -> ReplayBuffer:
+        """A replay buffer of `size` steps. By default, each step taken earns one gradient step."""
+        arguments = (size, batch_size, n_step, learning_starts, gradient_steps)
+        self._buffer = ReplayBuffer(self._context, self.config.gamma, *arguments)
+        return self._buffer
 
     def make_minibatches(self, epochs: int, count: int) -> Minibatches:
         """Several passes over a rollout, each shuffled into `count` parts. Make networks first."""
@@ -109,9 +133,14 @@ class Algorithm:
         """
         return gradients.mean_gradient(step_loss, params, steps, self._context, divisor)
 
-    def descend(self, learner: Learner, gradient: Params) -> tuple[Learner, Metrics]:
-        """Clip the gradient and take one step of the optimiser, at the scheduled rate."""
-        return self._optimizer().descend(learner, gradient)
+    def descend(
+        self, learner: Learner, gradient: Params, skip: Mapping[str, Any] | None = None
+    ) -> tuple[Learner, Metrics]:
+        """Clip the gradient and take one step of the optimiser, at the scheduled rate.
+
+        `skip` has a flag for some keys of the parameters. Where it is true, they stay as they are.
+        """
+        return self._optimizer().descend(learner, gradient, skip)
 
     def standardize(
         self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]
@@ -127,4 +156,7 @@ class Algorithm:
         return Optimizer(self.config, self._context.optimizer, self.progress)
 
     def _new_learner(self, params: Packed) -> Learner:
-        return jax.tree.map(jax.numpy.asarray, self.start(self._optimizer().new_learner(params)))
+        learner = self._optimizer().new_learner(params)
+        if self._buffer is not None:
+            learner = learner.replace(_buffer=self._buffer._empty(), gradient_steps=jnp.uint32(0))
+        return jax.tree.map(jnp.asarray, self.start(learner))

@@ -6,7 +6,14 @@ from typing import Any
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.imports import import_object, require_given
 
-_BUILT_IN = {"reinforce": "Reinforce", "ppo": "PPO", "pqn": "PQN"}
+_BUILT_IN = {
+    "reinforce": "Reinforce",
+    "ppo": "PPO",
+    "pqn": "PQN",
+    "dqn": "DQN",
+    "sac": "SAC",
+    "td3": "TD3",
+}
 
 
 def find_algorithm(name: str, given: Any) -> type[Algorithm]:

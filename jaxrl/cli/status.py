@@ -12,7 +12,7 @@ EXPECTED = (InputError, TrainingError, KeyboardInterrupt, Terminated)
 def report(error: BaseException) -> int:
     """Say what went wrong, and return the exit status."""
     if isinstance(error, KeyboardInterrupt | Terminated):
-        return 143 if isinstance(error, Terminated) else 130
+        return int(error.args[0]) if isinstance(error, Terminated) else 130
     if isinstance(error, InputError | TrainingError):
         say(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1

@@ -1,6 +1,6 @@
 """The `algorithm` block. Real-valued keys are traced, so changing one compiles nothing."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     ConfigDict,
@@ -14,6 +14,7 @@ from pydantic import (
 from jaxrl.config.fields import (
     Count,
     Fraction,
+    Integer,
     NonNegative,
     Positive,
     Real,
@@ -179,8 +180,78 @@ class PQNConfig(AlgorithmConfig):
     """Share of `total_steps` over which that chance falls."""
 
 
+class ReplayConfig(AlgorithmConfig):
+    rollout_steps: Count = 1
+    """Steps of each observer between two updates."""
+    buffer_size: Count = 1_000_000
+    """How many steps the replay buffer holds, over all observers."""
+    learning_starts: Annotated[Integer, Field(ge=0, lt=2**31)] = 1000
+    """Until this many steps have been taken, actions are random and nothing is learned."""
+    gradient_steps: Count | None = None
+    """Gradient steps in each update. Null takes one for each step that the observers took."""
+    batch_size: Count = 256
+    """Steps sampled for each gradient step."""
+    n_step: Annotated[Count, Field(le=1000)] = 1
+    """How many rewards a target sums before it uses the critic."""
+    tau: Fraction = 0.005
+    """The share of the way that the target networks move each time."""
+
+    def buffer_arguments(self) -> dict[str, Any]:
+        keys = ("batch_size", "n_step", "learning_starts", "gradient_steps")
+        return {"size": self.buffer_size} | {key: self[key] for key in keys}
+
+
+class DQNConfig(ReplayConfig):
+    name: str = "dqn"
+    learning_rate: NonNegative = 3e-4
+    max_grad_norm: Positive | None = 10.0
+    tau: Fraction = 1.0
+    target_period: Count = 250
+    """The target network moves once in this many gradient steps."""
+    double_q: bool = True
+    """Let the online network choose the next action, and the target network value it."""
+    dueling: bool = False
+    """Estimate Q as a value of the state plus an advantage for each action."""
+    epsilon_start: Fraction = 1.0
+    """Chance of a random action at the start."""
+    epsilon_end: Fraction = 0.05
+    """Chance of a random action once it has finished falling."""
+    epsilon_fraction: Fraction = Field(default=0.1, gt=0)
+    """Share of `total_steps` over which that chance falls."""
+
+
+class SACConfig(ReplayConfig):
+    name: str = "sac"
+    learning_rate: NonNegative = 3e-4
+    temperature: Positive = 1.0
+    """Weight of the entropy bonus. If it is learned, this is where it starts."""
+    learn_temperature: bool = True
+    """Adjust the temperature so that the policy's entropy stays near `target_entropy`."""
+    target_entropy: Real | None = None
+    """For actions scaled to run from -1 to 1. Null is minus the number of actions."""
+    noise_color: Literal["white", "pink", "red"] = "white"
+    """Exploration noise is independent from step to step, or correlated a little or a lot."""
+
+
+class TD3Config(ReplayConfig):
+    name: str = "td3"
+    exploration_noise: Positive = 0.1
+    """Deviation of the noise on actions in training, as a share of half their range."""
+    noise_color: Literal["white", "pink", "red"] = "white"
+    """That noise is independent from step to step, or correlated a little or a lot."""
+    target_noise: NonNegative = 0.2
+    """Deviation of the noise that smooths the target's action, on the same scale."""
+    target_noise_clip: NonNegative = 0.5
+    """The largest size of that noise."""
+    policy_delay: Count = 2
+    """The policy and the target networks move once in this many gradient steps."""
+
+
 BUILT_IN: dict[str, type[AlgorithmConfig]] = {
     "reinforce": ReinforceConfig,
     "ppo": PPOConfig,
     "pqn": PQNConfig,
+    "dqn": DQNConfig,
+    "sac": SACConfig,
+    "td3": TD3Config,
 }

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -74,7 +74,7 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
                     item = {part: item}
                 insert(block, (*path, parts[0]), item)
             return block
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
             return [plain(v, (*raw_path, str(i)), (*path, str(i))) for i, v in enumerate(value)]
         if isinstance(value, float) and math.isnan(value):
             raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")

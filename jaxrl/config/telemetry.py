@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from jaxrl.config.fields import NonNegative, Positive, Section, Steps
+from jaxrl.config.fields import Fraction, NonNegative, Positive, Section, Steps
 
 
 class ConsoleConfig(Section):
@@ -47,6 +47,8 @@ class LoggingConfig(Section):
     """Built-in sinks, sinks that other packages register, or `my_module:MySink`."""
     every_steps: Steps | None = None
     """Length of a logging window. Null: a thousandth of `total_steps`."""
+    episode_share: Fraction = 1.0
+    """The share of episodes that `episodes.csv` keeps. Statistics and callbacks still get all."""
     info: tuple[str, ...] = ()
     """Numeric entries of the last step's `info` to log for each episode."""
     console: ConsoleConfig = Field(default_factory=ConsoleConfig)

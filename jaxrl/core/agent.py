@@ -36,17 +36,29 @@ class Agent:
     """Its config is read only for what shapes the programs. The rest is in `Hyperparameters`."""
 
     def __init__(self, config: Config, given: Given) -> None:
+        if jax.config.values["jax_disable_jit"]:
+            raise InputError(
+                "JAX_DISABLE_JIT is set, and jaxrl trains only in compiled programs. Unset it, and "
+                "use jax.debug.print to look inside them."
+            )
         self.config, self._given = config, given
         self.env = make_env(config.env, given.env)
         self.actions = self.env.spaces.actions
         self._class = find_algorithm(config.algorithm.name, given.algorithm)
-        self._torsos: dict[bool, Torso] = {}
+        self._torsos: dict[tuple[bool, bool], Torso] = {}
         self._context = Context(config, self.env.spaces, self._torso, given.optimizer)
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
         with blaming_the_user(config):
-            self.initial_memory = self.untraced_algorithm().initial_memory
+            algorithm = self.untraced_algorithm()
+            self.initial_memory, self.noise_color = algorithm.initial_memory, algorithm.noise_color
             self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
             self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
+        self.has_buffer = algorithm._buffer is not None
+        if self.has_buffer and self.recurrent:
+            raise InputError(
+                f"network.kind: {config.network.kind} has memory, and a replay buffer gives single "
+                "steps. Use ppo or pqn, or a network without memory on stacked observations."
+            )
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
 
@@ -102,12 +114,13 @@ class Agent:
     def algorithm(self, now: PolicyState, **context: Any) -> Algorithm:
         """The algorithm at this point of training. Its real-valued keys are traced."""
         numbers = now.hyperparameters
-        progress = jnp.minimum(to_float(now.steps) / to_float(numbers.total_steps), 1)
+        steps = to_float(now.steps)
+        progress = jnp.minimum(steps / to_float(numbers.total_steps), 1)
         keys = {key: value for key, value in numbers.algorithm.items() if "." not in key}
         for key in self.config.algorithm.anneal:
             keys[key] += progress * (numbers.algorithm[f"anneal.{key}"] - keys[key])
         config = self.config.algorithm.model_copy(update=keys)
-        context |= {"normalizers": now.normalizers, "progress": progress}
+        context |= {"normalizers": now.normalizers, "steps": steps, "progress": progress}
         return self._class(config, replace(self._context, **context))
 
     def inputs(
@@ -146,9 +159,9 @@ class Agent:
         now = PolicyState(None, self.initial_normalizers(), to_words([0])[0], numbers)
         return pack(self.algorithm(now).init(Stream(numbers.seed, Purpose.PARAMETERS).key()))
 
-    def _torso(self, layer_norm: bool) -> Torso:
+    def _torso(self, layer_norm: bool, takes_action: bool) -> Torso:
         """Each is made once, as that traces it."""
-        if layer_norm not in self._torsos:
+        if (layer_norm, takes_action) not in self._torsos:
             config = self.config.network
             if config.layer_norm is None:
                 config = config.model_copy(update={"layer_norm": layer_norm})
@@ -156,5 +169,8 @@ class Agent:
                 lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
                 self.env.spaces.observation,
             )
-            self._torsos[layer_norm] = Torso(config, self._given.network, row)
-        return self._torsos[layer_norm]
+            if takes_action:
+                row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
+            torso = Torso(config, self._given.network, row, takes_action)
+            self._torsos[layer_norm, takes_action] = torso
+        return self._torsos[layer_norm, takes_action]

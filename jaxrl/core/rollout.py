@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxrl import streams, trees
@@ -14,7 +15,9 @@ from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.interface import JaxEnvironment, Numbers
-from jaxrl.streams import Draw, Stream
+from jaxrl.streams import Draw, Purpose, Stream
+
+_OCTAVES = 8
 
 
 class Draws(NamedTuple):
@@ -29,9 +32,24 @@ class Draws(NamedTuple):
 def draw_ticks(
     agent: Agent, stream: Stream, ticks: Int[Array, " time"], observers: Int[Array, " observer"]
 ) -> Draws:
-    action_bits = stream.bits(Draw.ACTION, ticks, observers, agent.actions.noise_size)
+    def white(stream: Stream, ticks: Any) -> Array:
+        bits = stream.bits(Draw.ACTION, ticks, observers, agent.actions.noise_size)
+        return agent.actions.noise(streams.to_uniform(bits))
+
+    if agent.noise_color == "white" or stream.purpose != Purpose.TRAINING:
+        noise = white(stream, ticks)
+    else:
+        # Octave k is white noise that is held for 2^k ticks (Voss's method), so nothing is stored.
+        octaves = np.arange(_OCTAVES, dtype=np.uint32)
+        held = (jnp.uint32(stream.update) * agent.ticks + ticks.astype("u4"))[None] >> octaves[
+            :, None
+        ]
+        parts = white(stream._replace(update=held.reshape(-1, 1)), octaves.repeat(len(ticks)))
+        power = {"pink": 1.0, "red": 2.0}[agent.noise_color] ** octaves
+        weights = np.sqrt(power / power.sum(), dtype="f4")[:, None, None, None]
+        noise = (weights * parts.reshape(_OCTAVES, -1, *parts.shape[1:])).sum(0)
     return Draws(
-        agent.actions.noise(streams.to_uniform(action_bits)),
+        noise,
         stream.bits(Draw.DROPOUT, ticks, observers, 1) if agent.has_dropout else None,
         stream.bits(Draw.STEP, ticks, observers, 2),
         stream.bits(Draw.RESET, ticks, observers, 2),

@@ -106,6 +106,9 @@ class State(NamedTuple):
     unfinished: Unfinished
     """Each device holds the part for its own observers."""
 
+    def with_buffer(self, buffer: Any) -> "State":
+        return self._replace(learner=self.learner.replace(_buffer=buffer))
+
     def for_acting(self, hyperparameters: Hyperparameters) -> PolicyState:
         params = self.learner._params
         return PolicyState(params, self.normalizers, self.progress.steps, hyperparameters)

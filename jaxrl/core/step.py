@@ -127,7 +127,11 @@ class Core:
         steps, rule = whole.add(rollout.valid.sum(dtype=jnp.int32)), agent.config.stop_rule
         score = stopping.after_update(progress.stop_score, rule, endings.total_reward, ended, whole)
         solved = stopping.is_solved(score, rule, numbers.stop_at_return)
-        status = self._status(solved, rollout, metrics, (learner._params, normalizers))
+        measured = metrics
+        if agent.has_buffer:  # Before learning starts they are NaN, which is no fault.
+            idle = learner.gradient_steps == state.learner.gradient_steps
+            measured = {name: jnp.where(idle, 0, value) for name, value in metrics.items()}
+        status = self._status(solved, rollout, measured, (learner._params, normalizers))
         progress = Progress(add_steps(progress.steps, steps), progress.updates + 1, status, score)
         state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums))
         transitions = self._for_callbacks(rollout) if self.recording.transitions else None
@@ -152,6 +156,7 @@ class Core:
         terminated = rollout.terminated | (rollout.truncated & self.agent.time_limit_is_terminal)
         steps = rollout.replace(
             reward=normalizers.scale(rollout.reward),
+            raw_reward=rollout.reward,
             terminated=terminated,
             truncated=rollout.truncated & ~terminated,
         )
@@ -170,6 +175,8 @@ class Core:
             return self.whole.max(jnp.int32(flag)) > 0
 
         suspects = {
+            # In a buffer, a bad observation would spoil the gradient only later.
+            Status.OBSERVATION: rollout.observation if self.agent.has_buffer else None,
             Status.REWARD: rollout.reward.sum(),
             Status.LOSS: metrics.get("loss"),
             Status.GRADIENT: metrics.get("gradient_norm"),

@@ -1,5 +1,6 @@
 """Refusing, before any compiling, a run that cannot train."""
 
+import jax
 import psutil
 
 from jaxrl import trees
@@ -9,6 +10,7 @@ from jaxrl.errors import InputError, did_you_mean
 from jaxrl.messages import warn
 
 _GIB = 2**30
+_BUFFER = "algorithm.buffer_size"
 
 
 def check_trainable(agent: Agent, layout: Layout) -> None:
@@ -30,21 +32,36 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
     _check_memory(agent, layout)
 
 
-def member_bytes(agent: Agent, layout: Layout) -> dict[str, int]:
+def member_bytes(agent: Agent, layout: Layout, episodes: int | None = None) -> dict[str, int]:
     """Roughly what one member needs on one device, by the keys that would lower it."""
     network, spaces = agent.config.network, agent.env.spaces
     layers = sum(network.hidden) + 8 * network.memory * agent.recurrent
     observations = 2 * trees.byte_count(spaces.percept_shapes()) + 4 * spaces.feature_count
     each_step = observations + 12 * spaces.actions.size + 64
-    steps = agent.ticks * layout.observers_here
+    steps = (agent.config.algorithm.rollout_steps or agent.env.limit or 1) * layout.observers_here
     block = layout.tuning.block_for(agent.parameter_count, agent.plays_whole_episodes)
     at_once = steps if agent.recurrent else min(steps, block)
     length = "env.time_limit" if agent.plays_whole_episodes else "algorithm.rollout_steps"
+    algorithm = agent.untraced_algorithm(whole=layout.whole)
+    buffer = jax.eval_shape(algorithm._buffer._empty) if algorithm._buffer else None
+    in_gru = network.kind == "gru" and network.memory > max(network.hidden, default=0)
     return {
+        _BUFFER: trees.byte_count(buffer),
         f"num_observers or {length}": steps * each_step + 16 * layers * at_once,
-        "network.hidden": 6 * 4 * agent.parameter_count,
-        "evaluation.episodes": agent.config.evaluation.episodes * (each_step + 8 * layers),
+        "network.memory" if in_gru else "network.hidden": 6 * 4 * agent.parameter_count,
+        "evaluation.episodes": (episodes or agent.config.evaluation.episodes)
+        * (each_step + 8 * layers),
     }
+
+
+def check_evaluation(agent: Agent, episodes: int) -> None:
+    layout = Layout(jax.local_devices()[:1], 1, agent.config.num_observers)
+    needed, free = member_bytes(agent, layout, episodes)["evaluation.episodes"], free_bytes(layout)
+    if needed > free:
+        raise InputError(
+            f"episodes: {episodes:,} at once would need about {needed / _GIB:,.1f} GiB of memory, "
+            f"and {free / _GIB:,.1f} GiB is free. Lower --episodes."
+        )
 
 
 def free_bytes(layout: Layout) -> int:
@@ -58,11 +75,14 @@ def free_bytes(layout: Layout) -> int:
 
 def _check_memory(agent: Agent, layout: Layout) -> None:
     needs = member_bytes(agent, layout)
-    needed = sum(needs.values()) * (layout.members_here if layout.tuning.vectorize_members else 1)
+    at_once = layout.members_here if layout.tuning.vectorize_members else 1
+    buffers = needs[_BUFFER] * layout.members_here  # Every member's stays, whoever's turn it is.
+    needed = (sum(needs.values()) - needs[_BUFFER]) * at_once + buffers
     free = free_bytes(layout)
     if needed > free:
+        of_which = f", {buffers / _GIB:,.1f} GiB of it for the replay buffer" if buffers else ""
         raise InputError(
-            f"Training would need about {needed / _GIB:,.1f} GiB of memory, and "
+            f"Training would need about {needed / _GIB:,.1f} GiB of memory{of_which}, and "
             f"{free / _GIB:,.1f} GiB is free. Lower {max(needs, key=lambda keys: needs[keys])}."
         )
     if agent.ticks * agent.config.num_observers >= 2**30:

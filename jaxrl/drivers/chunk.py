@@ -23,7 +23,7 @@ class Limits(NamedTuple):
     chunk_steps: Int[Array, ""]
     """Start no update once the chunk has taken this many steps."""
     pause_at: StepCount
-    """Start no update once the run has taken this many."""
+    """Start no update once the run has taken this many. 0 says that it is over, and saved."""
 
 
 _most: Any = np.int32(2**30), np.full(2, 2**32 - 1, np.uint32)
@@ -73,13 +73,21 @@ def run_chunk(
         before, report, active = loop
         state, result = step(before, numbers)
         if active.size > 1:
-            state = trees.select(active, state, before)
+            kept = trees.select(active, state.with_buffer(None), before.with_buffer(None))
+            state = kept.with_buffer(state.learner._buffer)
         report = each(add_update)(report, state.progress, result, active)
         return state, report, going(state, report)
 
+    def goes_on(active: Array) -> Array:
+        if not core.agent.has_buffer:
+            return active.any()
+        # A buffer is too large to put back, so all wait for a member that has more to do later.
+        is_over = ~limits.pause_at.any(axis=-1)
+        return active.any() & (active | is_over).all()
+
     report = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
     first = (state, report, going(state, report))
-    return jax.lax.while_loop(lambda loop: loop[2].any(), advance, first)[:2]
+    return jax.lax.while_loop(lambda loop: goes_on(loop[2]), advance, first)[:2]
 
 
 def may_go_on(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxrl import trees
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores, play_evaluation
@@ -24,12 +25,18 @@ from jaxrl.streams import Purpose, Stream
 # Where the observer axis is in each part.
 _axes: Any = SHARED, 0, 1, 2
 _NONE, _FIRST, _SECOND, _THIRD = _axes
-_STATE = State(_NONE, _NONE, _NONE, unfinished=_FIRST)
+_STATE = State(
+    Learner(_NONE, _NONE, _NONE, _NONE, _buffer=_FIRST, gradient_steps=_NONE),
+    _NONE,
+    _NONE,
+    unfinished=_FIRST,
+)
 _REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD)
 
 
 class CompiledProgram:
     def __init__(self, agent: Agent, layout: Layout, recording: Recording) -> None:
+        members, layout = layout.members, layout.for_one_call(agent.has_buffer)
         self.agent, self.layout = agent, layout
         core = Core(agent, layout.tuning, layout.whole, recording)
 
@@ -44,8 +51,11 @@ class CompiledProgram:
         numbers, takes = for_members(agent.own_hyperparameters), (_STATE, SHARED, SHARED)
         start = trace(lambda each, numbers: each(core.init)(numbers), (SHARED,), _STATE)(numbers)
         self.state_shapes = state = start.out_info
+        self.member_shapes = jax.eval_shape(
+            lambda x: trees.take(trees.without_keys(x), 0), trees.shapes_of(state)
+        )
         chunk = trace(
-            partial(run_chunk, core, layout.members),
+            partial(run_chunk, core, members),
             takes,
             (_STATE, _REPORT),
             donate_argnums=0,
@@ -86,25 +96,37 @@ class CompiledDriver:
             program.state_shapes,
         )
         numbers = [program.agent.hyperparameters(config) for config in configs]
-        self._numbers = self._layout.place(trees.stack(numbers))
+        width = self._layout.members
+        self._calls = [slice(first, first + width) for first in range(0, len(configs), width)]
+        self._numbers = [self._layout.place(trees.stack(numbers[call])) for call in self._calls]
 
     def start(self) -> None:
-        self.state: State = self._run["start"](self._numbers)
+        self.states: list[State] = list(map(self._run["start"], self._numbers))
 
     def chunk(self, limits: Limits) -> list[Report]:
-        placed = self._layout.place(limits)
-        self.state, report = self._run["chunk"](self.state, self._numbers, placed)
-        return [report]
+        results = self._run_each("chunk", limits)
+        self.states = [state for state, _ in results]
+        return [report for _, report in results]
 
     def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores:
-        placed = self._layout.place(due)
-        return jax.device_get(self._run["evaluate"](self.state, self._numbers, placed))
+        return trees.merge_leading_axes(trees.stack(self._run_each("evaluate", due)))
 
     def snapshot(self) -> list[State]:
-        return trees.unstack(self._layout.fetch(trees.without_keys(self.state)))
+        return [
+            one for part in self.states for one in trees.unstack(self._layout.fetch_state(part))
+        ]
 
     def restore(self, states: Sequence[State]) -> None:
-        self.state = trees.with_keys(self._layout.place(trees.stack(states), _STATE), self._shapes)
+        self.states = []  # Frees the buffers first.
+        for call in self._calls:
+            placed = self._layout.place(trees.stack(states[call]), _STATE)
+            self.states.append(trees.with_keys(placed, self._shapes))
+
+    def _run_each(self, name: str, by_member: Any) -> list[Any]:
+        return [
+            self._run[name](state, numbers, self._layout.place(trees.take(by_member, call)))
+            for state, numbers, call in zip(self.states, self._numbers, self._calls, strict=True)
+        ]
 
     def close(self) -> None:
         """It holds nothing but arrays."""

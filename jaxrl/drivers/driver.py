@@ -41,6 +41,8 @@ class Program(Protocol):
     """Making one traces it, which finds the faults in a user's code before anything compiles."""
 
     executables: "Executables"
+    member_shapes: State
+    """Of one member's state as `Driver.snapshot` gives it."""
 
     def driver(self, configs: Sequence[Config]) -> Driver: ...
 

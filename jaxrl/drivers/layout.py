@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxrl import trees
+from jaxrl.core.state import State
 from jaxrl.core.tuning import LIGHT, Tuning, tuning_for
 from jaxrl.errors import InputError
 from jaxrl.reductions import WholeBatch
@@ -57,6 +58,16 @@ class Layout:
         self.observers_here = observers // self.whole.shards
         self.members_here = members // len(devices) if self._splits_members else members
         self._mesh = Mesh(np.array(devices), (_AXIS,)) if len(devices) > 1 else None
+
+    def for_one_call(self, has_buffers: bool) -> "Layout":
+        """Members with buffers that train in turn each get a call of their own.
+
+        A loop over members within the program would copy each one's buffer in and out.
+        """
+        if self.tuning.vectorize_members or not has_buffers:
+            return self
+        observers = self.observers_here * self.whole.shards
+        return Layout(self.devices, self.members // self.members_here, observers, self.tuning)
 
     def spread(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
         """`takes` and `gives` say where the observer axis is in the arguments and the result.
@@ -125,11 +136,19 @@ class Layout:
 
         return jax.tree.map(put, self.shardings(axes), tree)
 
-    def fetch(self, tree: Any) -> Any:
-        """Copy arrays to the host. With several processes, all must call this together."""
+    def fetch(self, tree: Any, copy: bool = True) -> Any:
+        """Bring arrays to the host. With several processes, all must call this together.
+
+        Without `copy`, a CPU's arrays are shared, and must be let go before training goes on.
+        """
         if not self.everywhere.is_fully_addressable:
             tree = jax.jit(_unchanged, out_shardings=self.everywhere)(tree)
-        return jax.tree.map(np.array, jax.device_get(tree))
+        return jax.tree.map(np.array if copy else np.asarray, jax.device_get(tree))
+
+    def fetch_state(self, state: State) -> State:
+        """A copy, except for the replay buffer, which would double the memory."""
+        rest = self.fetch(trees.without_keys(state.with_buffer(None)))
+        return rest.with_buffer(self.fetch(state.learner._buffer, copy=False))
 
     def _spec(self, observer_axis: int) -> PartitionSpec:
         if self._splits_members:

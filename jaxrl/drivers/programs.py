@@ -66,7 +66,12 @@ def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
 
 
 def _reused(key: Hashable, make: Callable[[], T]) -> T:
-    key = key, jax.enable_x64.value, jax.default_matmul_precision.value
+    key = (
+        key,
+        jax.enable_x64.value,
+        jax.config.values["jax_disable_jit"],
+        jax.default_matmul_precision.value,
+    )
     if key not in _recent:
         _recent[key] = make()
     _recent.move_to_end(key)

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxrl.errors import InputError
+from jaxrl.networks.bounded import BoundedBox
 from jaxrl.networks.distributions import Categorical, Distribution, EpsilonGreedy, Gaussian
 
 Mask = Bool[Array, "*batch choice"] | None
@@ -58,6 +60,23 @@ class Actions(ABC):
     def epsilon_greedy(self, q_values: Array, mask: Mask, epsilon: Any) -> EpsilonGreedy:
         allowed = Categorical.masked(q_values, mask).logits
         return EpsilonGreedy(allowed, jnp.full(q_values.shape[:-1], epsilon, jnp.float32))
+
+    def bounded_box(self, algorithm: str) -> BoundedBox:
+        """For an algorithm that needs continuous actions between finite bounds."""
+        box = self if isinstance(self, Box) else getattr(self, "_box", None)
+        if box is None or box.size != self.size:
+            raise InputError(
+                f"algorithm.name: {algorithm} needs continuous actions. Use dqn for discrete ones, "
+                "or ppo, which takes any action space."
+            )
+        low, high = (end.ravel().astype(float) for end in (box.low, box.high))
+        if max(abs(low).max(), abs(high).max()) >= np.finfo(np.float32).max:
+            raise InputError(
+                f"algorithm.name: {algorithm} needs finite bounds on every action. Give the action "
+                "space some, or use ppo."
+            )
+        radius = np.where(high > low, (high - low) / 2, 1)  # A fixed action is clipped later.
+        return BoundedBox(tuple(((high + low) / 2).tolist()), tuple(radius.tolist()))
 
     def drawn_shapes(self, *leading: int) -> Any:
         noise = jax.ShapeDtypeStruct((*leading, self.noise_size), np.float32)

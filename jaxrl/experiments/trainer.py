@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.analysis.run import Run
@@ -15,7 +15,7 @@ from jaxrl.experiments.progress import StudyProgress
 from jaxrl.experiments.study import Study
 from jaxrl.imports import Given
 from jaxrl.messages import say, warn
-from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken
+from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken, refuse_links
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
 from jaxrl.training.callbacks import gather_callbacks
@@ -74,12 +74,14 @@ class StudyTrainer:
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
         for point in {id(point): point for point, _ in work}.values():
             self._check_source(point.config)
-        self._study.record(points)
+        record = partial(self._study.record, points)
+        if not (batches and self._study.resumed):  # Otherwise a refusal could still leave a mark.
+            record()
         self._introduce(points)
         self.progress.skip(len(wanted) - len(work))
         try:
             for agent, indices in batches:
-                self._train_batch(agent, [self._plan(*work[index]) for index in indices])
+                self._train_batch(agent, [self._plan(*work[index]) for index in indices], record)
         except (KeyboardInterrupt, Terminated):
             path = str(self._study.path)
             say(
@@ -115,6 +117,9 @@ class StudyTrainer:
         path = self._study.run_dir(point, config.seed)
         if path is None:
             return True
+        refuse_links(
+            self._study.path, {point.folder, f"{point.folder}/{path.name}".lstrip("/")} - {""}
+        )
         if not (self._study.resumed and holds_run(path)):
             refuse_if_taken(path)
             return True
@@ -152,13 +157,13 @@ class StudyTrainer:
             study.group(point),
         )
 
-    def _train_batch(self, agent: "Agent", plans: list[Plan]) -> None:
+    def _train_batch(self, agent: "Agent", plans: list[Plan], record: Callable[[], None]) -> None:
         from jaxrl.training.session import Session
 
         stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
         session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
         session.announce = (lambda line: None) if self._quiet else self._say_once
-        session.on_progress = self.progress.show
+        session.on_progress, session.before_opening = self.progress.show, record
         try:
             session.train()
         except Exception as error:

@@ -80,6 +80,22 @@ class GRU(nn.Module):
         return cell(state, MLP(self.config)(observations, train))
 
 
+class WithAction(nn.Module):
+    """A critic on a user's torso, which takes only observations. The action joins afterwards."""
+
+    torso: nn.Module
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, inputs: tuple[PyTree[Array], Array], train: bool) -> Array:
+        options = {"train": train} if _takes_train(self.torso) else {}
+        return MLP(self.config)((self.torso(inputs[0], **options), inputs[1]), train)
+
+
+def _takes_train(module: nn.Module) -> bool:
+    return "train" in inspect.signature(module.__call__).parameters
+
+
 _BUILT_IN: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "gru": GRU}
 
 
@@ -92,12 +108,16 @@ def _activate(features: Array, config: NetworkConfig) -> Array:
 class Torso:
     """The module that the config names, or the user's own, behind one way of calling it."""
 
-    def __init__(self, config: NetworkConfig, given: Any, row: PyTree[Any]) -> None:
-        """`row` has the shapes of a batch of one input."""
+    def __init__(
+        self, config: NetworkConfig, given: Any, row: PyTree[Any], takes_action: bool = False
+    ) -> None:
+        """`row` has the shapes of a batch of one input: observations, or a pair with actions."""
         self._module, self._row = _find_module(config, given), row
         self.recurrent = hasattr(self._module, "initial_state")
+        if takes_action and ":" in config.kind and not self.recurrent:
+            self._module = WithAction(self._module, config)
         self.has_dropout = False
-        self._takes_train = "train" in inspect.signature(self._module.__call__).parameters
+        self._takes_train = _takes_train(self._module)
         if config.kind == "cnn" and not {len(x.shape) for x in jax.tree.leaves(row)} & {3, 4}:
             raise InputError("network.kind: cnn needs an observation that is a grid or an image.")
         self.init = jax.jit(self._init)  # Traced once, however many heads and programs use it.
@@ -128,7 +148,7 @@ class Torso:
             rngs = {"dropout": jax.random.fold_in(streams.library_keys(bits), salt)}
             return trees.take(self._apply(params, *trees.take((state, inputs), None), rngs), 0)
 
-        if dropout is None:
+        if dropout is None or not self.has_dropout:
             state, features = self._apply(params, state, inputs, {})
         else:
             state, features = jax.vmap(apply_to_row)(state, inputs, dropout)

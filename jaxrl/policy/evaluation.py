@@ -16,6 +16,7 @@ from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores, evaluation_tick, play_evaluation
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
+from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host.player import Player
 from jaxrl.envs.interface import HostEnvironment
 from jaxrl.policy.trained import Trained
@@ -67,6 +68,8 @@ def _envs(trained: Trained, episodes: int) -> VectorEnv:
 
 def evaluate(trained: Trained, episodes: int, selection: Selection) -> Evaluation:
     agent, names = trained.agent, trained.agent.config.logging.info
+
+    check_evaluation(agent, episodes)
 
     def play(state: Any) -> Scores:
         actor = agent.actor(state, selection)

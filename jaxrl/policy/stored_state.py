@@ -8,18 +8,26 @@ import numpy as np
 import optax
 
 from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpack
+from jaxrl.algorithms.parts.replay import Rings, filled_part
 from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
 from jaxrl.core.stopping import StopScore
 from jaxrl.envs.spaces import Percept
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
 from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.runs.checkpoints import BUFFER
 from jaxrl.trees import Tree
 
 Arrays = Mapping[str, np.ndarray]
 
 # From each field to the name that it is stored under. Rename a field on the left only.
-_LEARNER = {"_params": "params", "_optimizer": "optimizer", "extra": "extra"}
+_LEARNER = {
+    "_params": "params",
+    "_optimizer": "optimizer",
+    "extra": "extra",
+    "_target": "target_params",
+    "gradient_steps": "gradient_steps",
+}
 _STORED_NAMES: dict[type, dict[str, str]] = {
     Normalizers: {"observations": "observations", "returns": "returns"},
     Moments: {"seen": "seen", "mean": "mean", "variance": "variance"},
@@ -39,6 +47,13 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
     },
     Percept: {"observation": "observation", "mask": "mask"},
     EpisodeSums: {"total_reward": "total_reward", "length": "length", "discounted": "discounted"},
+    Rings: {
+        "steps": "steps",
+        "frames": "frames",
+        "added": "added",
+        "held": "held",
+        "newest_frame": "newest_frame",
+    },
     optax.ScaleByAdamState: {"count": "count", "mu": "mu", "nu": "nu"},
 }
 
@@ -46,6 +61,8 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
 def to_arrays(state: State) -> dict[str, np.ndarray]:
     parts = {stored: getattr(state.learner, field) for field, stored in _LEARNER.items()}
     parts |= {"normalizers": state.normalizers, "progress": state.progress}
+    if state.learner._buffer is not None:
+        parts[BUFFER] = filled_part(state.learner._buffer)
     return {
         name: np.asarray(leaf)
         for prefix, part in (parts | {"rollout": state.unfinished}).items()
@@ -54,18 +71,25 @@ def to_arrays(state: State) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: Arrays, fresh: State) -> State:
-    """Fill a state shaped like `fresh`, whose episodes stand in if the stored ones do not fit."""
+    """Fill a state with the shapes of `fresh`. Unfinished episodes that do not fit become None."""
     learner = {
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()
     }
+    if (rings := fresh.learner._buffer) is not None:
+        whole = {
+            name: _padded(arrays[name], like)
+            for name, like in _named_leaves(BUFFER, rings).items()
+            if name in arrays
+        }
+        learner["_buffer"] = read_part(whole, BUFFER, rings)
     normalizers = read_part(arrays, "normalizers", fresh.normalizers)
     progress = read_part(arrays, "progress", fresh.progress)
     try:
-        unfinished = read_part(arrays, "rollout", fresh.unfinished)
+        unfinished: Any = read_part(arrays, "rollout", fresh.unfinished)
     except InputError:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
-        unfinished = fresh.unfinished
+        unfinished = None
     return State(Learner(**learner), normalizers, progress, unfinished)
 
 
@@ -91,6 +115,15 @@ def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
         leaves.append(array)
     found = jax.tree.unflatten(jax.tree.structure(plain), leaves)
     return jax.tree.map(lambda a, b: pack(b) if is_packed(a) else b, like, found, is_leaf=is_packed)
+
+
+def _padded(stored: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """A ring with the empty rows that were left out."""
+    if stored.ndim < 2 or stored.shape[1] >= like.shape[1]:
+        return stored
+    whole = np.zeros((len(stored), like.shape[1], *stored.shape[2:]), stored.dtype)
+    whole[:, : stored.shape[1]] = stored
+    return whole
 
 
 def _unpacked(tree: Any) -> Any:

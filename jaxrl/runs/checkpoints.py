@@ -3,22 +3,25 @@
 import json
 import os
 import threading
+import zipfile
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.npyio import NpzFile
 
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
+from jaxrl.runs.folder import MANIFEST, read_manifest
 from jaxrl.telemetry.logbook import writing
 
 FOLDER = "checkpoints"
 BEST = "best.npz"
+BUFFER = "buffer"
+"""The members under this name are large, and only resuming reads them."""
 _NOTES = "notes.json"
 
 
@@ -31,34 +34,58 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-def save_latest(run: Path, checkpoint: Checkpoint, keep: int) -> None:
-    _write(run / FOLDER / f"step-{checkpoint.notes['steps']:015}.npz", checkpoint)
-    with writing(run / FOLDER):
-        for old in _newest_first(run)[keep:]:
+def stage(run: Path, checkpoint: Checkpoint) -> Path:
+    """Write a checkpoint under a name that no reader looks for. `commit` finishes the job."""
+    names = sorted(checkpoint.arrays)
+    notes = json.dumps(checkpoint.notes | {"arrays": names}).encode()
+    members: dict[str, Any] = {_NOTES: np.frombuffer(notes, np.uint8), **checkpoint.arrays}
+    partial = run / FOLDER / ".partial"
+    with _removed_on_failure(partial, run / FOLDER / _name(checkpoint.notes["steps"])):
+        partial.parent.mkdir(exist_ok=True)
+        with partial.open("wb") as file:
+            np.savez(file, **members)
+    return partial
+
+
+def commit(partial: Path, steps: int, keep: int) -> None:
+    _rename(partial, _name(steps))
+    with writing(partial.parent):
+        for old in _newest_first(partial.parents[1])[keep:]:
             old.unlink()
 
 
+def save_latest(run: Path, checkpoint: Checkpoint, keep: int) -> None:
+    commit(stage(run, checkpoint), checkpoint.notes["steps"], keep)
+
+
 def save_best(run: Path, checkpoint: Checkpoint) -> None:
-    _write(run / FOLDER / BEST, checkpoint)
+    _rename(stage(run, checkpoint), BEST)
+
+
+def without_buffer(checkpoint: Checkpoint) -> Checkpoint:
+    arrays = {name: array for name, array in checkpoint.arrays.items() if not _is_buffer(name)}
+    return Checkpoint(arrays, checkpoint.notes)
 
 
 def load_best(run: Path) -> Checkpoint:
     if not (run / FOLDER / BEST).exists():
         raise InputError(f"{run} has no best checkpoint, as it was never evaluated. Use the last.")
-    return _read(run / FOLDER / BEST)
+    return _read(run / FOLDER / BEST, with_buffer=False)
 
 
-def load_latest(run: Path) -> Checkpoint | None:
+def load_latest(run: Path, with_buffer: bool = False) -> Checkpoint | None:
     """The newest sound checkpoint, or None if the run never saved one."""
     files = _newest_first(run)
     for file in files:
         try:
-            return _read(file)
+            return _read(file, with_buffer)
         except DamagedCheckpoint as damage:
             if not os.path.lexists(file):  # The run is still going, and has replaced it.
-                return load_latest(run)
+                return load_latest(run, with_buffer)
             if file == files[-1]:
-                raise InputError(f"{damage} {run} has no older checkpoint.") from None
+                raise InputError(
+                    f"{damage} {run} has no older checkpoint. Put back a sound copy."
+                ) from None
             warn(f"{damage} Falling back to the one before.")
     return None
 
@@ -84,36 +111,58 @@ def _steps(file: Path) -> int:
     return int(file.stem[5:])
 
 
-def _write(path: Path, checkpoint: Checkpoint) -> None:
-    names = sorted(checkpoint.arrays)
-    notes = json.dumps(checkpoint.notes | {"arrays": names}).encode()
-    members: dict[str, Any] = {_NOTES: np.frombuffer(notes, np.uint8), **checkpoint.arrays}
-    partial = path.with_name(".partial")
-    with writing(path):
-        path.parent.mkdir(exist_ok=True)
+def _name(steps: int) -> str:
+    return f"step-{steps:015}.npz"
+
+
+def _is_buffer(name: str) -> bool:
+    return name.startswith(f"{BUFFER}/")
+
+
+def _rename(partial: Path, name: str) -> None:
+    with _removed_on_failure(partial, partial.with_name(name)):
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(partial.with_name(name))
+
+
+@contextmanager
+def _removed_on_failure(partial: Path, blamed: Path) -> Iterator[None]:
+    with writing(blamed):
         try:
-            with partial.open("wb") as file:
-                np.savez(file, **members)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            yield
         except OSError:
             with suppress(OSError):
                 partial.unlink()
             raise
 
 
-def _read(path: Path) -> Checkpoint:
+def _read(path: Path, with_buffer: bool) -> Checkpoint:
+    def member(name: str) -> np.ndarray:
+        with archive.open(f"{name}.npy") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+            if file.read(1):  # Reaching the end is what checks the CRC.
+                raise ValueError(f"{name} is longer than its header says")
+        return array
+
     try:
-        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-            assert archive.zip is not None
-            if (member := archive.zip.testzip()) is not None:
-                raise ValueError(f"the checksum of {member} is wrong")
-            notes = json.loads(archive[_NOTES].tobytes())
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:
+                raise ValueError("it is compressed, and jaxrl reads only what it wrote")
+            notes = json.loads(member(_NOTES).tobytes())
             # The archive's own index has no checksum, so the notes list the arrays.
-            return Checkpoint({name: archive[name] for name in notes.pop("arrays")}, notes)
+            names = [name for name in notes.pop("arrays") if with_buffer or not _is_buffer(name)]
+            checkpoint = Checkpoint({name: member(name) for name in names}, notes)
+            if not isinstance(notes["steps"], int):
+                raise ValueError("its notes have no step count")
     except Exception as error:
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged ({error}).") from error
+    run = path.parents[1]
+    if "run_id" in notes and notes["run_id"] != read_manifest(run)["id"]:
+        raise InputError(
+            f"{path} and {run / MANIFEST} come from different runs. Put back this run's own."
+        )
+    return checkpoint
 
 
 class Saver:
@@ -137,6 +186,10 @@ class Saver:
     def check(self) -> None:
         """Raise the error of any write that has failed."""
         while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+
+    def wait(self) -> None:
+        while self._writes:
             self._writes.popleft().result()
 
     def close(self) -> None:

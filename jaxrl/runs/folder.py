@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from typing import Any, Self
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.messages import say
 from jaxrl.runs.provenance import provenance
+from jaxrl.telemetry.logbook import LOGS
 from jaxrl.telemetry.sink import RunInfo
 
 FORMAT_VERSION = 1
@@ -23,6 +24,16 @@ CONFIG = "config.yaml"
 STUDY = "study.json"
 # A new run would replace or prune these, so a folder with one of them is not free.
 _RUN_FILES = (CONFIG, "episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints")
+_FOLDERS = ("checkpoints", "media", "tensorboard", "profile")
+_HIDDEN = (".lock", ".lease", *(f".{name}.partial" for name in (MANIFEST, CONFIG, STUDY)))
+_MANIFEST_KINDS = {
+    "id": str,
+    "name": str,
+    "status": str,
+    "steps": int,
+    "solved_at_step": int | None,
+}
+_LARGEST_MANIFEST = 10_000_000
 _LEASE_SECONDS = 20.0
 # How a file system says that it has no flock. 524 is the kernel's own ENOTSUPP.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, 524)
@@ -37,6 +48,8 @@ class RunFolder:
         self.path = path
         self.manifest: dict[str, Any] = {}
         self._updating = threading.Lock()
+        refuse_links(path, [entry.name for entry in path.glob(".*") if entry.name in _HIDDEN])
+        self._made_lock_file = not (path / ".lock").exists()
         with _claiming(path):
             try:
                 self._lock = _lock_folder(path)
@@ -92,9 +105,12 @@ class RunFolder:
         with self._updating:
             manifest = self.manifest | _json_safe(fields)
             write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2) + "\n")
-            self.manifest = manifest
+            self.manifest, self._made_lock_file = manifest, False
 
     def close(self) -> None:
+        if self._made_lock_file:  # Nothing else was written, so the folder is left as it was.
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
         self._lock.release()
 
     @contextmanager
@@ -153,14 +169,18 @@ def holds_run(path: Path) -> bool:
 def read_manifest(path: Path) -> dict[str, Any]:
     path = Path(path)
     try:
+        if (path / MANIFEST).stat().st_size > _LARGEST_MANIFEST:
+            raise ValueError("it is over 10 MB")
         manifest = json.loads((path / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         if (path / STUDY).exists():
             raise InputError(f"{path} is a study. Name one of the runs inside it.") from None
         cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
         raise InputError(f"{path} is not a run: {cause}.") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path / MANIFEST}: {error}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read {path / MANIFEST}: {error}. Put back a sound copy."
+        ) from None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path} is not a run: its {MANIFEST} has no format_version.")
@@ -169,12 +189,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this"
             " jaxrl knows. Upgrade jaxrl to open it."
         )
+    for key, kind in _MANIFEST_KINDS.items():
+        if not isinstance(manifest.get(key, ...), kind):  # type: ignore[arg-type]
+            raise InputError(f"{path / MANIFEST} has no proper {key!r}. Put back a sound copy.")
     return manifest
 
 
 def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> RunInfo:
     """What sinks are told about a run that they follow from its start."""
-    keys = ("created", "versions", "devices", "command", "git_commit")
+    keys = ("created", "versions", "devices", "command", "git_commit", "git_dirty")
     return RunInfo(
         path=path,
         id=manifest["id"],
@@ -222,8 +245,51 @@ def refuse_if_taken(path: Path) -> None:
             f"{path} already holds a {kind}. Continue it with --resume, or choose another folder."
         )
     for name in _RUN_FILES:
-        if (path / name).exists():
-            raise InputError(f"A run would overwrite {path / name}. Choose another folder.")
+        if os.path.lexists(path / name):
+            raise InputError(
+                f"A run would overwrite {path / name}. Choose another folder or, to go on with the "
+                f"run that it belongs to, put back that run's {MANIFEST}."
+            )
+    refuse_links(path)
+
+
+def refuse_links(path: Path, names: Iterable[str] | None = None) -> None:
+    """Writing through a link would change a file elsewhere, and reading could send one away.
+
+    By default this covers all that jaxrl keeps in a run folder. The user's own links may stay.
+    """
+    for entry in _own_entries(path) if names is None else (path / name for name in names):
+        if entry.is_symlink():
+            raise InputError(
+                f"{entry} is a link, and jaxrl follows none inside a run. Put a real copy in its "
+                "place, or remove it."
+            )
+
+
+def refuse_unless_writable(path: Path) -> None:
+    refuse_links(path)
+    appended = [path / log for log in LOGS]
+    for entry in (
+        path,
+        *appended,
+        *(path / name for name in _FOLDERS),
+        *path.glob("tensorboard/*"),
+    ):
+        if entry.exists() and not os.access(entry, os.W_OK):
+            raise InputError(
+                f"{entry} is read-only. Make it writable, or work on a copy of the run."
+            )
+        if entry in appended and entry.exists() and entry.stat().st_nlink > 1:
+            raise InputError(
+                f"{entry} is a hard link, so writing to it would change another file too. Put a "
+                "real copy in its place."
+            )
+
+
+def _own_entries(path: Path) -> Iterator[Path]:
+    yield from (path / name for name in (MANIFEST, *_RUN_FILES, *_HIDDEN, *_FOLDERS, "wandb"))
+    for name in _FOLDERS:
+        yield from (path / name).rglob("*")
 
 
 @contextmanager

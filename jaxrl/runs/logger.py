@@ -351,7 +351,7 @@ def storable(value: Any) -> Any:
         return {str(k): storable(v) for k, v in value.items() if not is_secret(str(k), v)}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return storable(value.tolist()) if value.dtype.kind in "biuf" else str(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [storable(item) for item in value]
     if isinstance(value, int | float | None):
         return json.loads(json.dumps(value))  # Drops a subclass, which YAML would refuse.

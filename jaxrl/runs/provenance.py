@@ -1,10 +1,12 @@
 """What a run records about the program that made it. A study looks each fact up only once."""
 
 import platform
+import re
 import subprocess
 import sys
+import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,8 @@ def provenance() -> dict[str, Any]:
     return {
         "versions": dict(_versions()),
         "command": redact_command(sys.orig_argv),
-        "git_commit": _git_commit(Path.cwd()),
+        # Asked again every few seconds, since a notebook's files change between its runs.
+        **_git_state(Path.cwd(), time.monotonic() // 5),
     }
 
 
@@ -34,13 +37,17 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-@cache
-def _git_commit(folder: Path) -> str | None:
+@lru_cache(maxsize=1)
+def _git_state(folder: Path, _moment: float) -> dict[str, Any]:
+    """The commit, and whether any tracked file differs from it."""
+    found = {"git_commit": None, "git_dirty": None}
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
-        return None
+        return found
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
-        command = ["git", "rev-parse", "--verify", "HEAD"]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=5)
+        status = subprocess.run(command, cwd=folder, capture_output=True, timeout=5).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return None
-    return result.stdout.strip() if result.returncode == 0 else None
+        return found
+    if not (commit := re.match(rb"# branch.oid ([0-9a-f]+)", status)):
+        return found
+    return {"git_commit": commit[1].decode(), "git_dirty": bool(re.search(rb"(?m)^[^#]", status))}

@@ -17,8 +17,11 @@ from jaxrl.runs.folder import (
     RunFolder,
     read_manifest,
     read_stored_config,
+    refuse_links,
+    refuse_unless_writable,
     run_info,
 )
+from jaxrl.runs.integrity import refuse_incomplete_logs, refuse_unreadable_logs
 from jaxrl.telemetry.dispatcher import SinkWorker, describe_loss
 from jaxrl.telemetry.logbook import EPISODES, measure_logs
 from jaxrl.telemetry.sinks.registry import prepare_sinks
@@ -46,6 +49,12 @@ def sync_run(
         if status == "running":  # Either it is, and the lock refuses us, or it was killed.
             stack.callback(RunFolder.reopen(path).close)
             status = "interrupted"
+        refuse_links(path)
+        refuse_unreadable_logs(path)
+        if "tensorboard" in sinks:
+            refuse_unless_writable(path)
+            if any(path.glob("tensorboard/*")):  # They are replaced, and may be all that is left.
+                refuse_incomplete_logs(path)
         lengths = measure_logs(path)
         if not lengths[EPISODES]:
             raise InputError(f"{path} cannot be sent: its {EPISODES} is missing or empty.")

@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 
 from jaxrl.errors import InputError
+from jaxrl.messages import warn
+from jaxrl.runs.folder import holds_run, read_manifest
 
 _EPISODE_COLUMNS = {
     "step": "int64",
@@ -29,9 +31,17 @@ def read_episodes(path: str | PathLike[str]) -> pd.DataFrame:
     if not text:
         return _empty(_EPISODE_COLUMNS)
     try:
-        return pd.read_csv(io.BytesIO(text), dtype=_EPISODE_COLUMNS, index_col=False)
+        table = pd.read_csv(io.BytesIO(text), dtype=_EPISODE_COLUMNS, index_col=False)
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8. Save it as CSV UTF-8.") from None
     except ValueError as error:
         raise InputError(f"{file} is damaged: {str(error).strip()}") from error
+    if missing := [name for name in _EPISODE_COLUMNS if name not in table]:
+        raise InputError(
+            f"{file} has no column {missing[0]!r}: its header begins {table.columns[0]!r:.40}. If "
+            "a spreadsheet saved it with semicolons or tabs, save it again with commas."
+        )
+    return table.drop(columns="Unnamed: 0", errors="ignore")  # The index that pandas saves.
 
 
 def read_metrics(path: str | PathLike[str]) -> pd.DataFrame:
@@ -51,6 +61,8 @@ def _read_json_lines(file: Path, axes: dict[str, str]) -> pd.DataFrame:
     if not rows:
         return _empty(axes)
     table = pd.DataFrame(rows)
+    if missing := [name for name in ("step", "time") if name not in table]:
+        raise InputError(f"{file} is damaged: its rows have no {missing[0]!r}.")
     only_null = table.columns[table.isna().all()]
     return table.astype(dict.fromkeys(only_null, "float64")) if len(only_null) else table
 
@@ -73,7 +85,16 @@ def _whole_lines(file: Path) -> bytes:
         if isinstance(error, FileNotFoundError) and file.parent.is_dir():
             return b""
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-    return text[: text.rfind(b"\n") + 1]
+    whole = text.rfind(b"\n") + 1
+    if b"\r" in text[whole:-1] and not whole:
+        raise InputError(f"{file} has old Mac line ends. Save it with ordinary ones.")
+    if (
+        text[whole:].strip(b"\0 ")
+        and holds_run(file.parent)
+        and read_manifest(file.parent)["status"] != "running"
+    ):
+        warn(f"The last line of {file} has no line end, so it may be cut short and is left out.")
+    return text[:whole]
 
 
 def _empty(columns: dict[str, str]) -> pd.DataFrame:

@@ -140,7 +140,11 @@ class Cursor:
         return number > last or (number == last and crc != self._received.get(_CRC_KEYS[log]))
 
     def _thinned_window(self, row: dict[str, Any], is_new: bool, length: int) -> Iterator[Episodes]:
-        log, start, count = self._episodes, self.offsets[EPISODES], row.get("episode/count")
+        log, start, count = (
+            self._episodes,
+            self.offsets[EPISODES],
+            row.get("episode/kept", row.get("episode/count")),
+        )
         if not self._quota or not count or start >= length:
             return
         shown = self._taper(EPISODES, self._quota.grant(int(count), row["time"]))
@@ -178,14 +182,14 @@ class EpisodeReader(LogReader):
             header = file.readline()
         self.header_length = len(header)
         names = next(csv.reader([header.decode()]))
-        self._row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
+        self.row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
         self._parsed = Episodes({})
         self._edges = [0]
         """The offsets between which the lines of `_parsed` lie."""
 
     def parse(self, block: bytes) -> Episodes:
-        rows = np.loadtxt(block.decode().splitlines(), self._row_type, delimiter=",", ndmin=1)
-        return Episodes({name: rows[name].copy() for name in self._row_type.names or ()})
+        rows = np.loadtxt(block.decode().splitlines(), self.row_type, delimiter=",", ndmin=1)
+        return Episodes({name: rows[name].copy() for name in self.row_type.names or ()})
 
     def up_to_step(self, step: int, start: int, end: int) -> tuple[Episodes, int]:
         """The first episodes in `start:end` that ended by `step`, and the offset after them.

@@ -9,6 +9,7 @@ import math
 import os
 import re
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -84,6 +85,12 @@ class LogReader:
             start += len(block)
             yield block
 
+    def crc(self, length: int) -> int:
+        crc = 0
+        for start in range(0, length, BLOCK_BYTES):
+            crc = zlib.crc32(self._read(start, min(start + BLOCK_BYTES, length)), crc)
+        return crc
+
     def line_after(self, offset: int, end: int) -> tuple[int, bytes]:
         """The first line that starts past `offset`, and where; `(end, b"")` if there is none."""
         size = BLOCK_BYTES // 4
@@ -126,11 +133,16 @@ class Logbook:
     """Appends whole lines to the logs. It is thread-safe and keeps no file open.
 
     `lengths`, from an earlier `lengths()`, cuts the logs back to that moment; without it they
-    start empty. Add a window's episodes before its metrics: dashboards thin them by window.
+    start empty. `crcs` are those of the same moment. Add a window's episodes before its metrics,
+    because dashboards thin them by window.
     """
 
     def __init__(
-        self, path: Path, lengths: Mapping[str, int] | None = None, info_columns: Sequence[str] = ()
+        self,
+        path: Path,
+        lengths: Mapping[str, int] | None = None,
+        info_columns: Sequence[str] = (),
+        crcs: Mapping[str, int] | None = None,
     ) -> None:
         self.path = Path(path)
         self.on_write: Callable[[], None] = lambda: None
@@ -143,6 +155,10 @@ class Logbook:
         with writing(self.path):
             (self.path / MEDIA).parent.mkdir(parents=True, exist_ok=True)
             self._lengths = {log: self._cut(log, (lengths or {}).get(log, 0)) for log in LOGS}
+            self._crcs = {
+                log: crcs[log] if crcs and length else LogReader(self.path / log).crc(length)
+                for log, length in self._lengths.items()
+            }
         if not self._lengths[EPISODES]:
             header = io.StringIO()
             names = [re.sub(r"[\r\n]", " ", name) for name in self._columns]
@@ -189,6 +205,11 @@ class Logbook:
         """The bytes in each log, which always end on a whole line."""
         return self._lengths.copy()
 
+    def notes(self) -> dict[str, dict[str, int]]:
+        """For a checkpoint: each log's length, and the CRC-32 that shows it is still the same."""
+        with self._lock:
+            return {"logs": self._lengths.copy(), "crcs": self._crcs.copy()}
+
     def fsync(self) -> None:
         """Make all that was added so far survive a power cut."""
         with self._lock:
@@ -205,6 +226,7 @@ class Logbook:
             try:
                 with path.open("ab") as file:
                     file.write(lines)
+                self._crcs[log] = zlib.crc32(lines, self._crcs[log])
                 self._lengths[log] += len(lines)
             except BaseException:  # A full disk or Ctrl-C must not leave half a line.
                 with suppress(OSError):
@@ -218,8 +240,10 @@ class Logbook:
         with path.open("ab") as file:
             size = file.tell()
             if size < length:
-                warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap.")
-                length = LogReader(path).whole_length()
+                warn(
+                    f"{path} is missing or empty, so it will lack what came before the checkpoint."
+                )
+                length = 0
             if size > length:
                 if log == MEDIA:
                     self._remove_images(after=length)

@@ -15,7 +15,7 @@ from jaxrl.training.decoding import ChunkLog
 
 _OUR_METRICS = {
     *("step", "update", "time", "speed/steps_per_second"),
-    *("episode/count", "episode/length_mean", "episode/running_reward"),
+    *("episode/count", "episode/kept", "episode/length_mean", "episode/running_reward"),
     *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
     *("eval/return_mean", "eval/return_std", "eval/length_mean"),
 }

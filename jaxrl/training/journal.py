@@ -40,7 +40,7 @@ class Journal:
     def notes(self) -> dict[str, Any]:
         """What a checkpoint needs to carry on these logs."""
         return {
-            "logs": self.logbook.lengths(),
+            **self.logbook.notes(),
             "rows": [dict(row) for row in self._rows],
             "window": asdict(self._window),
             "return_sample": vars(self._sample) | {"values": list(self._sample.values)},
@@ -53,7 +53,14 @@ class Journal:
     def add_chunk(self, log: ChunkLog, extras: Extras, began: float, ended: float) -> None:
         info = {f"info/{name}": log.episode_info[name] for name in self._config.logging.info}
         log = log._replace(episodes=log.episodes | info)
-        self.logbook.add_episodes(log.episodes)
+        share, kept = self._config.logging.episode_share, None
+        if share < 1:
+            kept = (
+                _lottery(self._config.seed, log.episodes["observer"], log.episodes["episode"])
+                < share
+            )
+        rows = slice(None) if kept is None else kept
+        self.logbook.add_episodes({name: column[rows] for name, column in log.episodes.items()})
         before, after = log.before, log.after
         returns, sampled = log.episodes["return"], 0
         period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
@@ -61,6 +68,9 @@ class Journal:
         for span in parts:
             stop = span.updates.stop
             self._window.add(span, extras)
+            if kept is not None:
+                own = kept[log.episode_edges[span.updates.start] : log.episode_edges[stop]]
+                self._window.left_out += int((~own).sum())
             if self._config.stop_rule == "smoothed_worst":
                 self._window.latest["episode/running_reward"] = float(log.score[stop - 1])
             if not span.closes_window:
@@ -71,8 +81,8 @@ class Journal:
                 sampled = log.episode_edges[stop]
                 self._write_histogram(step)
             # The device reports no clock, so a chunk's time is shared out by steps.
-            share = (step - before.steps) / (after.steps - before.steps)
-            self._close(step, before.updates + stop, began + share * (ended - began))
+            done = (step - before.steps) / (after.steps - before.steps)
+            self._close(step, before.updates + stop, began + done * (ended - began))
         self._sample.add(returns[sampled:])
         if parts[0].closes_window:
             self._recent = None
@@ -131,7 +141,8 @@ class Span(NamedTuple):
 
     updates: range
     closes_window: bool
-    totals: dict[str, float]
+    totals: dict[str, tuple[float, int]]
+    """Each metric's sum, and how many updates measured it. A NaN says that one did not."""
     ended: Ended | None
 
 
@@ -150,9 +161,13 @@ class Window:
     sums: dict[str, tuple[float, int]] = field(default_factory=dict)
     """The total and the count of each metric that is averaged."""
     latest: dict[str, float] = field(default_factory=dict)
+    left_out: int = 0
+    """Episodes that `logging.episode_share` kept out of `episodes.csv`."""
 
     def add(self, span: Span, extras: Extras) -> None:
-        self._add_totals(span.totals, len(span.updates))
+        for name, (total, count) in span.totals.items():
+            if count:
+                self._add_totals({name: total}, count)
         if (ended := span.ended) is not None:
             share, shift = ended.episodes / (self.episodes + ended.episodes), ended.mean - self.mean
             self.squares += ended.squares + shift**2 * self.episodes * share
@@ -176,12 +191,25 @@ class Window:
             }
         if time > self.start_time:
             values["speed/steps_per_second"] = (step - self.start_step) / (time - self.start_time)
-        return axes(step, update, time) | {"episode/count": self.episodes} | rounded(values)
+        counts = {"episode/count": self.episodes}
+        counts |= {"episode/kept": self.episodes - self.left_out} if self.left_out else {}
+        return axes(step, update, time) | counts | rounded(values)
 
     def _add_totals(self, totals: Mapping[str, float], count: int) -> None:
         for name, total in totals.items():
             so_far, counted = self.sums.get(name, (0.0, 0))
             self.sums[name] = so_far + total, counted + count
+
+
+def _lottery(seed: int, observers: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """A number from 0 to 1 for each episode, which depends on nothing that happened in it."""
+    mixed = np.full(len(episodes), seed, np.uint64)
+    for part in (0, observers, episodes):  # SplitMix64's steps.
+        mixed += np.asarray(part, np.uint64)
+        mixed += np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return mixed / 2.0**64
 
 
 def axes(step: int, update: int, time: float) -> Row:
@@ -201,13 +229,15 @@ def spans(log: ChunkLog, every: int) -> list[Span]:
     closes = np.diff(np.append(log.before.steps, log.steps) // every) > 0
     edges = np.r_[0, np.flatnonzero(closes[:-1]) + 1, len(closes)]
     names = [f"train/{name}" for name in log.metric_names]
-    totals = np.add.reduceat(log.metrics, edges[:-1], dtype=np.float64).tolist()
+    measured = ~np.isnan(log.metrics)
+    totals = np.add.reduceat(np.where(measured, log.metrics, 0), edges[:-1], dtype=float).tolist()
+    counts = np.add.reduceat(measured, edges[:-1], dtype=int).tolist()
     ended = _ended(log.episodes, log.episode_edges[edges])
     return [
         Span(
             range(start, stop),
             bool(closes[stop - 1]),
-            dict(zip(names, totals[index], strict=True)),
+            dict(zip(names, zip(totals[index], counts[index], strict=True), strict=True)),
             ended.get(index),
         )
         for index, (start, stop) in enumerate(pairwise(edges.tolist()))

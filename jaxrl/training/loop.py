@@ -1,8 +1,10 @@
 """The host loop: keep the device one chunk ahead, and stop it only when the state is needed."""
 
+import math
+import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from jaxrl.core.state import to_words
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.driver import Driver
 from jaxrl.errors import TrainingError
+from jaxrl.messages import warn
 from jaxrl.runs.checkpoints import Saver
 from jaxrl.signals import Signals
 from jaxrl.telemetry.monitor import Monitor
@@ -23,6 +26,7 @@ from jaxrl.training.timing import Stopwatch
 
 CHUNK_SECONDS = 0.15
 """Two chunks are in flight when Ctrl-C comes, and it must be obeyed within a second."""
+_FORECAST_SECONDS = 3.0
 
 
 @dataclass
@@ -38,11 +42,13 @@ class Loop:
     before_last_save: Callable[[Member, Any], None]
     _chunk_steps: int = field(default=1, init=False)
     _saved: float = field(default=0.0, init=False)
+    _next_forecast: float = field(default=0.0, init=False)
     _device_free: float = field(default=0.0, init=False)
 
     def run(self) -> None:
         self._start()
         self._saved = self.stopwatch.now()
+        self._next_forecast = self._saved + _FORECAST_SECONDS
         while self._active:
             self._run_chunks()
             heard = self.signals.received is not None
@@ -63,8 +69,8 @@ class Loop:
 
     def _start(self) -> None:
         self.driver.start()
-        pairs = zip(self.members, self.driver.snapshot(), strict=True)
-        states = [member.starting_state(fresh, self.agent) for member, fresh in pairs]
+        fresh = self.driver.snapshot()
+        states = [member.starting_state(fresh.pop(0), self.agent) for member in self.members]
         if any(member.position.updates or member.plan.source for member in self.members):
             self.driver.restore(states)
 
@@ -77,12 +83,13 @@ class Loop:
             reports = ahead
 
     def _must_pause(self) -> bool:
-        active = self._active
+        # Members with buffers that share a call cannot go on while one of them waits.
+        active, enough = self._active, any if self.agent.has_buffer else all
         return (
             self.signals.received is not None
             or self._timed_save_due
             or any(member.is_over for member in active)
-            or all(member.position.steps >= member.pause_at for member in active)
+            or enough(member.position.steps >= member.pause_at for member in active)
         )
 
     def _dispatch(self) -> list[Report]:
@@ -117,6 +124,7 @@ class Loop:
                 self.signals.note(signal.SIGINT)
         self.monitor.check()
         self.saver.check()
+        self._forecast_disk()
         self.after_chunk()
         if _is_ready(ahead):
             self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
@@ -125,6 +133,22 @@ class Loop:
             growth = 2 if any(member.plan.callbacks for member in self.members) else 8
             paced = taken * min(growth, CHUNK_SECONDS / max(ended - began, 1e-6))
             self._chunk_steps = int(min(max(paced, 1), 2**30))
+
+    def _forecast_disk(self) -> None:
+        """Warn once if the episode logs will outgrow the disk at their present pace."""
+        if self.stopwatch.now() < self._next_forecast:
+            return
+        self._next_forecast = self.stopwatch.now() + _FORECAST_SECONDS
+        needed = sum(member.episode_bytes_to_come() for member in self._active)
+        path = self.members[0].folder.path
+        with suppress(OSError):
+            if needed > (free := shutil.disk_usage(path).free):
+                self._next_forecast = math.inf
+                warn(
+                    f"At this pace, episodes.csv needs {needed / 1e9:,.1f} GB more to reach "
+                    f"total_steps, and the disk of {path} has {free / 1e9:,.1f} GB free. Lower "
+                    "logging.episode_share, which may also change when resuming."
+                )
 
     def _evaluate_and_save(self) -> None:
         active = self._active

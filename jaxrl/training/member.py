@@ -9,16 +9,17 @@ import numpy as np
 
 from jaxrl import trees
 from jaxrl.config.secrets import redact
+from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import State, Status
 from jaxrl.drivers.chunk import Report
 from jaxrl.errors import StopTraining, TrainingError
-from jaxrl.policy.stored_state import from_arrays, to_arrays
+from jaxrl.policy.stored_state import to_arrays
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, Saver
 from jaxrl.runs.folder import RunFolder
-from jaxrl.telemetry.logbook import Logbook
+from jaxrl.telemetry.logbook import EPISODES, Logbook
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery
 from jaxrl.training.evaluations import Evaluations
@@ -31,11 +32,18 @@ NEVER = 2**64 - 1
 
 class Member:
     def __init__(
-        self, plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, stopwatch: Stopwatch
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None,
+        state: State | None,
+        stopwatch: Stopwatch,
     ) -> None:
+        """`state` is the checkpoint's, if there is one."""
         self.plan, self.config, self.folder = plan, plan.config, folder
-        self._checkpoint, self._stopwatch = checkpoint, stopwatch
+        self._stored_state, self._stopwatch = state, stopwatch
         notes = checkpoint.notes if checkpoint else {}
+        self._was_solved = notes.get("solved_with_target") == [self.config.stop_at_return]
         episodes = checkpoint.arrays["episodes"] if checkpoint else None
         if episodes is None:
             episodes = np.zeros(self.config.num_observers, np.int64)
@@ -48,8 +56,11 @@ class Member:
         self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
         self.error: BaseException | None = None
         self.diverged = self.concluded = self._interrupted = False
-        logbook = Logbook(folder.path, notes.get("logs"), self.config.logging.info)
+        logbook = Logbook(
+            folder.path, notes.get("logs"), self.config.logging.info, notes.get("crcs")
+        )
         self.journal = Journal(logbook, self.config, notes)
+        self._pace_since = self.position.steps, logbook.lengths()[EPISODES]
         self._delivery: Delivery | None = None
 
     def time(self, moment: float | None = None) -> float:
@@ -61,14 +72,15 @@ class Member:
         if self.plan.source is not None:
             state = self.plan.source.applied(agent, fresh, agent.hyperparameters(self.config))
             state = jax.device_get(trees.without_keys(state))
-        if self._checkpoint is not None:
-            state = from_arrays(self._checkpoint.arrays, fresh)
-            if self._checkpoint.notes["solved_with_target"] == [self.config.stop_at_return]:
+        if self._stored_state is not None:
+            state, self._stored_state = self._stored_state, None
+            if state.unfinished is None:
+                state = state._replace(unfinished=fresh.unfinished)
+            if self._was_solved:
                 self.solved_at_step = self.position.steps
             else:
                 running: Any = np.int32(Status.RUNNING)
                 state = state._replace(progress=state.progress._replace(status=running))
-            self._checkpoint = None
             self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         if self.plan.callbacks:
             lengths = np.asarray(state.unfinished.sums.length)
@@ -142,6 +154,12 @@ class Member:
         if not self.evaluation_due:
             self.journal.flush()
 
+    def episode_bytes_to_come(self) -> float:
+        """Until `total_steps`, at the pace since this was last asked."""
+        now = self.position.steps, self.journal.logbook.lengths()[EPISODES]
+        (steps, length), self._pace_since = self._pace_since, now
+        return (now[1] - length) / max(now[0] - steps, 1) * (self.config.total_steps - now[0])
+
     def fail(self, error: BaseException) -> None:
         """Of several errors, the first is the cause."""
         self.error = self.error or error
@@ -167,6 +185,8 @@ class Member:
         notes = {
             **self.journal.notes(),
             **self.evaluations.notes(),
+            "run_id": self.folder.manifest["id"],
+            "config": to_plain(self.config),
             "steps": self.position.steps,
             "updates": self.position.updates,
             "seconds": self.time(),
@@ -175,16 +195,21 @@ class Member:
             "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
         }
         checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
-        path, keep = self.folder.path, self.config.checkpoint.keep
+        path, keep, steps = self.folder.path, self.config.checkpoint.keep, self.position.steps
         facts = self._facts(self.status if self.concluded else "running")
+        small, staged = checkpoints.without_buffer(checkpoint), None
+        if self.evaluations.best_is_unsaved:
+            saver.submit((path, "best"), 1, lambda: checkpoints.save_best(path, small))
+        if state.learner._buffer is not None:
+            # Training waits for this write, because a copy of the buffer would double the memory.
+            saver.wait()
+            staged = checkpoints.stage(path, checkpoint)
 
         def save_latest() -> None:
             self.journal.logbook.fsync()  # A checkpoint must never outlast the lines it counts.
-            checkpoints.save_latest(path, checkpoint, keep)
-            self.folder.update(**facts)
+            checkpoints.commit(staged or checkpoints.stage(path, small), steps, keep)
+            self.folder.update(**facts, checkpoint_step=steps)
 
-        if self.evaluations.best_is_unsaved:
-            saver.submit((path, "best"), 1, lambda: checkpoints.save_best(path, checkpoint))
         saver.submit(path, keep, save_latest)
         self._saved_at, self.evaluations.best_is_unsaved = self.position.steps, False
 

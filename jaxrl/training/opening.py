@@ -1,23 +1,29 @@
 """From plans to members: claiming new run folders, and deciding whether an earlier run goes on."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from jaxrl.config.loading import flatten
+from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.core.agent import Agent
+from jaxrl.core.state import State
 from jaxrl.errors import InputError
+from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import load_source
 from jaxrl.runs import checkpoints
-from jaxrl.runs.checkpoints import Checkpoint, load_latest
-from jaxrl.runs.folder import CONFIG, RunFolder, holds_run, run_info
+from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
+from jaxrl.runs.folder import CONFIG, RunFolder, holds_run, refuse_unless_writable, run_info
+from jaxrl.runs.integrity import refuse_changed_logs
 from jaxrl.runs.stored_config import stored_config
 from jaxrl.telemetry.dispatcher import Dispatcher
+from jaxrl.telemetry.logbook import LOGS
 from jaxrl.training.fit import Plan
 from jaxrl.training.member import Member
 from jaxrl.training.timing import Stopwatch
@@ -42,6 +48,14 @@ class ResumePoint:
     folder: RunFolder
     checkpoint: Checkpoint | None
     changes: dict[str, tuple[Any, Any]]
+    state: Any = None
+    """The checkpoint's, once it is known to fit the program."""
+
+    def fitted(self, shapes: State) -> "ResumePoint":
+        if self.checkpoint is None:
+            return self
+        state = from_arrays(self.checkpoint.arrays, shapes)
+        return replace(self, checkpoint=without_buffer(self.checkpoint), state=state)
 
     @property
     def steps(self) -> int:
@@ -87,14 +101,44 @@ class ResumePoint:
         return lines
 
 
-def examine(folder: RunFolder, config: Config) -> ResumePoint:
-    """Refuse a config that cannot continue the run. Nothing is changed."""
-    if not (folder.path / CONFIG).exists():  # It was killed while being made.
-        return ResumePoint(folder, None, {})
-    stored = stored_config(folder.path)
+def examine(folder: RunFolder, config: Config, with_buffer: bool = False) -> ResumePoint:
+    """Refuse a config or a folder with which the run cannot go on. Nothing is changed."""
+    path, manifest = folder.path, folder.manifest
+    if not (path / CONFIG).exists():
+        if any(os.path.lexists(path / name) for name in (checkpoints.FOLDER, *LOGS)):
+            raise InputError(
+                f"{path / CONFIG} is missing, so the run cannot be checked against this config. "
+                "Put it back, or copy the config that the run was started with to that name."
+            )
+        return ResumePoint(folder, None, {})  # It was killed while being made.
+    stored_config(path)  # Refuses a Logger's run.
+    point = ResumePoint(folder, None, _changes(path / CONFIG, config, path))
+    if point.why_finished(config):
+        return point
+    refuse_unless_writable(path)
+    if (checkpoint := load_latest(path, with_buffer)) is None:
+        # Without that key, only a failed run can have steps and yet no checkpoint.
+        saved = manifest.get(
+            "checkpoint_step", manifest["status"] != "failed" and manifest["steps"]
+        )
+        if saved or manifest["status"] == "finished":
+            raise InputError(
+                f"{path} cannot go on, as its checkpoints are gone, and starting again would "
+                "overwrite its logs. Put them back, or start a new run in another folder."
+            )
+        return point
+    if "config" in checkpoint.notes:  # config.yaml may have been edited, or be another run's.
+        _changes(checkpoint.notes["config"], config, path)
+    refuse_changed_logs(path, checkpoint)
+    return replace(point, checkpoint=checkpoint)
+
+
+def _changes(source: Any, config: Config, path: Path) -> dict[str, tuple[Any, Any]]:
+    """From the run's stored config to this one. Those that resuming cannot allow are refused."""
+    stored = load_config(source, imports=False)
     if stored.algorithm.name == config.algorithm.name:  # Its class knows the defaults of new keys.
         name = AlgorithmName(config.algorithm.name, type(config.algorithm))
-        stored = stored_config(folder.path, {"algorithm.name": name})
+        stored = load_config(source, {"algorithm.name": name})
     old, new = (flatten(to_plain(each)) for each in (stored, config))
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
@@ -106,19 +150,10 @@ def examine(folder: RunFolder, config: Config) -> ResumePoint:
     for key, (before, after) in changes.items():
         if key in _FIXED or not (key in free or key.startswith(_FREE_BLOCKS)):
             raise InputError(
-                f"{key} cannot change when resuming: {folder.path} has {before}, and this config "
-                f"has {after}. Change it back, or start a new run in another folder."
+                f"{key} cannot change when resuming: {path} has {before}, and this config has "
+                f"{after}. Change it back, or start a new run in another folder."
             )
-    earlier = ResumePoint(folder, None, changes)
-    if earlier.why_finished(config):
-        return earlier
-    checkpoint = load_latest(folder.path)
-    if checkpoint is None and folder.manifest["status"] == "finished":
-        raise InputError(
-            f"{folder.path} cannot go on, as its checkpoints are gone, and starting again would "
-            "overwrite its logs. Start a new run in another folder."
-        )
-    return ResumePoint(folder, checkpoint, changes)
+    return changes
 
 
 _UNTRAINED: dict[str, Any] = {
@@ -128,6 +163,7 @@ _UNTRAINED: dict[str, Any] = {
     "seconds": 0.0,
     "evaluation": {},
     "error": None,
+    "checkpoint_step": None,
 }
 
 
@@ -152,7 +188,7 @@ def unfinished(
         if resume and plan.run_dir is not None and holds_run(plan.run_dir):
             folder = RunFolder.reopen(plan.run_dir)
             cleanup.callback(folder.close)
-            earlier = examine(folder, plan.config)
+            earlier = examine(folder, plan.config, with_buffer=True)
             if reason := earlier.why_finished(plan.config):
                 announce(reason)
                 continue
@@ -188,7 +224,7 @@ def open_member(
         ]
         folder.update(**fields, changes=folder.manifest.get("changes", []) + changes)
     folder.write_config(to_yaml(plan.config))
-    member = Member(plan, folder, checkpoint, stopwatch)
+    member = Member(plan, folder, checkpoint, earlier.state if earlier else None, stopwatch)
     checkpoints.set_aside_newer(folder.path, member.position.steps)
     return member
 

@@ -44,6 +44,8 @@ class Session:
     profile: bool = False
     announce: Callable[[str], None] = say
     on_progress: Callable[[Sequence[Member]], None] = lambda members: None
+    before_opening: Callable[[], None] = lambda: None
+    """Called once nothing more can be refused, and before anything is written."""
     signals: Signals = field(default_factory=Signals, init=False)
     members: list[Member] = field(default_factory=list, init=False)
     closing_lines: list[str] = field(default_factory=list, init=False)
@@ -56,7 +58,8 @@ class Session:
         # Callbacks see all of `info`, and the logs only the entries that the config names.
         info = tuple(self.agent.env.info_shapes) if callbacks else config.logging.info
         self._leader = leader_for(config, callbacks.want_transitions)
-        with ExitStack() as cleanup:
+        # Our state has NaNs and infinities that mean "none yet". Harmful ones are reported anyway.
+        with ExitStack() as cleanup, jax.debug_nans(False), jax.debug_infs(False):
             work = unfinished(self.plans, self.agent, self.resume, self.announce, cleanup)
             if not work:
                 return
@@ -66,14 +69,16 @@ class Session:
                 program = program_for(
                     self.agent, layout, Recording(callbacks.want_transitions, info)
                 )
+                work = [(plan, at and at.fitted(program.member_shapes)) for plan, at in work]
                 compiling = program.executables.compile()
+            self.before_opening()
             cleanup.enter_context(self.signals)
             monitor, saver = self._monitor(plans[0], layout), Saver()
             try:
                 if self._leader is not None:
                     self._leader.prepare([config, *(plan.config for plan in plans)], info)
-                for plan, earlier in work:
-                    self._open(plan, earlier, layout, cleanup)
+                while work:  # Letting go of each, as its state may hold a large buffer.
+                    self._open(*work.pop(0), layout, cleanup)
                 self.announce(_headline(self.agent, layout))
                 monitor.start()
                 if self._wait_for(compiling):

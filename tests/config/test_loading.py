@@ -223,3 +223,16 @@ def test_loading_imports_nothing_heavy():
         "loading.load_config({}); print({'jax', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_config_from_hydra_is_read_as_the_lists_and_mappings_that_it_is(tmp_path):
+    from omegaconf import OmegaConf
+
+    import jaxrl
+
+    plain = {"network": {"hidden": [3, 4]}, "env": {"params": {"sizes": [[1], [2]]}}}
+    assert load_config(OmegaConf.create(plain)) == load_config(plain)
+    assert load_config({}, OmegaConf.create(plain)) == load_config(plain)
+    with jaxrl.Logger(tmp_path, config=OmegaConf.create(plain), sinks=[]):
+        pass
+    assert jaxrl.load_run(tmp_path).config == plain

@@ -29,7 +29,7 @@ def test_programs_lower_for_cuda_with_no_host_callback(keys):
 @pytest.mark.parametrize("program", ["rollouts", "whole_episodes"])
 def test_the_state_is_donated(program, request):
     driver = ruler_training(request.getfixturevalue(program)).driver
-    before = [leaf for leaf in jax.tree.leaves(driver.state) if leaf.size]
+    before = [leaf for leaf in jax.tree.leaves(driver.states) if leaf.size]
     jax.block_until_ready(driver.chunk(limits(100)))
     assert all(leaf.is_deleted() for leaf in before)
 

@@ -74,6 +74,18 @@ def test_a_signal_just_before_an_evaluation_does_not_split_its_row(whole, tmp_pa
     assert_same_run(train("fixed", tmp_path, OFTEN, resume=True).path, whole)
 
 
+def test_sighup_exits_with_129_unless_it_is_ignored_as_under_nohup(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            train("fixed", tmp_path, on_step=after(40, sending(signal.SIGHUP)))
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        run = train("fixed", tmp_path, resume=True, on_step=after(40, sending(signal.SIGHUP)))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert run.summary["status"] == "finished"
+
+
 def test_keyboard_interrupt_from_a_callback_is_ctrl_c(whole, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train("fixed", tmp_path, OFTEN, on_episode=after(10, raising(KeyboardInterrupt)))

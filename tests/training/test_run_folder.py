@@ -6,10 +6,12 @@ import statistics
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
@@ -268,3 +270,38 @@ def test_no_thread_is_left_behind(tmp_path, error):
     # The pool that compiled winds itself up.
     assert [t for t in set(threading.enumerate()) - before if "compile" not in t.name] == []
     assert len(scripted.json_lines(tmp_path / "system.jsonl")) >= 2
+
+
+def test_a_share_of_the_episodes_is_kept_by_the_seed_alone(trained, tmp_path):
+    mode, folder = trained
+    whole, called, share = jaxrl.load_run(folder), [], {"logging.episode_share": 0.4}
+    run = train(mode, tmp_path / "once", share, on_episode=called.append)
+    assert len(called) == len(whole.episodes) == run.metrics["episode/count"].sum()
+    assert run.metrics["episode/return_mean"].equals(whole.metrics["episode/return_mean"])
+    assert len(run.episodes.merge(whole.episodes)) == len(run.episodes)
+    assert run.metrics["episode/kept"].fillna(run.metrics["episode/count"]).sum() == len(
+        run.episodes
+    )
+    assert stats.binomtest(len(run.episodes), len(whole.episodes), 0.4).pvalue > 1e-3
+    # Training differently, with a resume, keeps the same episodes.
+    other = share | {"algorithm.learning_rate": 0.5}
+    train(mode, tmp_path / "twice", other | {"total_steps": 200})
+    resumed = train(mode, tmp_path / "twice", other, resume=True)
+    assert resumed.episodes[["observer", "episode"]].equals(run.episodes[["observer", "episode"]])
+
+
+def test_the_lottery_favours_no_observer_episode_or_seed():
+    observers, episodes = np.indices((100, 100)).reshape(2, -1)
+    first, second = (journal._lottery(seed, observers, episodes) for seed in (0, 1))
+    assert len(np.unique([first, second])) == 20_000
+    assert stats.kstest(first, "uniform").pvalue > 1e-3
+    for other in (second, observers, episodes, np.roll(first, 1), np.roll(first, 100)):
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.04
+
+
+@pytest.mark.parametrize(("free", "warnings"), [(1000, 1), (10**9, 0)])
+def test_a_run_that_will_fill_its_disk_says_so_once(tmp_path, monkeypatch, capsys, free, warnings):
+    monkeypatch.setattr(loop, "_FORECAST_SECONDS", 0)
+    monkeypatch.setattr(loop.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    train("whole", tmp_path)
+    assert capsys.readouterr().err.count("Lower logging.episode_share") == warnings

@@ -22,6 +22,8 @@ class Context:
     optimizer: Any = None
     """The one that was passed in from Python, if any was."""
     normalizers: Normalizers = field(default_factory=Normalizers)
+    steps: Any = 0.0
+    """Taken before this update, as a float."""
     progress: Any = 0.0
     whole: WholeBatch = field(default_factory=WholeBatch)
     block: int = 2**20

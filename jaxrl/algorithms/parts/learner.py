@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxrl.networks.network import Params
 
@@ -61,12 +61,32 @@ class Learner:
     _optimizer: Any
     extra: Any = None
     """Any other arrays. They must be the same on every device."""
+    _target: Packed | None = None
+    _buffer: Any = None
+    """The replay buffer's contents, of which each device holds its own observers' part."""
+    gradient_steps: Any = None
+    """With a replay buffer: how many batches have been sampled, the present one included."""
 
     @property
     def params(self) -> Params:
         return unpack(self._params)
 
+    @property
+    def target_params(self) -> Params:
+        if self._target is None:
+            raise AttributeError("The learner has no target_params. Give it some in `start`.")
+        return unpack(self._target)
+
     def replace(self, **parts: Any) -> Self:
-        if "params" in parts:
-            parts["_params"] = pack(parts.pop("params"))
+        for public, packed in (("params", "_params"), ("target_params", "_target")):
+            if public in parts:
+                parts[packed] = pack(parts.pop(public))
         return dataclasses.replace(self, **parts)
+
+    def move_target(self, share: ArrayLike) -> Self:
+        """Move the target parameters this share of the way to the parameters."""
+
+        def move(target: Array, online: Array) -> Array:
+            return ((1 - share) * target + share * online).astype(target.dtype)
+
+        return self.replace(_target=jax.tree.map(move, self._target, self._params))

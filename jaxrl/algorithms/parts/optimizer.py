@@ -1,6 +1,6 @@
 """One step down a gradient: clipping, the learning rate's schedule, and the optimiser."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
 from jaxrl.config.algorithms import OPTIMIZERS, AlgorithmConfig
 from jaxrl.errors import InputError, describe_error
 from jaxrl.imports import import_object, require_given
@@ -44,8 +44,12 @@ class Optimizer:
             ) from error
         return Learner(params, state)
 
-    def descend(self, learner: Learner, gradient: Params) -> tuple[Learner, Metrics]:
+    def descend(
+        self, learner: Learner, gradient: Params, skip: Mapping[str, Any] | None = None
+    ) -> tuple[Learner, Metrics]:
         config, params = self._config, learner._params
+        if skip:  # What is skipped must not count towards the norm either.
+            gradient = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, gradient), gradient)
         slopes, norm = clipped(pack(gradient), config.max_grad_norm)
         if self._own is None:
             direction, state = self._direction().update(slopes, learner._optimizer)
@@ -55,6 +59,9 @@ class Optimizer:
         else:
             change, state = self._own.update(unpack(slopes), learner._optimizer, learner.params)
             params = pack(optax.apply_updates(learner.params, change))
+        if skip:
+            before = learner._params, learner._optimizer
+            params, state = _unless_skipped(skip, before, (params, state))
         metrics = {"gradient_norm": norm, "learning_rate": self._rate}
         return learner.replace(_params=params, _optimizer=state), metrics
 
@@ -81,6 +88,21 @@ class Optimizer:
     def _refusal(self, problem: str) -> InputError:
         name = self._config.optimizer.removeprefix("given:")
         return InputError(f"algorithm.optimizer: {name} {problem}.")
+
+
+def _unless_skipped(skip: Mapping[str, Any], old: Any, new: Any) -> Any:
+    """`new`, but `old` for whatever belongs to a network that is skipped."""
+
+    def is_skipped(path: Any) -> Any:
+        return next((skip[part.key] for part in path if getattr(part, "key", 0) in skip), False)
+
+    def choose(path: Any, old: Any, new: Any) -> Any:
+        if not is_packed(old):
+            return jnp.where(is_skipped(path), old, new)
+        flags = jax.tree.map_with_path(lambda at, x: jnp.full_like(x, is_skipped(at)), unpack(old))
+        return jax.tree.map(jnp.where, pack(flags), old, new)
+
+    return jax.tree.map_with_path(choose, old, new, is_leaf=is_packed)
 
 
 def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:

@@ -62,7 +62,7 @@ class FollowerProcess:
                     self._error = describe_error(error)
             case "start":
                 self._driver.start()
-                return self._driver.state
+                return self._driver.states
             case "chunk":
                 steps, pause_at = order["limits"]
                 limits: Any = np.array(steps, np.int32), np.array(pause_at, np.uint32)
@@ -72,9 +72,9 @@ class FollowerProcess:
             case "snapshot":
                 self._driver.snapshot()
             case "restore":
-                state = trees.without_keys(self._driver.state)
-                blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
-                self._driver.restore(trees.unstack(broadcast(blank)))
+                shapes = jax.eval_shape(trees.without_keys, self._driver.states)
+                parts = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+                self._driver.restore(broadcast([x for part in parts for x in trees.unstack(part)]))
         return None
 
     def _prepare(self, order: dict[str, Any]) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import trees
 from jaxrl.config.schema import Config
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import State
@@ -80,7 +79,7 @@ class LeadingDriver:
     def start(self) -> None:
         with self._leader.announced("start"):
             self._driver.start()
-            self._leader.in_flight = self._driver.state
+            self._leader.in_flight = self._driver.states
 
     def chunk(self, limits: Limits) -> list[Report]:
         with self._leader.announced("chunk", limits=[part.tolist() for part in limits]):
@@ -97,7 +96,7 @@ class LeadingDriver:
 
     def restore(self, states: Sequence[State]) -> None:
         with self._leader.announced("restore"):
-            self._driver.restore(trees.unstack(broadcast(trees.stack(states))))
+            self._driver.restore(broadcast(jax.tree.map(np.asarray, list(states))))
 
 
 @contextmanager

@@ -87,6 +87,7 @@ class HostProgram:
         limits = NO_LIMITS
         traced = {"start": trace(core.init, numbers)}
         self.state_shapes = state = trees.shapes_of(traced["start"].out_info)
+        self.member_shapes = jax.eval_shape(trees.without_keys, state)
         result = jax.eval_shape(learn, state, trees.shapes_of(numbers), played)[1]
         traced["begin"] = trace(begin, state.progress, limits)
         given = (state, traced["begin"].out_info[0], numbers, limits, played)
@@ -197,11 +198,12 @@ class HostDriver:
         )
 
     def snapshot(self) -> list[State]:
-        states = [trees.without_keys(member.state) for member in self._members]
-        return list(map(_between_episodes, self._program.layout.fetch(states)))
+        fetch = self._program.layout.fetch_state
+        return [_between_episodes(fetch(member.state)) for member in self._members]
 
     def restore(self, states: Sequence[State]) -> None:
         for member, state in zip(self._members, states, strict=True):
+            member.state = None  # Frees the buffer first.
             placed = self._place(_between_episodes(state))
             member.state, member.group = trees.with_keys(placed, self._program.state_shapes), None
 

@@ -35,6 +35,7 @@ def write_report(runs: Iterable[str | PathLike[str]], output: str | PathLike[str
                 (folder / f"{name}.png").unlink(missing_ok=True)
                 (folder / f"{name}.pdf").unlink(missing_ok=True)
         for name, content in files.items():
+            (folder / name).unlink(missing_ok=True)  # A link there would be written through.
             (folder / name).write_bytes(content)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
