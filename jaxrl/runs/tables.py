@@ -61,8 +61,8 @@ def _read_json_lines(file: Path, axes: dict[str, str]) -> pd.DataFrame:
     if not rows:
         return _empty(axes)
     table = pd.DataFrame(rows)
-    if missing := [name for name in ("step", "time") if name not in table]:
-        raise InputError(f"{file} is damaged: its rows have no {missing[0]!r}.")
+    if not axes.keys() & set(table):
+        raise InputError(f"{file} is damaged: its rows have no step or time.")
     only_null = table.columns[table.isna().all()]
     return table.astype(dict.fromkeys(only_null, "float64")) if len(only_null) else table
 

@@ -240,10 +240,8 @@ class Logbook:
         with path.open("ab") as file:
             size = file.tell()
             if size < length:
-                warn(
-                    f"{path} is missing or empty, so it will lack what came before the checkpoint."
-                )
-                length = 0
+                warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap.")
+                length = LogReader(path).whole_length()
             if size > length:
                 if log == MEDIA:
                     self._remove_images(after=length)

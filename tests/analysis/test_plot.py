@@ -18,6 +18,7 @@ def write_lines(file, rows):
 @pytest.fixture
 def run(tmp_path):
     manifest = {"format_version": 1, "status": "failed", "steps": 0, "error": "<b>NaN</b>"}
+    manifest |= {"id": "0", "name": "run", "solved_at_step": None}
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     metrics = [
         {"step": 100, "episode/return_mean": 20},

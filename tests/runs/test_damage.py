@@ -194,7 +194,7 @@ def test_the_ways_on_that_a_refusal_names_work(study, tmp_path):
     )
     (folder / "episodes.csv").rename(tmp_path / "saved.csv")
     status, said = command(*resume)
-    assert status == 0 and "will lack what came before" in said
+    assert status == 0 and "will have a gap" in said
     assert jaxrl.load_run(folder).episodes["step"].min() > 512
 
 
