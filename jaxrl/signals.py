@@ -3,14 +3,43 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Self
 
-from jaxrl.errors import Terminated
+from jaxrl.errors import Terminated, TrainingError
 
 # Launchers such as `timeout` pass on a signal that the whole process group also gets.
 _ECHO_SECONDS = 0.5
+_GRACE_SECONDS = 5.0
+"""How long after a signal an environment may still take to finish its update or evaluation."""
+
+_current: ContextVar["Signals | None"] = ContextVar("signals", default=None)
+
+
+class Abandoned(BaseException):
+    """A signal came, and the environment did not answer in time. No `except Exception` stops it."""
+
+
+@contextmanager
+def abandonable() -> Iterator[None]:
+    """Around a wait for code that may hang, and that must not keep the run from being saved."""
+    if (signals := _current.get()) is None:
+        yield
+        return
+    try:
+        signals.may_abandon = True
+        if signals.overdue:
+            raise Abandoned
+        yield
+    except TrainingError:
+        if signals.received is None:
+            raise
+        raise Abandoned from None  # A scheduler signals the workers too, and they die of it.
+    finally:
+        signals.may_abandon = False
 
 
 class Signals:
@@ -21,6 +50,8 @@ class Signals:
         self.on_first: Callable[[], object] = lambda: None
         self._before: dict[int, Any] = {}
         self._received_at = 0.0
+        self.may_abandon = self.overdue = False
+        self._timer = threading.Timer(_GRACE_SECONDS, self._end_grace)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -31,9 +62,14 @@ class Signals:
             for number in numbers:
                 if signal.getsignal(number) is not None:  # None: set outside Python, for good.
                     self._before[number] = signal.signal(number, self.note)
+        self._token = _current.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
@@ -44,6 +80,16 @@ class Signals:
     def note(self, number: int, _: FrameType | None = None) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
+            self._timer.start()
             self.on_first()
+        elif self.overdue and self.may_abandon:
+            self.may_abandon = False
+            raise Abandoned
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+    def _end_grace(self) -> None:
+        self.overdue = True
+        if self.may_abandon and signal.SIGTERM in self._before:
+            # Only a signal wakes the main thread from a read or a sleep.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -1,6 +1,6 @@
 """A run folder, opened for reading."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -82,13 +82,20 @@ class Run:
         *,
         checkpoint: Which = "last",
         overrides: Mapping[str, Any] | None = None,
+        policy: Callable[[Any], Any] | None = None,
     ) -> "Evaluation":
-        """Play fresh episodes. `overrides` may change `seed`, `env.*` and `evaluation.greedy`."""
+        """Play fresh episodes. `overrides` may change `seed`, `env.*` and `evaluation.greedy`.
+
+        `policy`, a function from one raw observation to an action, plays in place of the run's.
+        """
         from jaxrl.policy.evaluation import evaluate
 
         episodes = checked_episodes(episodes)
+        if policy is not None and not callable(policy):
+            raise InputError(f"policy must be a function of an observation, not {policy!r:.80}.")
         trained = self._trained(checkpoint, overrides or {})
-        return evaluate(trained, episodes, trained.agent.evaluation_selection)
+        chosen = trained.agent.evaluation_selection if policy is None else policy
+        return evaluate(trained, episodes, chosen)
 
     def _trained(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
         """Also the way in for the commands that evaluate and export."""
@@ -114,21 +121,24 @@ class Run:
         for key in changed:
             may_change = ("seed", "network.kind", "evaluation.greedy", "algorithm.name")
             is_built_in = key == "algorithm.name" and ":" not in stored.algorithm.name
+            if key.startswith("env.image_"):
+                raise InputError(f"{key} cannot change after training.")
             if is_built_in or (key not in may_change and key[:4] != "env."):
                 raise InputError(
                     f"{key} cannot change after training; seed, env.* and evaluation.greedy can."
                 )
         # Acting needs no optimiser, sink or callback.
-        needed = (
-            {"env.id", "network.kind", "algorithm.name"} - changed.keys() - given.by_key().keys()
-        )
+        needed = {"env.id", "env.wrappers", "network.kind", "algorithm.name"}
+        needed -= changed.keys() | given.by_key().keys()
         for key, name in named_code(stored).items():
             if key in needed and not self._allow_imports:
                 raise InputError(
                     f"This run's {key} is {name!r}, and importing a module runs its code. If you "
                     "trust it, pass --allow-imports, or allow_imports=True to load_run."
                 )
-        return load_config(self._folder / CONFIG, overrides, Given(algorithm=given.algorithm))
+        return load_config(
+            self._folder / CONFIG, overrides, Given(given.env, None, given.algorithm)
+        )
 
     def __repr__(self) -> str:
         summary = self.summary

@@ -1,13 +1,15 @@
 """`jaxrl check-env`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from typing import Any
 
 from jaxrl.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "id", metavar="ID", help="my_module:MyEnv, gymnasium:ID, brax:NAME or a gymnax id"
+        "id", metavar="ID", help="as for env.id, such as my_module:MyEnv or gymnasium:ID"
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="such as env.time_limit=200"
@@ -35,19 +37,7 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"--steps must be from 1 to {2**31 - 1}, not {arguments.steps}.")
     config = load_config({"env": {"id": arguments.id}}, overrides).env
 
-    from jaxrl.envs.checking.findings import Expected
-    from jaxrl.envs.registry import split_id
-
-    suite, name = split_id(config.id)
-    expected = Expected(arguments.steps, arguments.fixed_start)
-    if suite == "gymnasium":
-        from jaxrl.envs.checking.hosted import check_hosted
-
-        findings = check_hosted(name, config, expected)
-    else:
-        from jaxrl.envs.checking.compiled import check_compiled
-
-        findings = check_compiled(config, expected)
+    findings = _check(config, arguments)
     faults = 0
     for finding in findings:
         print("fault:" if finding.is_fault else "note:", finding.text)
@@ -55,3 +45,22 @@ def run(arguments: Namespace) -> int:
     verdict = f"has {faults} fault{'s' * (faults > 1)}" if faults else "looks sound"
     print(f"{config.id} {verdict}.")
     return 1 if faults else 0
+
+
+def _check(config: Any, arguments: Namespace) -> Iterable[Any]:
+    from jaxrl.envs.checking.compiled import check_compiled
+    from jaxrl.envs.checking.findings import Expected, raised
+    from jaxrl.envs.checking.hosted import check_hosted
+    from jaxrl.envs.registry import find_env
+    from jaxrl.envs.suites.gymnasium.making import Maker
+
+    try:
+        found = find_env(config)
+    except InputError:
+        raise
+    except Exception as error:
+        return [raised("making of the environment and its default_params", error)]
+    expected = Expected(arguments.steps, arguments.fixed_start)
+    if isinstance(found, Maker):
+        return check_hosted(found, config, expected)
+    return check_compiled(found, config, expected)

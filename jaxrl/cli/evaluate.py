@@ -63,12 +63,12 @@ def run(arguments: Namespace) -> None:
 
 
 def _draw(trained: "Trained", path: Path) -> None:
-    from jaxrl.envs.drawing import frame_rate, write_gif
+    from jaxrl.envs.drawing import write_gif
     from jaxrl.messages import say
-    from jaxrl.policy.evaluation import check_filmable, film
+    from jaxrl.policy.evaluation import check_filmable, film, frame_rate
 
     check_filmable(trained.agent)
-    write_gif(path, film(trained), frame_rate(trained.agent.config.env.id))
+    write_gif(path, film(trained), frame_rate(trained.agent))
     say(f"Wrote {path}.")
 
 

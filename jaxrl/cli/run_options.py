@@ -1,8 +1,9 @@
 """The options that say what to train and where, which several commands share."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxrl.cli import cluster
 from jaxrl.errors import InputError
@@ -33,25 +34,37 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     cluster.add_arguments(parser)
 
 
-def config_source(arguments: Namespace) -> "ConfigSource":
-    """`--config`, or when resuming without it, the run's own config."""
+def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "ConfigSource":
+    """`--config`, or else the config of the run to resume, or else defaults for `env.id`."""
+    from jaxrl.config.loading import flatten
     from jaxrl.runs.folder import CONFIG
     from jaxrl.runs.stored_config import stored_config
 
     if arguments.config is not None:
         return arguments.config
-    if not (arguments.resume and arguments.run_dir):
-        raise InputError("Say what to train, as in --config cartpole. `jaxrl presets` lists more.")
-    config = stored_config(arguments.run_dir.expanduser())
-    refuse_named_code(config, f"add --config {arguments.run_dir / CONFIG}")
+    folder = arguments.run_dir.expanduser() if arguments.resume and arguments.run_dir else None
+    changed = flatten(overrides)
+    if "env.id" in changed and not (folder and (folder / CONFIG).exists()):
+        from jaxrl.cli.defaults import default_config
+
+        return default_config(overrides)
+    if folder is None:
+        raise InputError(
+            "Say what to train, as in --config cartpole or env.id=gymnasium:Acrobot-v1. "
+            "`jaxrl presets` lists the configs."
+        )
+    config = stored_config(folder)
+    refuse_named_code(config, f"add --config {arguments.run_dir / CONFIG}", changed)
     return config
 
 
-def refuse_named_code(config: "Config", remedy: str) -> None:
+def refuse_named_code(config: "Config", remedy: str, overridden: Collection[str]) -> None:
+    """A key that the command line sets is the user's own choice."""
     from jaxrl.runs.stored_config import named_code
 
     for key, name in named_code(config).items():
-        raise InputError(
-            f"This run's {key} is {name!r}, and importing a module runs its code. "
-            f"If you trust it, {remedy}."
-        )
+        if key not in overridden:
+            raise InputError(
+                f"This run's {key} is {name!r}, and importing a module runs its code. "
+                f"If you trust it, {remedy}."
+            )

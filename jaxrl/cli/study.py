@@ -27,10 +27,12 @@ def train_study(
                 raise InputError("To go on with a search, or to change a grid, add --config.")
             points = stored_points(study.manifest, overrides)
             for point in points:
-                refuse_named_code(point.config, "repeat the study's command with --resume")
+                refuse_named_code(
+                    point.config, "repeat the study's command with --resume", overrides
+                )
             runs = train_grid(study, points, study_seeds(study, seeds, overrides), extras)
     else:
-        source = config_source(arguments)
+        source = config_source(arguments, overrides)
         runs = run_study(source, overrides, grid, seeds, search, run_dir, arguments.resume, extras)
     return int(any(run.summary["status"] != "finished" for run in runs))
 

@@ -9,7 +9,10 @@ from jaxrl.cli.study import resumes_study, train_study
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="such as algorithm.gamma=0.98"
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="such as algorithm.gamma=0.98; with env.id, no --config is needed",
     )
     add_run_arguments(parser)
     parser.add_argument(
@@ -31,7 +34,7 @@ def _train(arguments: Namespace) -> int | None:
     overrides = parse_overrides(arguments.overrides)
     if arguments.seeds is not None or resumes_study(arguments):
         return train_study(arguments, overrides, {}, None)
-    source = config_source(arguments)
+    source = config_source(arguments, overrides)
     config = load_config(source, overrides)
     plan = Plan(
         config,

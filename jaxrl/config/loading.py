@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.algorithms import BUILT_IN, UnimportedConfig
+from jaxrl.config.arguments import as_text
 from jaxrl.config.overrides import parse_grid, parse_overrides
 from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
@@ -27,6 +28,14 @@ DEFAULT_ALGORITHM = "reinforce"
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
+class NamedConfig(dict[str, Any]):
+    """A config with no file, and the name that its runs get."""
+
+    def __init__(self, name: str, keys: Mapping[str, Any]) -> None:
+        super().__init__(keys)
+        self.name = name
+
+
 def load_config(
     source: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
@@ -42,7 +51,14 @@ def load_config(
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
     raw_config = _read(source)
     changes = gather(overrides or {}, {(): "override"})
+    if "encoding" in changes.values:
+        raise InputError(
+            "override: jaxrl writes the encoding block itself. To change it, set env.image_layout "
+            "or env.image_scale."
+        )
     changes.update(gather(naming(given), {}))
+    if _was_stored_without_encoding(raw_config.values):
+        raw_config.values["encoding"] = {"version": 1}
     name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
     try:
         raw_config.algorithm = look_up(name, imports)
@@ -51,6 +67,9 @@ def load_config(
         raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
     notice = _drop_other_algorithms_keys(raw_config, changes)
     raw_config.update(changes)
+    env = raw_config.values.get("env")
+    if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
+        env["params"] = untyped(env["params"])  # gymnax's fields have types of their own.
     config = validate(raw_config)
     if notice:
         say(notice)
@@ -65,11 +84,22 @@ def naming(given: Given) -> dict[str, str]:
     return names
 
 
+def untyped(params: Any) -> Any:
+    """`env.params` as they are read from a file that has no tags."""
+    return gather({"env.params": as_text(params)}, {}).values["env"]["params"]
+
+
+def _was_stored_without_encoding(values: dict[str, Any]) -> bool:
+    """Only a stored config has keys as rarely set as all of these."""
+    rare = {"env.time_limit_is_terminal", "env.workers", "network.memory", "monitor.flush_interval"}
+    return "encoding" not in values and rare <= flatten(values).keys()
+
+
 def config_name(source: ConfigSource) -> str:
     """A name for runs of this config, safe as one component of a path."""
-    if not isinstance(source, str | os.PathLike):
-        return "run"
-    return re.sub(r"[^\w.-]+", "-", Path(source).stem)[:50].strip(".-") or "run"
+    name = source.name if isinstance(source, NamedConfig) else ""
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else name
+    return re.sub(r"[^\w.-]+", "-", name)[:50].strip(".-") or "run"
 
 
 def _read(source: ConfigSource) -> RawConfig:

@@ -34,6 +34,10 @@ _TUPLE_TAG = "tag:yaml.org,2002:python/tuple"  # What PyYAML's `dump` writes for
 _TEXT_TAG = "tag:yaml.org,2002:str"
 
 
+class Text(str):
+    """Read from a file or a command line, where "1e6" may mean a number and a dot nests a key."""
+
+
 def parse_scalar(text: str) -> Any:
     """What unquoted text stands for: null, a boolean, a number or itself."""
     if text in _WORDS:
@@ -43,7 +47,7 @@ def parse_scalar(text: str) -> Any:
         return int(number, 16 if number.startswith("0x") else 10)
     with suppress(ValueError):
         return float(number)
-    return text
+    return Text(text)
 
 
 def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
@@ -97,7 +101,7 @@ def parse_text(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
 
 def _join_surrogates(text: str) -> str:
     """JSON spells a character beyond U+FFFF as two halves."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return Text(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 class _Builder:

@@ -4,12 +4,12 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from pydantic import BaseModel
 
-from jaxrl.config.parsing import MAX_DEPTH, MAX_VALUES, KeyPath
+from jaxrl.config import arguments
+from jaxrl.config.parsing import MAX_DEPTH, MAX_VALUES, KeyPath, Text
 from jaxrl.config.secrets import redact
 from jaxrl.errors import InputError
 
@@ -34,45 +34,58 @@ class RawConfig:
     def update(self, overrides: "RawConfig") -> None:
         """Merge blocks key by key. Any other value, null included, replaces what was there."""
 
-        def merge(old: dict[str, Any], new: dict[str, Any], path: KeyPath) -> None:
+        def merge(old: dict[Any, Any], new: dict[Any, Any], path: KeyPath) -> None:
+            by_spelling = {str(key): key for key in old}  # `prices.0=2` changes the key 0.
             for key, value in new.items():
+                key = key if key in old else by_spelling.get(key, key)
                 if isinstance(value, dict) and isinstance(old.get(key), dict):
-                    merge(old[key], value, (*path, key))
+                    merge(old[key], value, (*path, str(key)))
                 else:
                     old[key] = value
-                    self.origins[*path, key] = "override"
+                    self.origins[*path, str(key)] = "override"
 
         merge(self.values, overrides.values, ())
 
 
 def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
-    """Copy `raw` into plain types with dotted keys nested. `origins` is keyed as `raw` is."""
+    """Copy `raw` into plain types with dotted keys nested. `origins` is keyed as `raw` is.
+
+    The arguments of an environment keep the types and keys that Python gave them.
+    """
     raw_config = RawConfig(origins={(): origins.get((), "")})
-    visited = count(1)
+    visited = 0
 
     def plain(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
+        nonlocal visited
         if len(path) > MAX_DEPTH:
             raise raw_config.error(path, f"{path[0]} is nested over {MAX_DEPTH} levels deep.")
-        if next(visited) > MAX_VALUES:
+        visited += 1
+        if visited > MAX_VALUES:
             raise raw_config.error(path, f"{path[0]} holds over {MAX_VALUES:,} values. Use fewer.")
-        if isinstance(value, BaseModel):
+        if arguments.is_argument(path):
+            if arguments.is_tagged(value) or not _is_plain(value):
+                return exact(value, raw_path, path)
+        elif isinstance(value, BaseModel):
             value = value.model_dump()
         elif hasattr(value, "tolist") and not isinstance(value, type):  # NumPy and JAX
             value = value.tolist()
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
+        elif isinstance(value, Text):
+            value = str(value)
         if isinstance(value, Mapping):
-            block: dict[str, Any] = {}
+            block: dict[Any, Any] = {}
             for key, item in value.items():
-                parts = tuple(str(key).split("."))
+                keys = nested_keys(key, path)
+                parts = tuple(map(str, keys))
                 if origin := origins.get((*raw_path, key)):
                     for length in range(1, len(parts) + 1):
                         raw_config.origins.setdefault(path + parts[:length], origin)
                     raw_config.origins[path + parts] = origin
                 item = plain(item, (*raw_path, key), path + parts)
-                for part in reversed(parts[1:]):
+                for part in reversed(keys[1:]):
                     item = {part: item}
-                insert(block, (*path, parts[0]), item)
+                insert(block, keys[0], item, path)
             return block
         if isinstance(value, Sequence) and not isinstance(value, str | bytes):
             return [plain(v, (*raw_path, str(i)), (*path, str(i))) for i, v in enumerate(value)]
@@ -80,16 +93,48 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
             raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        problem = f"{'.'.join(path)} is a {type(value).__name__}, which a config cannot store."
-        raise raw_config.error(path, f"{problem} Use numbers, text, lists and mappings.")
+        raise unstorable(type(value).__name__, path, "Use numbers, text, lists and mappings.")
 
-    def insert(block: dict[str, Any], path: KeyPath, value: Any) -> None:
-        key = path[-1]
+    def exact(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
+        """A copy, made as loading a stored config will make it."""
+        try:
+            tagged = value if arguments.is_tagged(value) else arguments.with_tags(value)
+        except (TypeError, RecursionError) as error:
+            advice = (
+                "Use numbers, text, paths, arrays, lists, tuples, sets and dicts, or pass a "
+                "function that makes the environment as env=."
+            )
+            raise unstorable(str(error), path, advice) from None
+        plain(list(tagged.values()), raw_path, path)  # The stored file must keep to the limits.
+        try:
+            return arguments.without_tags(tagged)
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
+            raise raw_config.error(path, f"{'.'.join(path)} cannot be read: {error}.") from None
+
+    def nested_keys(key: Any, path: KeyPath) -> list[Any]:
+        if not arguments.is_argument(path):
+            is_wrapper = path[:2] == ("env", "wrappers") and len(path) <= 3
+            return [str(key)] if is_wrapper else str(key).split(".")
+        if not isinstance(key, str):
+            return [plain(key, path, path)]
+        if not key.startswith(arguments.TAG):
+            return list(str(key).split(".")) if isinstance(key, Text) else [str(key)]
+        try:
+            return [next(iter({arguments.untagged_key(key): None}))]  # It must be hashable.
+        except (TypeError, ValueError, LookupError, RecursionError):
+            raise raw_config.error(path, f"{'.'.join(path)} has a key with a broken tag.") from None
+
+    def unstorable(kind: str, path: KeyPath, advice: str) -> InputError:
+        problem = f"{'.'.join(path)} holds a {kind}, which a config cannot store."
+        return raw_config.error(path, f"{problem} {advice}")
+
+    def insert(block: dict[Any, Any], key: Any, value: Any, above: KeyPath) -> None:
+        path = (*above, str(key))
         if key not in block:
             block[key] = value
         elif isinstance(value, dict) and isinstance(block[key], dict):
             for inner, item in value.items():
-                insert(block[key], (*path, inner), item)
+                insert(block[key], inner, item, path)
         else:
             raise raw_config.error(path, f"duplicate key {redact('.'.join(path))}.")
 
@@ -97,12 +142,29 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
     return raw_config
 
 
-def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each value a dotted key. Lists stay values, and empty blocks vanish."""
+def _is_plain(value: Any) -> bool:
+    is_scalar = value is None or type(value) in (bool, int, float, str, Text)
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple | range)
+    return is_scalar or is_list or isinstance(value, Mapping)
+
+
+def flatten(nested: Mapping[str, Any], above: KeyPath = ()) -> dict[str, Any]:
+    """Give each value a dotted key. Lists stay values, and empty blocks vanish.
+
+    An environment's argument stays whole where dotted keys could not rebuild it.
+    """
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
+        path = (*above, *str(key).split("."))
+        if isinstance(value, Mapping) and (not arguments.is_argument(path) or _can_dot(value)):
+            flat |= {f"{key}.{inner}": item for inner, item in flatten(value, path).items()}
         else:
             flat[str(key)] = value
     return flat
+
+
+def _can_dot(block: Mapping[Any, Any]) -> bool:
+    return bool(block) and all(
+        isinstance(key, str) and "." not in key and not key.startswith(arguments.TAG)
+        for key in block
+    )

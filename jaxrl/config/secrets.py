@@ -28,11 +28,12 @@ _KNOWN_TOKEN = re.compile(
 
 def is_secret(key: str, value: Any = "") -> bool:
     """Whether a setting of this name, dotted or not, and this value is a credential."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", key).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.' ]", "_", key).lower()
     if value is None or isinstance(value, bool):
         return False
     if _ALWAYS_SECRET.search(name):
         return True
+    value = value.ravel().tolist() if hasattr(value, "ravel") else value
     items = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(item, int | float) for item in items) or _VOCABULARY.search(name):
         return False

@@ -8,9 +8,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from jaxrl.config.arguments import is_argument, read_text
 from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.keys import explain_unknown, sections_in
-from jaxrl.config.parsing import KeyPath, parse_scalar
+from jaxrl.config.parsing import KeyPath, Text
 from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import HIDDEN, is_secret, redact
@@ -78,6 +79,9 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
         return _tidy_section(raw_config, path, block, sections[0])
     if dict in origins:
         return {} if value is None else _tidy_free(raw_config, path, value)
+    if path == ("env", "wrappers") and isinstance(value, list | dict):
+        wrappers = value if isinstance(value, list) else [value]
+        return _tidy_free(raw_config, path, wrappers)
     if tuple in origins and not isinstance(value, list | dict):
         if isinstance(value, str) and "," in value:
             problem = f"{'.'.join(path)}: put a list in brackets, as in [{redact(value)}]."
@@ -90,15 +94,16 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
 def _tidy_free(raw_config: RawConfig, path: KeyPath, value: Any) -> Any:
     """Where the schema has no types, as in `env.params`, quoted numbers are still numbers."""
     if isinstance(value, dict):
-        return {key: _tidy_free(raw_config, (*path, key), item) for key, item in value.items()}
+        return {key: _tidy_free(raw_config, (*path, str(key)), x) for key, x in value.items()}
     if isinstance(value, list):
-        return [_tidy_free(raw_config, path, item) for item in value]
-    if not isinstance(value, str) or re.match(r"0[\dx]", value) or is_secret(path[-1]):
-        return value  # "007" is a label.
-    meant = parse_scalar(value)
+        return [_tidy_free(raw_config, (*path, str(i)), x) for i, x in enumerate(value)]
+    if not isinstance(value, Text if is_argument(path) else str):
+        return value
+    name = next(key for key in reversed(path) if not key.isdigit())
+    meant = str(value) if is_secret(name) else read_text(value)
     if isinstance(meant, float) and math.isnan(meant):
         raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
-    return meant if type(meant) in (int, float) or value.lower() in ("true", "false") else value
+    return meant
 
 
 def _key_path(location: tuple[int | str, ...], values: Any) -> KeyPath:

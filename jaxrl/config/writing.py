@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxrl.config.arguments import is_tagged, without_tags
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import is_secret, redact
@@ -22,7 +23,11 @@ def to_yaml(config: Config) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if not is_secret(key, item)}
+        return {
+            key: _plain(item)
+            for key, item in value.items()
+            if not is_secret(key, without_tags(item) if is_tagged(item) else item)
+        }
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and math.isinf(value):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import jax
@@ -14,7 +15,8 @@ from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Packed, pack, unpack
 from jaxrl.algorithms.registry import find_algorithm
 from jaxrl.batch import Batch
-from jaxrl.config.schema import Config
+from jaxrl.config.loading import load_config
+from jaxrl.config.schema import Config, EncodingConfig
 from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
 from jaxrl.envs.registry import make_env
@@ -42,7 +44,7 @@ class Agent:
                 "use jax.debug.print to look inside them."
             )
         self.config, self._given = config, given
-        self.env = make_env(config.env, given.env)
+        self.env = make_env(config.env, given.env, config.encoding, config.network.initial_std)
         self.actions = self.env.spaces.actions
         self._class = find_algorithm(config.algorithm.name, given.algorithm)
         self._torsos: dict[tuple[bool, bool], Torso] = {}
@@ -61,6 +63,37 @@ class Agent:
             )
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
+
+    @property
+    def encoding(self) -> EncodingConfig:
+        """As a run stores it."""
+        return self.config.encoding if self.config.encoding.version == 1 else self.env.encoding
+
+    @cached_property
+    def scenarios(self) -> dict[str, "Agent"]:
+        """For each of `evaluation.scenarios`, an agent that takes this one's parameters."""
+        evaluation, agents = self.config.evaluation, {}
+        alone = evaluation.model_copy(update={"scenarios": {}, "best_by": None})
+        for name, changes in evaluation.scenarios.items() if evaluation.episodes else ():
+            try:
+                env = load_config({"env": self.config.env}, {"env.params": changes}).env
+                update = {"env": env, "encoding": self.encoding, "evaluation": alone}
+                agents[name] = agent = Agent(self.config.model_copy(update=update), self._given)
+                agent.env.check_info(self.config.logging.info)
+                if agent._interface() != self._interface():
+                    raise InputError("it changes the shapes of the observations or the actions.")
+            except InputError as error:
+                raise InputError(f"evaluation.scenarios.{name}: {error}") from error.__cause__
+        return agents
+
+    def in_scenario(self, name: str, now: PolicyState) -> PolicyState:
+        """A member keeps its own values of the params that the scenario does not change."""
+        numbers, changed = now.hyperparameters, self.config.evaluation.scenarios[name]
+        env = {
+            key: value if key in changed else numbers.env.get(key, value)
+            for key, value in self.scenarios[name].own_hyperparameters.env.items()
+        }
+        return now._replace(hyperparameters=numbers._replace(env=env))
 
     @property
     def plays_whole_episodes(self) -> bool:
@@ -155,6 +188,10 @@ class Agent:
 
         return act
 
+    def _interface(self) -> Any:
+        fields = self.env.spaces.fields.items()
+        return [(name, f.shape, f.categories) for name, f in fields], self.actions.size
+
     def _initial_params(self, numbers: Hyperparameters) -> Packed:
         now = PolicyState(None, self.initial_normalizers(), to_words([0])[0], numbers)
         return pack(self.algorithm(now).init(Stream(numbers.seed, Purpose.PARAMETERS).key()))
@@ -171,6 +208,7 @@ class Agent:
             )
             if takes_action:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
-            torso = Torso(config, self._given.network, row, takes_action)
+            axes = self.env.spaces.height_axes
+            torso = Torso(config, self._given.network, row, takes_action, axes)
             self._torsos[layer_norm, takes_action] = torso
         return self._torsos[layer_norm, takes_action]

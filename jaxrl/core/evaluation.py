@@ -1,6 +1,6 @@
 """Scoring a policy: each episode has an observer of its own, so short ones are not favoured."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxrl.core.agent import Actor
 from jaxrl.core.rollout import VectorEnv, draw_ticks
 from jaxrl.core.state import Observers
 from jaxrl.streams import Stream
+from jaxrl.sums import add_exactly
 
 LONGEST_EPISODE = 100_000
 """Where evaluation cuts off an episode of an environment with no time limit."""
@@ -24,19 +25,25 @@ class Scores(NamedTuple):
     lengths: Int[Array, " episode"]
     info: dict[str, Float[Array, " episode"]]
     """Entries of the `info` of each episode's last step."""
+    remainders: Float[Array, " episode"]
+    """What rounding has left out of the returns."""
+    scenarios: dict[str, Any]
+    """The `Scores` under each of `evaluation.scenarios`."""
 
     @classmethod
-    def zeros(cls, episodes: int, info: Sequence[str]) -> "Scores":
+    def zeros(cls, episodes: int, info: Sequence[str], scenarios: Iterable[str] = ()) -> "Scores":
         def zeros(dtype: type = np.float32) -> Any:
             return np.zeros(episodes, dtype)
 
-        return cls(zeros(), zeros(np.int32), {name: zeros() for name in info})
+        others = {name: cls.zeros(episodes, info) for name in scenarios}
+        return cls(zeros(), zeros(np.int32), {name: zeros() for name in info}, zeros(), others)
 
     def add(self, alive: Bool[Array, " episode"], reward: Array, info: Any) -> "Scores":
         """Count one step of the episodes that are still going."""
         where = alive.__array_namespace__().where
         latest = {key: where(alive, info[key].astype("f4"), old) for key, old in self.info.items()}
-        return Scores(self.returns + where(alive, reward, 0), self.lengths + alive, latest)
+        returns, remainders = add_exactly(self.returns, self.remainders, where(alive, reward, 0))
+        return Scores(returns, self.lengths + alive, latest, remainders, self.scenarios)
 
 
 def evaluation_tick(

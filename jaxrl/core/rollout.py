@@ -1,6 +1,6 @@
 """Observers acting in a JAX environment: a fixed number of ticks, or one whole episode each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from jaxrl.batch import Batch
 from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
+from jaxrl.envs.info import info_entry
 from jaxrl.envs.interface import JaxEnvironment, Numbers
 from jaxrl.streams import Draw, Purpose, Stream
 
@@ -61,6 +62,12 @@ def to_steps(inputs: Batch, decision: Batch, **outcome: Any) -> Batch:
     return Batch(**vars(decision) | vars(inputs) | outcome)
 
 
+def named_info(info: Any, names: Sequence[str], logged: Sequence[str]) -> dict[str, Any]:
+    """Entries of the observers' `info`. Those that are logged are one number each."""
+    entries = {name: info_entry(info, name) for name in names}
+    return {name: x.reshape(len(x)) if name in logged else x for name, x in entries.items()}
+
+
 @dataclass(frozen=True)
 class VectorEnv:
     """A set of observers, and the numbers that their environments run with."""
@@ -98,7 +105,7 @@ class VectorEnv:
             reward=outcome.reward,
             terminated=outcome.terminated,
             truncated=outcome.truncated,
-            info={name: outcome.info[name] for name in self.info},
+            info=named_info(outcome.info, self.info, self.agent.config.logging.info),
         )
         return Observers(outcome.state, outcome.percept, decision.memory, length), steps
 

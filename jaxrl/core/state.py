@@ -44,6 +44,8 @@ class Status(IntEnum):
     LOSS = 4
     GRADIENT = 5
     PARAMETERS = 6
+    CATEGORY = 7
+    """No NaN, but an integer outside its Discrete space."""
 
 
 class Progress(NamedTuple):
@@ -68,10 +70,12 @@ class EpisodeSums(NamedTuple):
     total_reward: Float[Array, " observer"]
     length: Int[Array, " observer"]
     discounted: Float[Array, " observer"]
+    remainder: Float[Array, " observer"]
+    """What rounding has left out of `total_reward`."""
 
     @classmethod
     def initial(cls, observers: int) -> "EpisodeSums":
-        return cls(*(jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4")))
+        return cls(*(jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4", "f4")))
 
 
 class Unfinished(NamedTuple):

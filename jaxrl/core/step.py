@@ -30,6 +30,9 @@ from jaxrl.errors import InputError
 from jaxrl.networks.normalizers import Normalizers, discounted_so_far
 from jaxrl.reductions import WholeBatch
 from jaxrl.streams import Purpose, Stream
+from jaxrl.sums import add_exactly, sum_over_time
+
+NO_STRAY = -(2**31)
 
 
 class Recording(NamedTuple):
@@ -58,6 +61,8 @@ class UpdateResult(NamedTuple):
     endings: Endings
     transitions: dict[str, Any] | None
     """What step callbacks are shown, as [time, observer]."""
+    strays: dict[str, Int[Array, ""]]
+    """For each Discrete part of the observation, a value outside it, or `NO_STRAY`."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ class Core:
         algorithm = agent.algorithm(
             state.for_acting(numbers)._replace(normalizers=normalizers),
             whole=whole,
-            block=self.tuning.block_for(agent.parameter_count, agent.plays_whole_episodes),
+            block=self.tuning.block_for(agent),
         )
         key = Stream(numbers.seed, Purpose.LEARNING, progress.updates).key(whole.shard_index())
         given = self._for_algorithm(rollout, normalizers)
@@ -132,10 +137,13 @@ class Core:
             idle = learner.gradient_steps == state.learner.gradient_steps
             measured = {name: jnp.where(idle, 0, value) for name, value in metrics.items()}
         status = self._status(solved, rollout, measured, (learner._params, normalizers))
+        strays = self._strays(given)
+        for stray in strays.values():
+            status = jnp.where(stray != NO_STRAY, int(Status.CATEGORY), status)
         progress = Progress(add_steps(progress.steps, steps), progress.updates + 1, status, score)
         state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums))
         transitions = self._for_callbacks(rollout) if self.recording.transitions else None
-        return state, UpdateResult(steps, metrics, ended, endings, transitions)
+        return state, UpdateResult(steps, metrics, ended, endings, transitions, strays)
 
     def _envs(self, numbers: Hyperparameters) -> VectorEnv:
         here = self.agent.config.num_observers // self.whole.shards
@@ -193,6 +201,18 @@ class Core:
         )
         return jnp.where(on_any_device(~observations_are_finite), int(Status.OBSERVATION), status)
 
+    def _strays(self, steps: Batch) -> dict[str, Int[Array, ""]]:
+        """One-hot encoding would turn them into zeros. Where an episode terminates, no matter."""
+        seen, reached = (jax.tree.leaves(each.observation) for each in (steps, steps.next))
+        strays = {}
+        for index, (name, part) in enumerate(self.agent.env.spaces.fields.items()):
+            if known := part.categories:
+                values = jnp.stack([seen[index], reached[index]]).astype(jnp.int32)
+                used = jnp.stack([steps.valid, steps.valid & ~steps.terminated])
+                outside = used & ((values < known.start) | (values >= known.stop))
+                strays[name] = self.whole.max(values.max(where=outside, initial=NO_STRAY))
+        return strays
+
     def _count_episodes(
         self, sums: EpisodeSums, rollout: Batch
     ) -> tuple[EpisodeSums, Bool[Array, "row observer"], Endings]:
@@ -200,31 +220,44 @@ class Core:
         if self.agent.plays_whole_episodes:
             length = rollout.valid.sum(axis=0, dtype=jnp.int32)
             info = trees.take(rollout.info, (length - 1, jnp.arange(observers)))
-            row = Endings(
-                length - 1, rollout.reward.sum(0), length, rollout.terminated.any(0), info
-            )
+            total = sum_over_time(rollout.reward)
+            row = Endings(length - 1, total, length, rollout.terminated.any(0), info)
             return sums, jnp.ones((1, observers), bool), trees.take(row, None)
 
-        def add(so_far: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Any]:
+        def add(so_far: tuple[Array, ...], step: tuple[Array, Array]) -> tuple[Any, Any]:
             reward, done = step
-            total, length = so_far[0] + reward, so_far[1] + 1
-            return (jnp.where(done, 0, total), jnp.where(done, 0, length)), (total, length)
+            now = (*add_exactly(so_far[0], so_far[1], reward), so_far[2] + 1)
+            return tuple(jnp.where(done, 0, each) for each in now), now[::2]
 
-        (total, length), (totals, lengths) = jax.lax.scan(
-            add, (sums.total_reward, sums.length), (rollout.reward, done)
+        (total, remainder, length), (totals, lengths) = jax.lax.scan(
+            add, (sums.total_reward, sums.remainder, sums.length), (rollout.reward, done)
         )
         tick = jnp.broadcast_to(jnp.arange(ticks, dtype=jnp.int32)[:, None], done.shape)
         endings = Endings(tick, totals, lengths, rollout.terminated, rollout.info)
-        return sums._replace(total_reward=total, length=length), done, endings
+        return sums._replace(total_reward=total, remainder=remainder, length=length), done, endings
 
     def _with_observations(self, normalizers: Normalizers, rollout: Batch) -> Normalizers:
         if normalizers.observations is None:
             return normalizers
-        observations = jax.tree.map(
-            lambda features, moments: moments.including(features, rollout.valid, self.whole),
-            self.agent.env.spaces.encode(rollout.observation),
-            normalizers.observations,
-        )
+        spaces = self.agent.env.spaces
+
+        def include(so_far: Any, steps: tuple[Any, Array]) -> Any:
+            return jax.tree.map(
+                lambda features, moments: moments.including(features, steps[1], self.whole),
+                spaces.encode(steps[0]),
+                so_far,
+            )
+
+        def include_tick(so_far: Any, tick: tuple[Any, Array]) -> tuple[Any, None]:
+            is_padding = self.whole.add(tick[1].sum()) == 0
+            return trees.select(is_padding, so_far, include(so_far, tick)), None
+
+        steps = rollout.observation, rollout.valid
+        if rollout.valid.size * spaces.feature_count <= 4 * self.tuning.block_features:
+            observations = include(normalizers.observations, steps)
+        else:  # A tick at a time, so that a rollout of images is never held as floats.
+            ticks = trees.take(steps, (slice(None), None))
+            observations, _ = jax.lax.scan(include_tick, normalizers.observations, ticks)
         return normalizers._replace(observations=observations)
 
 

@@ -1,9 +1,14 @@
 """Choices that change speed but not what is computed, for each kind of device."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxrl.core.agent import Agent
 
 LIGHT = 2**14
 """The most parameters of a network that counts as small."""
+_SMALLEST_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,8 @@ class Tuning:
     """Steps that go through the network at a time when learning."""
     light_block: int
     """The same for a small network, in a batch that has no padding to skip."""
+    block_features: int
+    """The most inputs in a block, so that few images at a time are held as floats."""
     ticks_between_checks: int
     """How often a loop over whole episodes looks whether all have ended."""
     skip_idle_resets: bool
@@ -19,14 +26,17 @@ class Tuning:
     vectorize_members: bool
     """Train a study's members side by side rather than in turn."""
 
-    def block_for(self, parameters: int, padded: bool) -> int:
-        return self.block if padded or parameters > LIGHT else self.light_block
+    def block_for(self, agent: "Agent") -> int:
+        is_light = agent.parameter_count <= LIGHT and not agent.plays_whole_episodes
+        most = max(self.block_features // agent.env.spaces.feature_count, _SMALLEST_BLOCK)
+        return min(self.light_block if is_light else self.block, most)
 
 
 # On a CPU a branch is free and the cache is small, but XLA leaves a small product to one core.
 CPU = Tuning(
     block=1024,
     light_block=4096,
+    block_features=2**21,
     ticks_between_checks=1,
     skip_idle_resets=True,
     vectorize_members=False,
@@ -37,6 +47,7 @@ CPU = Tuning(
 ACCELERATOR = Tuning(
     block=2**20,
     light_block=2**20,
+    block_features=2**28,
     ticks_between_checks=50,
     skip_idle_resets=False,
     vectorize_members=True,

@@ -6,7 +6,7 @@ import psutil
 from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.layout import Layout
-from jaxrl.errors import InputError, did_you_mean
+from jaxrl.errors import InputError
 from jaxrl.messages import warn
 
 _GIB = 2**30
@@ -22,12 +22,9 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
         )
     if config.env.time_limit is not None and limit != config.env.time_limit:
         warn(f"env.time_limit has no effect: the environment's own limit is {limit} steps.")
-    for name in config.logging.info:
-        if name not in agent.env.info_shapes:
-            hint = did_you_mean(name, agent.env.info_shapes)
-            raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
-        if getattr(agent.env.info_shapes[name], "shape", None) != ():
-            raise InputError(f"logging.info: {name!r} is not a single number.")
+    agent.env.check_info(config.logging.info)
+    if config.evaluation.scenarios and not agent.scenarios:
+        warn("evaluation.scenarios has no effect, as evaluation.episodes is 0.")
     agent.untraced_algorithm(whole=layout.whole)
     _check_memory(agent, layout)
 
@@ -36,10 +33,10 @@ def member_bytes(agent: Agent, layout: Layout, episodes: int | None = None) -> d
     """Roughly what one member needs on one device, by the keys that would lower it."""
     network, spaces = agent.config.network, agent.env.spaces
     layers = sum(network.hidden) + 8 * network.memory * agent.recurrent
-    observations = 2 * trees.byte_count(spaces.percept_shapes()) + 4 * spaces.feature_count
-    each_step = observations + 12 * spaces.actions.size + 64
+    each_step = 3 * trees.byte_count(spaces.percept_shapes()) + 12 * spaces.actions.size + 64
+    features = 4 * spaces.feature_count  # Only the steps in the network are held as floats.
     steps = (agent.config.algorithm.rollout_steps or agent.env.limit or 1) * layout.observers_here
-    block = layout.tuning.block_for(agent.parameter_count, agent.plays_whole_episodes)
+    block = layout.tuning.block_for(agent)
     at_once = steps if agent.recurrent else min(steps, block)
     length = "env.time_limit" if agent.plays_whole_episodes else "algorithm.rollout_steps"
     algorithm = agent.untraced_algorithm(whole=layout.whole)
@@ -47,10 +44,10 @@ def member_bytes(agent: Agent, layout: Layout, episodes: int | None = None) -> d
     in_gru = network.kind == "gru" and network.memory > max(network.hidden, default=0)
     return {
         _BUFFER: trees.byte_count(buffer),
-        f"num_observers or {length}": steps * each_step + 16 * layers * at_once,
+        f"num_observers or {length}": steps * each_step + (16 * layers + features) * at_once,
         "network.memory" if in_gru else "network.hidden": 6 * 4 * agent.parameter_count,
         "evaluation.episodes": (episodes or agent.config.evaluation.episodes)
-        * (each_step + 8 * layers),
+        * (each_step + features + 8 * layers),
     }
 
 

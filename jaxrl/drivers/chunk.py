@@ -42,6 +42,7 @@ class Report(NamedTuple):
     episode_update: Int[Array, "slot observer"]
     episodes: Endings
     transitions: dict[str, Any] | None
+    strays: dict[str, Int[Array, ""]]
 
 
 def run_chunk(
@@ -124,6 +125,7 @@ def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int)
         episode_update=jnp.zeros((slots, observers), jnp.int32),
         episodes=episodes,
         transitions=trees.zeros(updates, shapes.transitions),
+        strays=dict.fromkeys(shapes.strays, jnp.int32(0)),
     )
 
 
@@ -148,4 +150,5 @@ def add_update(report: Report, progress: Progress, result: UpdateResult, active:
         episode_update=append(report.episode_update, index),
         episodes=jax.tree.map(append, report.episodes, result.endings),
         transitions=trees.put_row(report.transitions, index, result.transitions),
+        strays=trees.select(jnp.asarray(active), result.strays, report.strays),
     )

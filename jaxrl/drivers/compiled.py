@@ -31,7 +31,7 @@ _STATE = State(
     _NONE,
     unfinished=_FIRST,
 )
-_REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD)
+_REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD, _NONE)
 
 
 class CompiledProgram:
@@ -75,13 +75,21 @@ class CompiledProgram:
         agent, info = self.agent, self.agent.config.logging.info
         episodes = agent.config.evaluation.episodes
 
-        def play(now: Any, update: Array, due: Bool[Array, ""]) -> Scores:
+        def score(agent: Agent, now: Any, update: Array) -> Scores:
             numbers = now.hyperparameters
             envs = VectorEnv(agent, numbers.env, jnp.arange(episodes), self.layout.tuning, info)
-            actor = agent.actor(now, agent.evaluation_selection)
             stream = Stream(numbers.seed, Purpose.EVALUATION, update)
-            nothing = partial(Scores.zeros, episodes, info)
-            return jax.lax.cond(due, lambda: play_evaluation(envs, actor, stream), nothing)
+            scores = play_evaluation(envs, agent.actor(now, agent.evaluation_selection), stream)
+            return scores._replace(
+                scenarios={
+                    name: score(other, agent.in_scenario(name, now), update)
+                    for name, other in agent.scenarios.items()
+                }
+            )
+
+        def play(now: Any, update: Array, due: Bool[Array, ""]) -> Scores:
+            nothing = partial(Scores.zeros, episodes, info, agent.scenarios)
+            return jax.lax.cond(due, lambda: score(agent, now, update), nothing)
 
         return each(play)(state.for_acting(numbers), state.progress.updates, due)
 

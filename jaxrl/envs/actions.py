@@ -22,6 +22,9 @@ Mask = Bool[Array, "*batch choice"] | None
 """As algorithms get it: true for each of the network's logits that is allowed."""
 Noise = Float[Array, "*batch noise"]
 
+_UNBOUNDED = 1e12
+"""A bound this far out, such as the largest float, is a way to say that there is none."""
+
 
 class Actions(ABC):
     size: int
@@ -53,6 +56,11 @@ class Actions(ABC):
     def for_env(self, action: Any) -> Any:
         """It takes JAX's arrays or NumPy's, with any leading axes."""
 
+    @property
+    def reals(self) -> "Box | None":
+        """All its continuous parts as one."""
+        return None
+
     def flat_mask(self, mask: Any) -> Mask:
         """From the mask as the environment gives it."""
         return mask
@@ -63,20 +71,18 @@ class Actions(ABC):
 
     def bounded_box(self, algorithm: str) -> BoundedBox:
         """For an algorithm that needs continuous actions between finite bounds."""
-        box = self if isinstance(self, Box) else getattr(self, "_box", None)
+        box = self.reals
         if box is None or box.size != self.size:
             raise InputError(
                 f"algorithm.name: {algorithm} needs continuous actions. Use dqn for discrete ones, "
                 "or ppo, which takes any action space."
             )
-        low, high = (end.ravel().astype(float) for end in (box.low, box.high))
-        if max(abs(low).max(), abs(high).max()) >= np.finfo(np.float32).max:
+        if np.maximum(-box.low, box.high).max() >= _UNBOUNDED:
             raise InputError(
                 f"algorithm.name: {algorithm} needs finite bounds on every action. Give the action "
                 "space some, or use ppo."
             )
-        radius = np.where(high > low, (high - low) / 2, 1)  # A fixed action is clipped later.
-        return BoundedBox(tuple(((high + low) / 2).tolist()), tuple(radius.tolist()))
+        return BoundedBox(tuple(box.centre.tolist()), tuple(box.unit.tolist()))
 
     def drawn_shapes(self, *leading: int) -> Any:
         noise = jax.ShapeDtypeStruct((*leading, self.noise_size), np.float32)
@@ -114,11 +120,26 @@ class Box(Actions):
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         self.low, self.high = low, high
         self.size = self.noise_size = self.deviations = low.size
+        # A trained policy keeps these, whatever the bounds that it later plays within.
+        self.centre, self.unit = _middle(low.ravel(), high.ravel())
+        self.scaled_means = True
 
     def __repr__(self) -> str:
         return f"Box({self.low.tolist()}, {self.high.tolist()})"
 
+    @property
+    def reals(self) -> "Box":
+        return self
+
+    def initial_log_std(self, std: float | None) -> Float[Array, " size"]:
+        logs = np.log(self.unit) if std is None else np.full(self.size, math.log(std))
+        return jnp.asarray(logs, jnp.float32)
+
     def distribution(self, outputs: Array, mask: Mask = None, log_std: Any = None) -> Gaussian:
+        """In the action's own units, as `log_std` is. Outputs of -1 and 1 mean the bounds."""
+        if self.scaled_means and (self.centre.any() or (self.unit != 1).any()):
+            leading = (None,) * (outputs.ndim - 1)
+            outputs = self.centre[leading] + self.unit[leading] * outputs
         return Gaussian(outputs, jnp.broadcast_to(log_std, outputs.shape))
 
     def noise(self, uniform: Noise) -> Noise:
@@ -140,3 +161,11 @@ class Box(Actions):
         """Shape and clip a flat draw of the policy. Learning uses the draw itself."""
         shaped = action.reshape(action.shape[:-1] + self.low.shape)
         return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
+
+
+def _middle(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and half the range. With an end open, 1 and the nearest to 0 that is 1 inside."""
+    bounded = np.maximum(-low, high) < _UNBOUNDED
+    start, end = (np.where(bounded, bound, 0).astype(float) for bound in (low, high))
+    centre = np.where(bounded, (start + end) / 2, np.clip(0, low + 1, high - 1))
+    return centre.astype("f4"), np.where(end > start, (end - start) / 2, 1).astype("f4")

@@ -35,6 +35,36 @@ def describe_actions(space: Any, mask: Any = None, mask_layout: str | None = Non
     return Composite(tree, list(_read_mask(tree, mask, mask_layout, ())))
 
 
+def checked_action(actions: Actions, action: Any) -> Any:
+    """One action that a user's rule chose, as arrays. Reals are clipped, as a policy's are."""
+
+    def fit(part: Any, value: Any, name: str) -> Any:
+        if isinstance(part, dict | tuple):
+            given = dict(_items(value)) if isinstance(value, dict | tuple | list) else {}
+            if given.keys() != dict(_items(part)).keys():
+                raise InputError(f"{name} needs the parts {[key for key, _ in _items(part)]}")
+            fitted = {
+                key: fit(inner, given[key], f"{name}[{key!r}]") for key, inner in _items(part)
+            }
+            return fitted if isinstance(part, dict) else tuple(fitted.values())
+        shape, array = part.low.shape if isinstance(part, Box) else part.shape, np.asarray(value)
+        if array.dtype.kind not in "biuf" or array.size != math.prod(shape):
+            raise InputError(f"{name} must be numbers of shape {list(shape)}")
+        array = array.reshape(shape).astype(float)
+        if isinstance(part, Box):
+            if np.isnan(array).any():
+                raise InputError(f"{name} holds a NaN")
+            return np.asarray(array.clip(part.low, part.high))
+        last = part.start + np.reshape(part.sizes, shape) - 1
+        if not ((part.start <= array) & (array <= last) & (array == array.round())).all():
+            raise InputError(f"{name} must be whole numbers from {part.start} to {last}")
+        return array.astype(part.start.dtype)
+
+    if isinstance(actions, Discrete):
+        return fit(_Integers((), [actions.size], np.array(actions.start, "i4")), action, "action")
+    return fit(actions._tree if isinstance(actions, Composite) else actions, action, "action")
+
+
 @dataclass(frozen=True, eq=False)
 class _Integers:
     """An array of whole numbers, each from its `start` up to `start + size - 1`."""
@@ -79,6 +109,10 @@ class Composite(Actions):
 
     def __repr__(self) -> str:
         return f"Composite({self._tree}, {self._sections})"
+
+    @property
+    def reals(self) -> Box | None:
+        return self._box
 
     def distribution(self, outputs: Array, mask: Mask = None, log_std: Any = None) -> Any:
         logits = Categorical.masked(outputs[..., : self.size - self.deviations], mask).logits
@@ -141,7 +175,7 @@ class Composite(Actions):
                 own, whole = whole[..., : len(part.sizes)], whole[..., len(part.sizes) :]
                 own = own.reshape(own.shape[:-1] + part.shape)
                 start = part.start.reshape((1,) * (own.ndim - len(part.shape)) + part.shape)
-                found[part] = own.astype(start.dtype) + start
+                found[part] = (own + start.astype(np.int32)).astype(start.dtype)
         return jax.tree.map(found.get, self._tree)
 
     def _whole_numbers(self, choices: Any) -> Any:
@@ -180,7 +214,12 @@ def _read_space(space: Any) -> Any:
         start = np.asarray(space.low, np.int64)
         sizes = np.asarray(space.high, object) - start + 1
     sizes, start = np.broadcast_to(sizes, shape), np.broadcast_to(start, shape)
-    return _Integers(shape, [int(size) for size in sizes.ravel()], start.astype(np.int32))
+    if abs(start.astype(float)).max(initial=0) >= 2**31 - _MOST_LOGITS:
+        raise InputError("The action space has integers beyond 32 bits. Use a Box of floats.")
+    # A space with a narrow dtype does not count a wider integer as a member.
+    declared = np.dtype(getattr(space, "dtype", None) or np.int32)
+    dtype = declared if declared.itemsize < 4 else np.int32
+    return _Integers(shape, [int(size) for size in sizes.ravel()], start.astype(dtype))
 
 
 def _parts(tree: Any) -> list[Any]:

@@ -1,14 +1,18 @@
 """The one interface that every suite of environments is adapted to."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
+from jaxrl.config.schema import EncodingConfig
+from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.spaces import Percept, Spaces
+from jaxrl.errors import InputError, did_you_mean
 
 Numbers = Mapping[str, Any]
 """Real-valued `env.params`, traced so that changing them compiles nothing."""
@@ -29,12 +33,29 @@ class Environment(ABC):
     """What is known about an environment, wherever it runs."""
 
     spaces: Spaces
+    encoding: EncodingConfig
     limit: int | None
     """No episode is longer than this."""
     info_shapes: dict[str, Any]
     numbers: Numbers
     horizon_is_task: bool = False
     """Nothing follows the time limit, so bootstrapping past it would invent value."""
+    warnings: list[str]
+    """What may not have been read as its author meant."""
+
+    @abstractmethod
+    def random_observations(self) -> Iterator[PyTree[np.ndarray]]:
+        """Batches of what a few hundred random steps show. They are the same each time."""
+
+    def check_info(self, names: Sequence[str]) -> None:
+        """Refuse names that `logging.info` cannot log."""
+        for name in names:
+            found = info_entry(self.info_shapes, name)
+            if found is None:
+                hint = did_you_mean(name, dict(info_entries(self.info_shapes)))
+                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+            if getattr(found, "size", None) != 1:
+                raise InputError(f"logging.info: {name!r} is not a single number.")
 
 
 class JaxEnvironment(Environment):
@@ -63,12 +84,18 @@ class HostEnvironment(Environment):
     that led. `now` is what to act on: `next`, or after `done` the start of another episode.
     """
 
+    frame_rate: float
+
     @abstractmethod
     def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Any:
         """Start the environments, recording these entries of `info`. The caller closes the pool.
 
         `ticks_at_once` is how many ticks the workers are expected to play for each message.
         """
+
+    @abstractmethod
+    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Any:
+        """A pool of one observer in this process, which adds up to `most` pictures to `frames`."""
 
     @abstractmethod
     def percept(self, column: np.ndarray) -> Percept:
@@ -78,6 +105,17 @@ class HostEnvironment(Environment):
 def any_key() -> Key[Array, ""]:
     """A key of the kind that environments get, for tracing them."""
     return jax.random.key(0, impl="threefry2x32")
+
+
+def unread_masks(names: Iterable[Any], remedy: str) -> list[str]:
+    """A warning if one of these names looks like that of an action mask."""
+    pattern = r"(?i)(?!_).*(action.*mask|mask.*action|(legal|valid|avail(able)?)_actions).*|masks?"
+    found = [name for name in names if re.fullmatch(pattern, str(name))]
+    return [
+        f"The environment has `{name}`, which is not read as an action mask, so every action may "
+        f"be played. To have it obeyed, {remedy}."
+        for name in found[:1]
+    ]
 
 
 def shorter_limit(own: int | None, imposed: int | None) -> int | None:

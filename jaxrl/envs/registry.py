@@ -1,29 +1,47 @@
 """From `env.id`, or an object that the user passed, to an `Environment`."""
 
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-from jaxrl.config.schema import EnvConfig
+import gymnasium
+
+from jaxrl.config.schema import SUITES, EncodingConfig, EnvConfig, split_id
+from jaxrl.envs.encoding import choose_encoding, with_encoding
 from jaxrl.envs.interface import Environment
+from jaxrl.envs.suites.gymnasium import making
+from jaxrl.envs.suites.gymnasium.making import Maker, named_arguments
 from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
+from jaxrl.envs.suites.gymnax.params import Found, field_names
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.imports import import_object, require_given
 
+# By the module of its environments' base class, each suite that has an adapter of that name.
+_BASES = {
+    "brax.envs.base": "brax",
+    "jumanji.env": "jumanji",
+    "navix.environments.environment": "navix",
+    "mujoco_playground._src.mjx_env": "playground",
+}
+_REFUSED = {
+    "gymnasium.vector.vector_env": "a vector of environments. Pass one, and set num_observers",
+    "gym.core": "written for the old Gym. Wrap it in shimmy.GymV21CompatibilityV0 or its V26 twin",
+    "pettingzoo.utils.env": "for several agents, and jaxrl trains one",
+}
 
-def make_env(config: EnvConfig, given: Any = None) -> Environment:
+
+def make_env(
+    config: EnvConfig,
+    given: Any = None,
+    encoding: EncodingConfig | None = None,
+    initial_std: float | None = None,
+) -> Environment:
     """`given` is an environment, a function or class that makes one, or `(env, params)`."""
-    suite, name = split_id(config.id if given is None else "")
-    if config.workers is not None and suite != "gymnasium":
-        raise InputError(f"env.workers: only gymnasium:ID has workers; {config.id} is compiled.")
     try:
-        if suite == "brax":
-            from jaxrl.envs.suites.brax import BraxEnvironment
-
-            return BraxEnvironment(name, config)
-        if suite == "gymnasium":
-            from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment
-
-            return GymnasiumEnvironment(name, config)
-        return GymnaxEnvironment(*find_gymnax_env(config.id, given), config)
+        return adapt(find_env(config, given), config, encoding or EncodingConfig(), initial_std)
     except InputError:
         raise
     except Exception as error:
@@ -33,29 +51,159 @@ def make_env(config: EnvConfig, given: Any = None) -> Environment:
         ) from error
 
 
-def split_id(env_id: str) -> tuple[str, str]:
-    """The suite (brax, gymnasium, or else gymnax) and the name within it."""
-    suite, colon, name = env_id.partition(":")
-    return (suite, name) if colon and suite in ("brax", "gymnasium") else ("gymnax", env_id)
+def adapt(
+    found: Maker | Found,
+    config: EnvConfig,
+    encoding: EncodingConfig,
+    initial_std: float | None = None,
+) -> Any:
+    env: Environment
+    if isinstance(found, Maker):
+        from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment
+
+        env = GymnasiumEnvironment(found, config, encoding.version)
+    else:
+        env = GymnaxEnvironment(found, config, encoding.version)
+    env.encoding = choose_encoding(env, config, encoding, initial_std)
+    env.spaces = with_encoding(env.spaces, env.encoding)
+    return env
 
 
-def find_gymnax_env(env_id: str, given: Any = None) -> tuple[Any, Any]:
-    """Return an environment with gymnax's interface, and its default parameters."""
-    require_given(env_id, given, "env")
-    if given is None and ":" not in env_id:
-        # Importing gymnax starts JAX's back end, so it waits until the devices are set up.
-        import gymnax
-
-        if env_id not in gymnax.registered_envs:
-            hint = did_you_mean(env_id, gymnax.registered_envs)
-            raise InputError(f"env.id: there is no environment {env_id!r}. {hint}")
-        return gymnax.make(env_id)
-    env = import_object(env_id, "env.id") if given is None else given
-    if isinstance(env, type) or (callable(env) and not hasattr(env, "action_space")):
-        env = env()
-    if any(base.__module__ == "gymnasium.core" for base in type(env).__mro__):
-        raise InputError(
-            f"env.id: {env_id} is a Gymnasium environment, and each observer needs its own. "
-            "Register it with gymnasium.register, and set env.id to gymnasium:ID."
+def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
+    """How to make a Gymnasium environment, or else one with gymnax's interface."""
+    require_given(config.id, given, "env")
+    suite, name = split_id(config.id) if given is None else (None, "")
+    found: Any
+    if suite == "gymnasium":
+        found = making.registered_id(name)
+    elif suite is not None:
+        found = _adapter(suite).find(name, copy.deepcopy(config.params))
+    elif given is None and ":" not in name:
+        found = _find_in_gymnax(name, config.params)
+    else:
+        found = _find_own(_import(name) if given is None else given, config)
+    if not isinstance(found, Found):
+        wrappers = tuple(
+            (import_object(name, "env.wrappers"), arguments)
+            for name, arguments in config.named_wrappers()
         )
-    return env if isinstance(env, tuple) else (env, env.default_params)
+        return Maker(found, config.params, wrappers, config.time_limit)
+    for key in ("workers", "wrappers"):
+        if config[key] not in (None, ()):
+            twin = making.is_registered(config.id)
+            raise InputError(
+                f"env.{key}: only a Gymnasium environment has {key}, and {config.id} is compiled."
+                + f" Gymnasium's own is env.id=gymnasium:{config.id}" * twin
+            )
+    return found
+
+
+def _adapter(suite: str) -> Any:
+    return import_module(f"jaxrl.envs.suites.{suite}")
+
+
+def _import(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    if not name.isidentifier() and making.package_of(name):
+        raise _lacks_prefix(reference)
+    try:
+        return import_object(reference, "env.id")
+    except InputError as error:
+        if making.is_registered(name):
+            raise _lacks_prefix(name if module == "gym" else reference) from None
+        if not name.isidentifier() and isinstance(error.__cause__, ModuleNotFoundError):
+            prefixes = ", ".join(f"{suite}:" for suite in SUITES)
+            raise InputError(f"{error} The suites' prefixes are {prefixes}") from error.__cause__
+        raise
+
+
+def _lacks_prefix(env_id: str) -> InputError:
+    _, package = making.package_of(env_id.rpartition(":")[2]) or (None, None)
+    install = f"After `pip install {package}`, use" if package else "Use"
+    return InputError(f"env.id: {env_id} is a Gymnasium id. {install} env.id=gymnasium:{env_id}")
+
+
+def _find_in_gymnax(env_id: str, params: Mapping[str, Any]) -> Found:
+    # Importing gymnax starts JAX's back end, so it waits until the devices are set up.
+    import gymnax
+
+    if env_id not in gymnax.registered_envs:
+        if making.is_registered(env_id) or making.package_of(env_id):
+            raise _lacks_prefix(env_id)
+        names = [*gymnax.registered_envs, *(f"gymnasium:{name}" for name in gymnasium.registry)]
+        raise InputError(
+            f"env.id: there is no environment {env_id!r}. {did_you_mean(env_id, names)} If your "
+            f"own module registers it with Gymnasium, use env.id=gymnasium:my_module:{env_id}"
+        )
+    env, defaults = gymnax.make(env_id)
+    keywords = named_arguments(type(env))
+    return _with_keywords(partial(gymnax.make, env_id), (env, defaults), keywords, params)
+
+
+def _find_own(thing: Any, config: EnvConfig) -> Any:
+    """A `Found`, or the source of a `Maker`."""
+    if isinstance(thing, type) and issubclass(thing, gymnasium.Env):
+        return thing
+    if isinstance(thing, gymnasium.Env):
+        return making.pickled_instance(thing, config.params)
+    if not (isinstance(thing, type) or (callable(thing) and not hasattr(thing, "action_space"))):
+        return _compiled(thing, config.params)
+    # Only what a function returns shows which of the params are its keywords.
+    keywords, params = named_arguments(thing), config.params
+    named = {key: value for key, value in params.items() if key in keywords}
+    passed = dict(params) if "**" in keywords else named
+    try:
+        made = _call(thing, passed)
+    except Exception as error:
+        made = None
+        with suppress(Exception):  # `**` may have handed gymnax's fields on to a constructor.
+            made = _call(thing, named) if passed.keys() != named.keys() else None
+        if made is None or isinstance(made, gymnasium.Env):
+            raise error from error.__cause__
+        passed = named
+    if isinstance(made, gymnasium.Env):
+        made.close()
+        return thing
+    return _with_keywords(thing, made, keywords, params, passed)
+
+
+def _with_keywords(
+    make: Callable[..., Any],
+    made: Any,
+    keywords: list[str],
+    params: Mapping[str, Any],
+    passed: Mapping[str, Any] | None = None,
+) -> Found:
+    """Give the constructor those params that are no fields. `made` has had the `passed` ones."""
+    fields = field_names(_compiled(made, {}).defaults)
+    own = {
+        key: value
+        for key, value in params.items()
+        if key not in fields and (key in keywords or "**" in keywords)
+    }
+    if own.keys() != (passed or {}).keys():
+        made = _call(make, own)
+    found = _compiled(made, {key: value for key, value in params.items() if key not in own})
+    return found._replace(keywords=tuple(key for key in keywords if key != "**"))
+
+
+def _call(make: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:
+    try:
+        return make(**copy.deepcopy(keywords))
+    except Exception as error:
+        if not keywords:
+            raise
+        raise InputError(
+            f"env.params: given {', '.join(keywords)}, making the environment raised "
+            f"{describe_error(error)}."
+        ) from error
+
+
+def _compiled(env: Any, fields: Mapping[str, Any]) -> Found:
+    for base in type(env).__mro__:
+        if base.__module__ in _REFUSED:
+            raise InputError(f"env: {type(env).__name__} is {_REFUSED[base.__module__]}.")
+        if base.__module__ in _BASES:
+            return _adapter(_BASES[base.__module__]).adapt(env)._replace(fields=fields)
+    env, defaults = env if isinstance(env, tuple) else (env, env.default_params)
+    return Found(env, defaults, fields)

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, PyTree
 
 from jaxrl.envs.actions import Actions
 
-MASK_KEY = "action_mask"
+MASK_NAMES = ("action_mask", "action_masks")
+_LARGEST_PIXEL = 2**16 - 1
 
 
 class Percept(NamedTuple):
@@ -31,6 +32,11 @@ class Field:
     dtype: np.dtype
     categories: range | None = None
     """The values of an integer that names something rather than measures it."""
+    bound: float | None = None
+    """The largest magnitude that an image is declared to hold."""
+    scale: float = 1
+    height_axis: int | None = None
+    """Of an image that a CNN convolves. The next axis is its width."""
 
     @property
     def encoded_shape(self) -> tuple[int, ...]:
@@ -38,10 +44,10 @@ class Field:
 
     def encode(self, raw: Array) -> Array:
         if self.categories:
-            return jax.nn.one_hot(raw - self.categories.start, len(self.categories), dtype="f4")
+            index = raw.astype(jnp.int32) - self.categories.start
+            return jax.nn.one_hot(index, len(self.categories), dtype="f4")
         encoded = raw.astype(jnp.float32)
-        if self.dtype == np.uint8 and len(self.shape) >= 2:
-            return encoded / 255
+        encoded = encoded if self.scale == 1 else encoded / self.scale
         return encoded if self.shape else encoded[..., None]
 
 
@@ -50,6 +56,23 @@ class Spaces:
     observation: PyTree[Field]
     actions: Actions
     mask: PyTree[jax.ShapeDtypeStruct] = None
+    mask_key: str | None = None
+    """The entry of the observation that holds the mask, if one does."""
+    left_out: tuple[str, ...] = ()
+    """Entries of a dict observation that the network does not get."""
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """By names such as `observation.image`, in the order of the tree's leaves."""
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="."): field
+            for path, field in jax.tree.leaves_with_path({"observation": self.observation})
+        }
+
+    @property
+    def height_axes(self) -> tuple[tuple[tuple[int, ...], int], ...]:
+        fields = self.fields.values()
+        return tuple((f.shape, f.height_axis) for f in fields if f.height_axis is not None)
 
     def encode(self, observation: PyTree[Array]) -> PyTree[Array]:
         """Make raw observations, with any leading axes, into float32 features."""
@@ -64,6 +87,11 @@ class Spaces:
             lambda part: jax.ShapeDtypeStruct((*leading, *part.shape), part.dtype),
             Percept(self.observation, self.mask),
         )
+
+
+def entry(holder: Any, name: Any) -> Any:
+    """An item of a mapping, or a field of a named tuple or a dataclass. None if it has none."""
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, str(name), None)
 
 
 def as_mask(raw: Any, xp: Any = np) -> Any:
@@ -82,20 +110,37 @@ def _is_number(entry: Any) -> bool:
 def describe_observation(sample: PyTree[Any], space: Any) -> PyTree[Field]:
     """Trust a real observation for shapes and dtypes, which declared spaces often get wrong.
 
-    `space`, from gymnax or Gymnasium, only tells which integers are categories.
+    `space`, from gymnax or Gymnasium, only tells which integers are categories, and the bounds
+    of images. It may also be the fields themselves, from an adapter that knows better.
     """
-    parts = getattr(space, "spaces", None)
-    if isinstance(sample, Mapping):
-        parts = parts if isinstance(parts, Mapping) else {}
-        return {key: describe_observation(part, parts.get(key)) for key, part in sample.items()}
-    if type(sample) in (tuple, list) and parts is not None:
-        return type(sample)(map(describe_observation, sample, parts))
+    if space is not None and all(isinstance(leaf, Field) for leaf in jax.tree.leaves(space) or [0]):
+        return space
+    if not hasattr(sample, "dtype"):
+        parts = getattr(space, "spaces", None)
 
-    def describe(leaf: Any) -> Field:
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        if leaf.shape == () and dtype.kind in "iu" and hasattr(space, "n"):
-            start = int(getattr(space, "start", 0))
-            return Field((), dtype, range(start, start + int(space.n)))
-        return Field(tuple(leaf.shape), dtype)
+        def describe(path: Any, part: Any) -> PyTree[Field]:
+            if isinstance(parts, Mapping):
+                key = getattr(path[0], "key", getattr(path[0], "name", None))
+                return describe_observation(part, parts.get(key))
+            index = getattr(path[0], "idx", None)
+            declared = parts is not None and index is not None and index < len(parts)
+            return describe_observation(part, parts[index] if parts and declared else None)
 
-    return jax.tree.map(describe, sample)
+        return jax.tree.map_with_path(describe, sample, is_leaf=lambda node: node is not sample)
+    shape, dtype = tuple(sample.shape), np.dtype(jax.dtypes.canonicalize_dtype(sample.dtype))
+    if shape == () and dtype.kind in "iu" and hasattr(space, "n"):
+        start = int(getattr(space, "start", 0))
+        return Field((), dtype, range(start, start + int(space.n)))
+    return Field(shape, dtype, bound=_image_bound(dtype, space) if len(shape) >= 2 else None)
+
+
+def _image_bound(dtype: np.dtype, space: Any) -> float | None:
+    """None for an array that is no image, such as a table of signed or unbounded readings."""
+    if not hasattr(space, "low") or dtype.kind == "b":
+        return 255 if dtype == np.uint8 else None
+    low, high = (np.asarray(end, float) for end in (space.low, space.high))
+    bound = float(np.maximum(-low, high).max(initial=0))
+    if dtype == np.uint8:
+        return min(bound, 255)
+    alike = high.size and (high == high.max()).all() and (low >= 0).all()
+    return bound if bound <= _LARGEST_PIXEL and (dtype.kind in "iu" or alike) else None

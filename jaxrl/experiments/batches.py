@@ -60,7 +60,8 @@ class Batcher:
             agent = agent_for(config, self._given)
             env = agent.env
             # Even a traced parameter may set what is not traced, such as the actions' bounds.
-            self._keys[exact] = structure(config, env.numbers), repr(env.spaces), env.limit
+            encoded = config.model_copy(update={"encoding": agent.encoding})
+            self._keys[exact] = structure(encoded, env.numbers), repr(env.spaces), env.limit
             self._agents.setdefault(self._keys[exact], agent)
         return self._keys[exact]
 

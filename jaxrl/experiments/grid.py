@@ -75,7 +75,8 @@ def checked_values(key: str, values: Any) -> list[Any]:
     is_list = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping)
     if not is_list or not (listed := list(itertools.islice(values, MOST_RUNS + 1))):
         raise InputError(f"{key}: a grid needs a list of values, as in [0.001, 0.01].")
-    return listed
+    # The scalars of `np.linspace` stand for numbers, and name their folders as such.
+    return [value.item() if getattr(value, "shape", None) == () else value for value in listed]
 
 
 def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[str, Any]) -> Point:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config.arguments import as_text
 from jaxrl.config.loading import load_config
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError
@@ -155,7 +156,7 @@ def stored_points(manifest: dict[str, Any], overrides: dict[str, Any]) -> list[P
     return [
         Point(
             entry["settings"],
-            load_config(entry["config"], overrides, imports=False),
+            load_config(as_text(entry["config"]), overrides, imports=False),
             entry["folder"],
         )
         for entry in manifest["points"]

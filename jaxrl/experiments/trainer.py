@@ -1,10 +1,11 @@
 """Training a study's runs, batch after batch."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.analysis.run import Run
@@ -62,18 +63,18 @@ class StudyTrainer:
         """Refuse points that cannot train, without training them."""
         for point in points:
             self._sinks(point.config)
-        self._batcher.divide([point.config for point in points], sinks=0)
+        self._batcher.divide([self._inherit(point.config, None) for point in points], sinks=0)
 
     def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
         """Train every point with every seed, unless that is already done. Failures are kept."""
         sinks = max(len(self._sinks(point.config)) for point in points)
         for point in points:
             gather_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
-        wanted = [(point, _seeded(point.config, seed)) for point in points for seed in seeds]
+        wanted = [(point, config) for point in points for config in self._configs(point, seeds)]
         work = [(point, config) for point, config in wanted if self._needs_training(point, config)]
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
-        for point in {id(point): point for point, _ in work}.values():
-            self._check_source(point.config)
+        for config in {id(point): config for point, config in work}.values():
+            self._check_source(config)
         record = partial(self._study.record, points)
         if not (batches and self._study.resumed):  # Otherwise a refusal could still leave a mark.
             record()
@@ -100,6 +101,22 @@ class StudyTrainer:
         from jaxrl.experiments.batches import Batcher
 
         return Batcher(self._extras.given)
+
+    def _configs(self, point: Point, seeds: Sequence[int]) -> Iterator[Config]:
+        """A run that has begun keeps its encoding."""
+        new = cache(lambda: self._inherit(point.config, None))
+        for seed in seeds:
+            path = self._study.run_dir(point, seed) if self._study.resumed else None
+            has_begun = path is not None and holds_run(path)
+            yield _seeded(self._inherit(point.config, path) if has_begun else new(), seed)
+
+    def _inherit(self, config: Config, resumed: Path | None) -> Config:
+        from jaxrl.policy.inheritance import inherit_encoding
+
+        config, notice = inherit_encoding(config, self._extras.given, resumed)
+        if notice:
+            self._warn_once(notice)
+        return config
 
     def _sinks(self, config: Config) -> list[Sink]:
         if self._runs > MOST_LIVE_RUNS:
@@ -163,6 +180,7 @@ class StudyTrainer:
         stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
         session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
         session.announce = (lambda line: None) if self._quiet else self._say_once
+        session.warn = self._warn_once
         session.on_progress, session.before_opening = self.progress.show, record
         try:
             session.train()
@@ -179,6 +197,9 @@ class StudyTrainer:
         path = self._study.run_dir(point, seed)
         assert path is not None
         return Run(path, self._extras.given, allow_imports=True)
+
+    def _warn_once(self, line: str) -> None:
+        self._say_once(f"warning: {line}")
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:

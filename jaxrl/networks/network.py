@@ -26,7 +26,7 @@ class Network:
     _heads: dict[str, Any]
     """For each name, the shape of the head's output, or the actions that it is a policy over."""
     _shared: bool
-    _initial_std: float
+    _initial_std: float | None
     _features: Callable[[Batch], PyTree[Array]]
 
     def init(self, key: Key[Array, ""]) -> Params:
@@ -44,7 +44,7 @@ class Network:
             features = jnp.zeros((1, self._torso.width), jnp.float32)
             params[f"{name}_head"] = layer.init(next(keys), features)["params"]
             if is_policy and head.deviations:
-                params["log_std"] = jnp.full(head.deviations, math.log(self._initial_std), "f4")
+                params["log_std"] = head.reals.initial_log_std(self._initial_std)
         return params
 
     def initial_memory(self, batch: int) -> PyTree[Array]:

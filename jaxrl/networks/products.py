@@ -1,6 +1,7 @@
 """Dense and convolutional layers whose gradients suit XLA's CPU kernels. Other devices are
 left with the plain operations."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -44,35 +45,58 @@ def dense(width: int, **options: Any) -> nn.Dense:
     return nn.Dense(width, dot_general=lambda x, kernel, *_, **__: matmul(x, kernel), **options)
 
 
-def convolution(channels: int, stride: int, **options: Any) -> nn.Conv:
-    """A 3x3 Conv layer without padding, for [row, height, width, channel] arrays."""
+def convolution(channels: int, side: int, stride: int, **options: Any) -> nn.Conv:
+    """A Conv layer with a square kernel and no padding, for [row, height, width, channel]."""
 
     def plain(images: Array, kernel: Array) -> Array:
         layout = ("NHWC", "HWIO", "NHWC")
         return lax.conv_general_dilated(images, kernel, (stride,) * 2, "VALID", None, None, layout)
 
     def as_product(images: Array, kernel: Array) -> Array:
-        if stride == 1 and images.shape[2] <= _NARROW:
+        if (side, stride) == (3, 1) and images.shape[2] <= _NARROW:
             return _convolve_by_rows(images, kernel)
+        if stride > 1 and not any(size % stride for size in (side, *images.shape[1:3])):
+            return _convolve_by_tiles(images, kernel, stride)
         return _convolve_by_patches(images, kernel, stride)
 
     def convolve(images: Array, kernel: Array, *_: Any, **__: Any) -> Array:
         # Inside a loop, XLA's own convolution is several times slower on a CPU.
         return lax.platform_dependent(images, kernel, cpu=as_product, default=plain)
 
-    return nn.Conv(channels, (3, 3), padding="VALID", conv_general_dilated=convolve, **options)
+    return nn.Conv(
+        channels, (side, side), padding="VALID", conv_general_dilated=convolve, **options
+    )
+
+
+def _windows(images: Array, side: int, stride: int) -> list[Array]:
+    """For each place in a kernel, the pixels that it meets."""
+    rows, columns = (size - side + 1 for size in images.shape[1:3])
+    return [
+        images[:, down : rows + down : stride, right : columns + right : stride]
+        for down in range(side)
+        for right in range(side)
+    ]
 
 
 def _convolve_by_patches(images: Array, kernel: Array, stride: int) -> Array:
-    _, height, width, _ = images.shape
-    shifted = [
-        images[:, down : height - 2 + down : stride, right : width - 2 + right : stride]
-        for down in range(3)
-        for right in range(3)
-    ]
-    patches = jnp.concatenate(shifted, axis=-1)
+    patches = jnp.concatenate(_windows(images, len(kernel), stride), axis=-1)
     flat = matmul(patches.reshape(-1, patches.shape[-1]), kernel.reshape(patches.shape[-1], -1))
     return flat.reshape(*patches.shape[:-1], -1)
+
+
+def _convolve_by_tiles(images: Array, kernel: Array, stride: int) -> Array:
+    """Multiply each stride-sized tile by every tile of the kernel, so no pixel is copied twice."""
+
+    def tiled(maps: Array) -> Array:
+        count, rows, columns = len(maps), maps.shape[1] // stride, maps.shape[2] // stride
+        split = maps.reshape(count, rows, stride, columns, -1)
+        return split.swapaxes(2, 3).reshape(count, rows, columns, -1)
+
+    tiles, weights = tiled(images), tiled(jnp.moveaxis(kernel, 3, 0))
+    side, size = weights.shape[1], tiles.shape[-1]
+    products = tiles.reshape(-1, size) @ weights.transpose(3, 1, 2, 0).reshape(size, -1)
+    windows = _windows(products.reshape(*tiles.shape[:-1], side * side, -1), side, 1)
+    return functools.reduce(jnp.add, (w[..., place, :] for place, w in enumerate(windows)))
 
 
 def _convolve_by_rows(images: Array, kernel: Array) -> Array:

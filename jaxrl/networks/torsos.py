@@ -23,6 +23,9 @@ from jaxrl.networks.products import convolution, dense
 
 _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
 
+HeightAxes = tuple[tuple[tuple[int, ...], int], ...]
+"""The shape of each image, with the axis of its height. The next axis is its width."""
+
 
 class MLP(nn.Module):
     config: NetworkConfig
@@ -39,30 +42,50 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """Convolves each [height, width] or [height, width, channel] array; the rest go past."""
+    """Convolves each image over its height and width. The other arrays go past."""
 
     config: NetworkConfig
+    height_axes: HeightAxes
 
     @nn.compact
     def __call__(self, observations: PyTree[Array], train: bool) -> Float[Array, "batch feature"]:
-        parts = []
+        parts, axes = [], dict(self.height_axes)
         for part in jax.tree.leaves(observations):
-            if part.ndim in (3, 4):
-                part = part if part.ndim == 4 else part[..., None]
-                for channels in self.config.channels:
-                    part = self._layer(part, channels)
+            if (axis := axes.get(part.shape[1:])) is not None:
+                part = jnp.moveaxis(part, (axis + 1, axis + 2), (1, 2))
+                part = part.reshape(*part.shape[:3], -1)
+                for channels, side, stride in _convolutions(self.config, min(part.shape[1:3])):
+                    part = self._layer(part, channels, side, stride)
             parts.append(part)
         return MLP(self.config)(parts, train)
 
-    def _layer(self, images: Array, channels: int) -> Array:
-        missing = [(0, max(3 - side, 0)) for side in images.shape[1:3]]
-        if any(after for _, after in missing):
-            images = jnp.pad(images, [(0, 0), *missing, (0, 0)])
-        stride = 2 if min(images.shape[1:3]) > 16 else 1
-        layer = convolution(channels, stride, kernel_init=_KEEP_SCALE, dtype=self.config.dtype)
-        maps = layer(images)
+    def _layer(self, images: Array, channels: int, side: int, stride: int | None) -> Array:
+        sizes = images.shape[1:3]
+        if stride is None:
+            stride, missing = 2 if min(sizes) > 16 else 1, [max(side - n, 0) for n in sizes]
+        else:  # Enough that the kernel reaches the last row and column.
+            missing = [max(side - n, (side - n) % stride) for n in sizes]
+        if any(missing):
+            images = jnp.pad(images, [(0, 0), *((0, after) for after in missing), (0, 0)])
+        options = {"kernel_init": _KEEP_SCALE, "dtype": self.config.dtype}
+        maps = convolution(channels, side, stride, **options)(images)
         # Flat, so that layer normalisation takes in the whole map.
         return _activate(maps.reshape(len(maps), -1), self.config).reshape(maps.shape)
+
+
+def _convolutions(config: NetworkConfig, shorter_side: int) -> list[tuple[int, int, int | None]]:
+    """Each layer's channels, kernel and stride. A stride of None follows the size of its input."""
+    given = [each for each in (config.channels, config.kernels, config.strides) if each is not None]
+    if not given and shorter_side < 36:
+        return [(16, 3, None)]
+    if not given:
+        # The layers of Mnih et al. (2015), and one more for each doubling of their 84 pixels.
+        doublings = max(int(math.log2(shorter_side / 84) + 0.5), 0)
+        return [(32, 8, 4), (64, 4, 2), *[(64, 4, 2)] * doublings, (64, 3, 1)]
+    count = len(given[0])
+    channels = config.channels or [32, *[64] * count][:count]
+    strides: Any = config.strides or [1 if config.kernels else None] * count
+    return list(zip(channels, config.kernels or [3] * count, strides, strict=True))
 
 
 class GRU(nn.Module):
@@ -109,16 +132,21 @@ class Torso:
     """The module that the config names, or the user's own, behind one way of calling it."""
 
     def __init__(
-        self, config: NetworkConfig, given: Any, row: PyTree[Any], takes_action: bool = False
+        self,
+        config: NetworkConfig,
+        given: Any,
+        row: PyTree[Any],
+        takes_action: bool = False,
+        height_axes: HeightAxes = (),
     ) -> None:
         """`row` has the shapes of a batch of one input: observations, or a pair with actions."""
-        self._module, self._row = _find_module(config, given), row
+        self._module, self._row = _find_module(config, given, height_axes), row
         self.recurrent = hasattr(self._module, "initial_state")
         if takes_action and ":" in config.kind and not self.recurrent:
             self._module = WithAction(self._module, config)
         self.has_dropout = False
         self._takes_train = _takes_train(self._module)
-        if config.kind == "cnn" and not {len(x.shape) for x in jax.tree.leaves(row)} & {3, 4}:
+        if config.kind == "cnn" and not height_axes:
             raise InputError("network.kind: cnn needs an observation that is a grid or an image.")
         self.init = jax.jit(self._init)  # Traced once, however many heads and programs use it.
         try:
@@ -186,13 +214,13 @@ class Torso:
             raise ValueError("it must take `train`, and drop nothing when false") from None
 
 
-def _find_module(config: NetworkConfig, given: Any) -> Any:
+def _find_module(config: NetworkConfig, given: Any, height_axes: HeightAxes) -> Any:
     require_given(config.kind, given, "network")
     if given is None and ":" not in config.kind:
         if config.kind not in _BUILT_IN:
             hint = did_you_mean(config.kind, _BUILT_IN)
             raise InputError(f"network.kind: there is no network {config.kind!r}. {hint}")
-        return _BUILT_IN[config.kind](config)
+        return CNN(config, height_axes) if config.kind == "cnn" else _BUILT_IN[config.kind](config)
     module = import_object(config.kind, "network.kind") if given is None else given
     try:
         module = module if isinstance(module, nn.Module) else module()

@@ -13,7 +13,7 @@ from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import PolicyState
 from jaxrl.envs.actions import Discrete
-from jaxrl.envs.spaces import MASK_KEY, Field, Percept, Spaces
+from jaxrl.envs.spaces import Field, Percept, Spaces, entry
 from jaxrl.errors import InputError
 from jaxrl.policy.trained import Trained
 
@@ -79,23 +79,33 @@ def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Perce
             )
         if field.categories:
             array = array.astype(field.dtype)
+        elif array.dtype.itemsize == 8:  # JAX would wrap an integer that has over 32 bits.
+            array = array.astype(np.float32)
         leading.add(array.shape[:extra])
         return array if extra else array[None]
 
-    if isinstance(spaces.observation, dict):
-        if (
-            not isinstance(observations, Mapping)
-            or observations.keys() != spaces.observation.keys()
-        ):
-            raise InputError(f"Expected a dict with the keys {sorted(spaces.observation)}.")
-        observations = dict(observations)
-        mask = observations.get(MASK_KEY) if mask is None else mask
-    batch = jax.tree.map(as_batch, spaces.observation, observations)
+    if mask is None and spaces.mask_key:
+        mask = entry(observations, spaces.mask_key)
+    if isinstance(observations, Mapping):
+        observations = {k: part for k, part in observations.items() if k not in spaces.left_out}
+    batch = jax.tree.map(as_batch, spaces.observation, _laid_out(spaces.observation, observations))
     if len(leading) > 1:
         raise InputError("The parts of the observation have different batch sizes.")
     if mask is not None:
         mask = _checked_mask(spaces, mask, trees.row_count(batch), xp)
     return Percept(batch, mask), leading != {()}
+
+
+def _laid_out(like: Any, given: Any) -> Any:
+    """Named parts in the containers of `like`, whether they came in those or in mappings."""
+    names = list(like) if isinstance(like, dict) else getattr(like, "_fields", None)
+    if names is None:
+        return given
+    keys = given.keys() if isinstance(given, Mapping) else getattr(given, "_fields", ())
+    if set(keys) != set(names):
+        raise InputError(f"Expected a dict with the keys {sorted(names)}.")
+    parts = {name: _laid_out(entry(like, name), entry(given, name)) for name in names}
+    return parts if isinstance(like, dict) else type(like)(**parts)
 
 
 def _checked_mask(spaces: Spaces, mask: Any, size: int, xp: Any) -> Any:

@@ -17,8 +17,11 @@ from jaxrl.core.evaluation import Scores, evaluation_tick, play_evaluation
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
-from jaxrl.drivers.host.player import Player
+from jaxrl.drivers.host.player import Player, evaluator
+from jaxrl.envs.info import info_entry
 from jaxrl.envs.interface import HostEnvironment
+from jaxrl.errors import InputError, TrainingError
+from jaxrl.policy.rules import Rule, score_rule
 from jaxrl.policy.trained import Trained
 from jaxrl.streams import Purpose, Stream
 
@@ -58,33 +61,44 @@ def _stream(trained: Trained) -> Stream:
     return Stream(trained.agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
 
 
+def _logged_info(agent: Agent) -> tuple[str, ...]:
+    """An override may have put another environment in place of the one that was trained on."""
+    names = agent.config.logging.info
+    if isinstance(agent.env, HostEnvironment):
+        return names
+    entries = {name: info_entry(agent.env.info_shapes, name) for name in names}
+    return tuple(name for name, entry in entries.items() if getattr(entry, "size", None) == 1)
+
+
 def _envs(trained: Trained, episodes: int) -> VectorEnv:
     agent, tuning = trained.agent, tuning_for(jax.default_backend())
-    # An override may have put another environment in place of the one that was trained on.
-    shapes = {name: agent.env.info_shapes.get(name) for name in agent.config.logging.info}
-    info = tuple(name for name, entry in shapes.items() if getattr(entry, "shape", None) == ())
-    return VectorEnv(agent, trained.state.hyperparameters.env, jnp.arange(episodes), tuning, info)
+    numbers = trained.state.hyperparameters.env
+    return VectorEnv(agent, numbers, jnp.arange(episodes), tuning, _logged_info(agent))
 
 
-def evaluate(trained: Trained, episodes: int, selection: Selection) -> Evaluation:
-    agent, names = trained.agent, trained.agent.config.logging.info
-
+def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evaluation:
+    agent = trained.agent
     check_evaluation(agent, episodes)
-
-    def play(state: Any) -> Scores:
-        actor = agent.actor(state, selection)
-        return play_evaluation(_envs(trained, episodes), actor, _stream(trained))
-
-    if isinstance(agent.env, HostEnvironment):
-        with closing(agent.env.pool(min(episodes, agent.config.num_observers), names)) as pool:
-            player = Player(agent, pool, selection, Purpose.EVALUATION)
-            state = jax.device_put(trained.state)
-            scores = player.evaluate(state, agent.config.seed, int(_AFTER_TRAINING), episodes)
+    if callable(policy):
+        scores = score_rule(agent, policy, _AFTER_TRAINING, episodes, _logged_info(agent))
+    elif isinstance(agent.env, HostEnvironment):
+        with closing(evaluator(agent, episodes, policy)) as player:
+            scores = _play_on_host(player, trained, episodes)
     else:
+
+        def play(state: Any) -> Scores:
+            actor = agent.actor(state, policy)
+            return play_evaluation(_envs(trained, episodes), actor, _stream(trained))
+
         scores = jax.jit(play)(trained.state)
-    returns, lengths, info = jax.tree.map(np.asarray, scores)
-    missing = np.full(episodes, np.nan, np.float32)
+    returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
+    missing, names = np.full(episodes, np.nan, np.float32), agent.config.logging.info
     return Evaluation(returns, lengths, {name: info.get(name, missing) for name in names})
+
+
+def _play_on_host(player: Player, trained: Trained, episodes: int) -> Scores:
+    state, seed = jax.device_put(trained.state), trained.agent.config.seed
+    return player.evaluate(state, seed, int(_AFTER_TRAINING), episodes)
 
 
 MOST_FRAMES = 1000
@@ -93,7 +107,22 @@ MOST_FRAMES = 1000
 def check_filmable(agent: Agent) -> None:
     from jaxrl.envs.drawing import painter_for
 
-    painter_for(agent.config.env.id)
+    if not isinstance(agent.env, HostEnvironment):
+        painter_for(agent.config.env.id)
+        return
+    with closing(agent.env.filming([], MOST_FRAMES)) as pool:
+        try:
+            pool.start(0, np.zeros(1, int), restarts=False)
+        except TrainingError as error:
+            raise InputError(f"{agent.config.env.id} cannot be drawn. {error}") from error
+
+
+def frame_rate(agent: Agent) -> float:
+    from jaxrl.envs import drawing
+
+    if isinstance(agent.env, HostEnvironment):
+        return agent.env.frame_rate
+    return drawing.frame_rate(agent.config.env.id)
 
 
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
@@ -101,11 +130,18 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     from jaxrl.envs.drawing import painter_for
     from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
 
-    paint, env = painter_for(trained.agent.config.env.id), trained.agent.env
+    agent, env = trained.agent, trained.agent.env
+    if isinstance(env, HostEnvironment):
+        frames: list[np.ndarray] = []
+        pool = env.filming(frames, MOST_FRAMES, agent.config.logging.info)
+        with closing(Player(agent, pool, agent.evaluation_selection, Purpose.EVALUATION)) as player:
+            _play_on_host(player, trained, 1)
+        yield from frames
+        return
     assert isinstance(env, GymnaxEnvironment)
-    params = env.params(trained.state.hyperparameters.env)
+    paint, params = painter_for(agent.config.env.id), env.params(trained.state.hyperparameters.env)
     envs, stream = _envs(trained, 1), _stream(trained)
-    actor = trained.agent.actor(trained.state, trained.agent.evaluation_selection)
+    actor = agent.actor(trained.state, agent.evaluation_selection)
     advance = jax.jit(lambda index, now: evaluation_tick(envs, actor, stream, index, now))
     observers, done = jax.jit(lambda: envs.start(stream))(), False
     for index in range(MOST_FRAMES):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.envs.spaces import MASK_KEY, Percept, as_mask
+from jaxrl.envs.spaces import Percept, as_mask, entry
 from jaxrl.errors import InputError
 from jaxrl.policy.acting import act_greedily
 from jaxrl.policy.onnx import to_onnx
@@ -21,13 +21,16 @@ def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
     state = memory["policy"] if by_head else memory
-    mask_is_inside = isinstance(observation, dict) and MASK_KEY in observation
+    key = agent.env.spaces.mask_key
+    mask_is_inside = key is not None and entry(observation, key) is not None
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
     inputs, structure = _named(parts), jax.tree.structure(parts)
 
     def act(**arrays: Any) -> tuple[Any, ...]:
         given = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
-        allowed = as_mask(given["observation"][MASK_KEY], jnp) if mask_is_inside else given["mask"]
+        allowed = (
+            as_mask(entry(given["observation"], key), jnp) if mask_is_inside else given["mask"]
+        )
         percept = Percept(given["observation"], allowed)
         before = dict.fromkeys(memory, given["state"]) if by_head else given["state"]
         after, action = act_greedily(agent, trained.state, before, percept)

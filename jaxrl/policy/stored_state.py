@@ -46,7 +46,12 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "length": "length",
     },
     Percept: {"observation": "observation", "mask": "mask"},
-    EpisodeSums: {"total_reward": "total_reward", "length": "length", "discounted": "discounted"},
+    EpisodeSums: {
+        "total_reward": "total_reward",
+        "length": "length",
+        "discounted": "discounted",
+        "remainder": "remainder",
+    },
     Rings: {
         "steps": "steps",
         "frames": "frames",
@@ -86,6 +91,9 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
     normalizers = read_part(arrays, "normalizers", fresh.normalizers)
     progress = read_part(arrays, "progress", fresh.progress)
     try:
+        # The first checkpoints had no remainder.
+        like = fresh.unfinished.sums.remainder
+        arrays = {"rollout/tally/remainder": np.zeros(like.shape, like.dtype), **arrays}
         unfinished: Any = read_part(arrays, "rollout", fresh.unfinished)
     except InputError:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")

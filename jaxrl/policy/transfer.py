@@ -17,7 +17,13 @@ from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.stored_config import stored_config
 
 # With another value, the same parameters would fit and yet compute something else.
-_SAME = (("network", "activation"), ("network", "shared"), ("normalize", "observations"))
+_SAME = (
+    ("network", "activation"),
+    ("network", "shared"),
+    ("network", "kernels"),
+    ("network", "strides"),
+    ("normalize", "observations"),
+)
 
 
 class Source(NamedTuple):

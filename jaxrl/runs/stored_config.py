@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, split_id
 from jaxrl.errors import InputError
 from jaxrl.imports import GIVEN
 from jaxrl.runs.folder import CONFIG, read_manifest
@@ -22,10 +22,9 @@ def stored_config(run: Path, overrides: Mapping[str, Any] | None = None) -> Conf
 def named_code(config: Config) -> dict[str, str]:
     """The config's references to Python modules, by key."""
     # Gymnasium imports the module in an id such as `my_module:MyEnv-v0`.
-    env = config.env.id
-    in_suite = env.partition(":")[2] if env.startswith(("gymnasium:", "brax:")) else env
     references = {
-        "env.id": [in_suite],
+        "env.id": [split_id(config.env.id)[1]],
+        "env.wrappers": [name for name, _ in config.env.named_wrappers()],
         "network.kind": [config.network.kind],
         "algorithm.name": [config.algorithm.name],
         "algorithm.optimizer": [config.algorithm.optimizer],

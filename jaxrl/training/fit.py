@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,7 @@ from jaxrl.config.loading import ConfigSource, config_name, load_config
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError
 from jaxrl.imports import Given
-from jaxrl.messages import say
+from jaxrl.messages import say, warn
 from jaxrl.runs.folder import refuse_if_taken
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks
@@ -61,9 +61,9 @@ def fit(
 
     `config` is a preset's name, a file or a mapping, and `overrides` changes its keys, as in
     `{"algorithm.gamma": 0.98}`. With `resume`, the run in `run_dir` goes on, or starts if there
-    is none. `env` is an environment with gymnax's interface, `network` a Flax torso,
-    `algorithm` a subclass of `jaxrl.Algorithm`, and `optimizer` a function from the learning rate
-    to an Optax optimiser.
+    is none. `env` is an environment, its class or a function that makes it, `network` a Flax
+    torso, `algorithm` a subclass of `jaxrl.Algorithm`, and `optimizer` a function from the
+    learning rate to an Optax optimiser.
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
@@ -97,8 +97,13 @@ def train_one(
     stopwatch = Stopwatch()
     # Only now, so that bad input is answered without the seconds that importing JAX takes.
     from jaxrl.drivers.programs import agent_for
+    from jaxrl.policy.inheritance import inherit_encoding
     from jaxrl.training.session import Session
 
+    config, notice = inherit_encoding(plan.config, given, plan.run_dir if resume else None)
+    if notice:
+        warn(notice)
+    plan = replace(plan, config=config)
     agent = agent_for(plan.config, given)
     session = Session(agent, [plan], stopwatch, resume, profile)
     session.train()
@@ -138,6 +143,8 @@ def _result(member: "Member") -> list[str]:
         selection = "greedy" if config.evaluation.greedy else "sampled"
         episodes = f"{config.evaluation.episodes:,} {selection} episodes"
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
+        for name, mean in member.evaluations.scores.get("scenarios", {}).items():
+            lines.append(f"Scenario {name}: mean return {mean:.5g}.")
     lines.append(f"Run: {path}")
     if "tensorboard" in config.logging.sinks:
         lines.append(_how_to_view(path / "tensorboard"))

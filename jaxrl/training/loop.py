@@ -19,7 +19,7 @@ from jaxrl.drivers.driver import Driver
 from jaxrl.errors import TrainingError
 from jaxrl.messages import warn
 from jaxrl.runs.checkpoints import Saver
-from jaxrl.signals import Signals
+from jaxrl.signals import Abandoned, Signals
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.member import Member
 from jaxrl.training.timing import Stopwatch
@@ -104,6 +104,8 @@ class Loop:
         """An environment that raises fails the members. Their state is sound, and is saved."""
         try:
             yield
+        except Abandoned:
+            pass
         except TrainingError as error:
             for member in self._active:
                 member.fail(error)

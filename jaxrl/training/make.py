@@ -21,8 +21,11 @@ from jaxrl.drivers.layout import Layout
 from jaxrl.envs.interface import JaxEnvironment
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import Given
+from jaxrl.messages import warn
 from jaxrl.policy.acting import act_greedily, checked_percept
+from jaxrl.policy.inheritance import inherit_encoding
 from jaxrl.policy.transfer import load_source
+from jaxrl.training.notices import reading_warnings
 
 
 class TrainerState(NamedTuple):
@@ -41,7 +44,11 @@ def make(
 ) -> "Trainer":
     """Return the functions that `fit` runs. They write nothing. The arguments are as for `fit`."""
     given = Given(env, network, algorithm, optimizer)
-    return Trainer(Agent(load_config(config, overrides, given), given))
+    loaded, notice = inherit_encoding(load_config(config, overrides, given), given, None)
+    agent = Agent(loaded, given)
+    for line in filter(None, [notice, *reading_warnings(agent)]):
+        warn(line)
+    return Trainer(agent)
 
 
 class Trainer:

@@ -13,6 +13,7 @@ from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import State, Status
+from jaxrl.core.step import NO_STRAY
 from jaxrl.drivers.chunk import Report
 from jaxrl.errors import StopTraining, TrainingError
 from jaxrl.policy.stored_state import to_arrays
@@ -49,7 +50,7 @@ class Member:
             episodes = np.zeros(self.config.num_observers, np.int64)
         self.position = Position(notes.get("steps", 0), notes.get("updates", 0), episodes)
         self._earlier_seconds = notes.get("seconds", 0.0)
-        self.evaluations = Evaluations(notes)
+        self.evaluations = Evaluations(notes, self.config.evaluation)
         self._saved_at = self.position.steps
         self.score: float = notes.get("score", math.nan)
         self.solved_at_step: int | None = None
@@ -148,7 +149,12 @@ class Member:
         elif status != Status.RUNNING and not self.diverged:
             self.diverged = True
             update, cause = self.position.updates + 1, status.name.lower()
-            self.fail(TrainingError(f"Update {update:,} met a NaN or an infinity in the {cause}."))
+            met = f"a NaN or an infinity in the {cause}"
+            for name, stray in report.strays.items() if status == Status.CATEGORY else ():
+                if stray != NO_STRAY and (known := agent.env.spaces.fields[name].categories):
+                    space = f"its Discrete space of {known[0]} to {known[-1]}"
+                    met = f"the {name} {stray}, which is outside {space}"
+            self.fail(TrainingError(f"Update {update:,} met {met}."))
         if self.is_over:
             self.journal.close_last_window(self.position, self.time(ended))
         if not self.evaluation_due:

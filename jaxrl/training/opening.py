@@ -168,9 +168,9 @@ _UNTRAINED: dict[str, Any] = {
 
 
 def resolved(config: Config, agent: Agent) -> Config:
-    """Fill in the default that only the environment knows."""
+    """Fill in what only the environment knows."""
     env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
-    return config.model_copy(update={"env": env})
+    return config.model_copy(update={"env": env, "encoding": agent.encoding})
 
 
 def unfinished(

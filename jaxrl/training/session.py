@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,12 +23,13 @@ from jaxrl.messages import say, warn
 from jaxrl.policy.evaluation import check_filmable, film
 from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Saver
-from jaxrl.signals import Signals
+from jaxrl.signals import Abandoned, Signals
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.training.fit import Plan
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
+from jaxrl.training.notices import budget_warning, reading_line, reading_warnings
 from jaxrl.training.opening import ResumePoint, dispatcher_for, open_member, unfinished
 from jaxrl.training.timing import Profiler, Stopwatch
 
@@ -43,6 +44,7 @@ class Session:
     resume: bool = False
     profile: bool = False
     announce: Callable[[str], None] = say
+    warn: Callable[[str], None] = warn
     on_progress: Callable[[Sequence[Member]], None] = lambda members: None
     before_opening: Callable[[], None] = lambda: None
     """Called once nothing more can be refused, and before anything is written."""
@@ -56,7 +58,8 @@ class Session:
         """A member's own failure is left in its `error`; what stops them all is raised."""
         callbacks, config = self.plans[0].callbacks, self.agent.config
         # Callbacks see all of `info`, and the logs only the entries that the config names.
-        info = tuple(self.agent.env.info_shapes) if callbacks else config.logging.info
+        shown = tuple(self.agent.env.info_shapes) if callbacks else ()
+        info = tuple(dict.fromkeys(shown + config.logging.info))
         self._leader = leader_for(config, callbacks.want_transitions)
         # Our state has NaNs and infinities that mean "none yet". Harmful ones are reported anyway.
         with ExitStack() as cleanup, jax.debug_nans(False), jax.debug_infs(False):
@@ -77,9 +80,13 @@ class Session:
             try:
                 if self._leader is not None:
                     self._leader.prepare([config, *(plan.config for plan in plans)], info)
+                budgets = [budget_warning(self.agent, p.config) for p, old in work if old is None]
                 while work:  # Letting go of each, as its state may hold a large buffer.
                     self._open(*work.pop(0), layout, cleanup)
                 self.announce(_headline(self.agent, layout))
+                self.announce(reading_line(self.agent))
+                for line in filter(None, dict.fromkeys(reading_warnings(self.agent) + budgets)):
+                    self.warn(line)
                 monitor.start()
                 if self._wait_for(compiling):
                     self._run(program, monitor, saver, cleanup)
@@ -169,9 +176,13 @@ class Session:
         if member.config.evaluation.gif:
             numbers, steps = self.agent.hyperparameters(member.config), member.position.steps
             trained = Trained(self.agent, state.for_acting(numbers), steps)
-            with self.stopwatch.during("evaluating"):
-                frames = np.stack(list(film(trained)))
-                member.journal.logbook.add_image("eval/episode", steps, frames)
+            with self.stopwatch.during("evaluating"), suppress(Abandoned):
+                try:
+                    frames = np.stack(list(film(trained)))
+                except TrainingError as error:  # A picture is not worth the last checkpoint.
+                    warn(f"evaluation.gif: {error}")
+                else:
+                    member.journal.logbook.add_image("eval/episode", steps, frames)
 
 
 def _headline(agent: Agent, layout: Layout) -> str:

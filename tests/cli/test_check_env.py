@@ -27,7 +27,7 @@ JAX = "tests.envs.jax_envs:"
         (JAX + "TwoRewards", r"reward must be one number, not float32\[2\]"),
         (env_id("SameStart"), "reset ignores its seed"),
         (env_id("Unseeded"), "same seed and actions gave different episodes"),
-        (env_id("Growing"), r"shape of observation changes from the \(2,\) .* to \(3,\)"),
+        (env_id("Growing"), r"observation .* Box.*: its shape is \(3,\), not \(2,\)"),
         (env_id("Widening"), "dtype of observation changes from float32 to float64"),
         (env_id("NanReward"), "reward is a NaN .* first at step 2"),
         (env_id("Endless"), "never end: .* there is no time limit"),
@@ -52,6 +52,7 @@ def test_each_mistake_is_named(name, fault, capsys):
         ["FrozenLake-misc"],  # Its start is fixed, and so is Gymnasium's.
         ["gymnasium:FrozenLake-v1"],
         [env_id("Recall")],
+        ["tests.envs.python_envs:Walk"],
     ],
 )
 def test_sound_environments_pass(arguments, capsys):

@@ -8,7 +8,7 @@ import pytest
 from jaxrl.config.loading import load_config
 from jaxrl.core.state import PolicyState, to_words
 from jaxrl.drivers.host import player as players
-from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment
+from jaxrl.envs.registry import make_env
 from jaxrl.streams import Purpose
 from tests.core.harness import make_agent
 from tests.envs.python_envs import env_id
@@ -34,9 +34,7 @@ def play(request):
     now = PolicyState(agent.initial_params(numbers), agent.initial_normalizers(), steps, numbers)
 
     def play(workers, compiled=False):
-        env = GymnasiumEnvironment(
-            config.env.id.partition(":")[2], config.env.model_copy(update={"workers": workers})
-        )
+        env = make_env(config.env.model_copy(update={"workers": workers}))
         with closing(env.pool(OBSERVERS, ["has_jax"])) as pool:
             player = players.Player(agent, pool, "sampled", Purpose.TRAINING)
             if not compiled:

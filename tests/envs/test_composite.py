@@ -98,7 +98,7 @@ def test_the_parts_are_independent():
     outputs = np.array([[0.1, 0.9, -1, 0, 2, 0.5]], "f4")
     policy = actions.distribution(outputs, None, np.log(np.float32(2)))
     first, second = special.softmax(outputs[0, :2]), special.softmax(outputs[0, 2:5])
-    expected = np.log(first[1] * second[0]) + stats.norm.logpdf(3, 0.5, 2)
+    expected = np.log(first[1] * second[0]) + stats.norm.logpdf(3, 0.5 * 9, 2)
     assert_allclose(policy.log_prob(np.array([[1, 0, 3]], "f4")), [expected], 1e-5)
     entropy = stats.entropy(first) + stats.entropy(second) + stats.norm.entropy(0, 2)
     assert_allclose(policy.entropy(), [entropy], 1e-5)

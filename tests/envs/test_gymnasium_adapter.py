@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+import threading
 from contextlib import closing
 
 import gymnasium
@@ -66,6 +68,34 @@ def test_an_exception_is_named_with_its_line(workers, tmp_path):
             pool.step(0, [np.zeros((1, 1), np.float32)])
 
 
+def test_a_missing_package_is_named_with_the_line_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(InputError, match=r"pip install ale-py$"):
+        make_env(EnvConfig(id="gymnasium:ALE/Pong-v5"))
+
+
+def test_a_worker_knows_every_id_and_keeps_jax_off_the_gpu(monkeypatch):
+    class Inner(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], {"on_cpu": os.environ["JAX_PLATFORMS"] == "cpu"}
+
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    gymnasium.register("Inner-v0", Inner, max_episode_steps=3)
+    gymnasium.register("Outer-v0", lambda: gymnasium.make("Inner-v0"))
+    lock = threading.Lock()
+    gymnasium.register("Unpicklable-v0", lambda: lock and Walk())
+    env = make_env(EnvConfig(id="gymnasium:Outer-v0", workers=1))
+    assert env.limit == 3
+    with closing(env.pool(1, ["on_cpu"])) as pool:
+        pool.start(0, np.arange(1), restarts=True)
+        assert pool.step(0, [np.zeros((1, 1), np.float32)])["info"]["on_cpu"] == 1
+    with (
+        closing(make_env(EnvConfig(id="gymnasium:Unpicklable-v0", workers=1)).pool(1)) as pool,
+        pytest.raises(TrainingError, match=r"cannot be pickled .* set env\.workers to 0"),
+    ):
+        pool.start(0, np.arange(1), restarts=True)
+
+
 def test_limits_come_from_the_registry_the_arguments_or_the_config():
     def limit(**keys):
         return make_env(EnvConfig(id="gymnasium:CartPole-v1", **keys)).limit
@@ -82,8 +112,14 @@ def test_limits_come_from_the_registry_the_arguments_or_the_config():
         ({"id": "gymnasium:no_such_module:Env-v0"}, "cannot import 'no_such_module'"),
         ({"id": "gymnasium:CartPole-v1", "params": {"mass": 2}}, "env.params: .*mass"),
         ({"id": env_id("Wordy")}, "holds a Text"),
-        ({"id": "tests.envs.python_envs:Walk"}, "gymnasium.register"),
-        ({"id": "CartPole-v1", "workers": 2}, "env.workers"),
+        ({"id": "CartPole-v1", "workers": 2}, "env.workers: .* env.id=gymnasium:CartPole-v1"),
+        ({"id": "CartPole-v1", "wrappers": ["a:B"]}, "env.wrappers: only a Gymnasium"),
+        ({"id": "Blackjack-v1"}, "Use env.id=gymnasium:Blackjack-v1$"),
+        ({"id": "gym:Blackjack-v1"}, "Use env.id=gymnasium:Blackjack-v1$"),
+        ({"id": "ALE/Pong-v5"}, "pip install ale-py`, use env.id=gymnasium:ALE/Pong-v5$"),
+        ({"id": "tests.envs.python_envs:Walk-v0"}, f"Use env.id={env_id('Walk')}$"),
+        ({"id": "gymnasium:tests.envs.python_envs:env_id"}, "env.id=tests.envs.python_envs:env_id"),
+        ({"id": "gymnasium:Theirs-v0"}, "env.id=gymnasium:its_module:Theirs-v0"),
     ],
 )
 def test_what_cannot_work_is_refused(keys, message):

@@ -1,11 +1,14 @@
 import sys
+from typing import NamedTuple
 
 import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnax.environments.environment import Environment
+from flax import struct
+from gymnax.environments import spaces
+from gymnax.environments.environment import Environment, EnvParams
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
 from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
 
@@ -140,3 +143,71 @@ def test_an_integer_observation_needs_no_declared_space():
 def test_a_faulty_environment_is_refused_with_a_pointer(given, cause):
     with pytest.raises(InputError, match=f"{cause}.*check-env"):
         make_env(EnvConfig(), given)
+
+
+@struct.dataclass
+class Limited:
+    max_steps_in_episode: int = 3
+
+
+class OwnEnding:
+    """The older interface, whose `done` is all that ends an episode."""
+
+    def __init__(self, params, ends):
+        self.default_params, self._ends = params, ends
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), jnp.int32(0)
+
+    def step_env(self, key, clock, action, params):
+        return jnp.zeros(1), clock + 1, 1.0, self._ends(clock + 1, params.max_steps_in_episode), {}
+
+
+@pytest.mark.parametrize(
+    ("params", "ends", "expected", "warns"),
+    [
+        (EnvParams(), lambda time, limit: time >= 6, (6, "terminated"), False),
+        (EnvParams(), lambda time, limit: time >= 2, (2, "terminated"), False),
+        (Limited(), lambda time, limit: time >= 6, (6, "terminated"), True),
+        (Limited(), lambda time, limit: time > limit, (4, "truncated"), False),
+        (Limited(), lambda time, limit: time / 3 >= limit, (9, "terminated"), True),
+    ],
+)
+def test_episodes_are_as_long_as_in_the_environments_own_step(params, ends, expected, warns):
+    assert ending(OwnEnding(params, ends), [0] * 12)[:2] == expected
+    assert bool(make_env(EnvConfig(), OwnEnding(params, ends)).warnings) == warns
+
+
+def test_an_inherited_limit_that_gymnax_enforces_is_pointed_out():
+    class Forgetful(Corridor):
+        def step_env(self, key, state, action, params):
+            return super().step_env(key, state, action, Params())
+
+    env = make_env(EnvConfig(), (Forgetful(), EnvParams()))
+    assert env.limit == 1 and "inherit max_steps_in_episode = 1" in env.warnings[0]
+
+
+def test_a_mask_is_found_by_its_usual_names_and_any_other_is_pointed_out():
+    class Seen(NamedTuple):
+        place: jax.Array
+        action_mask: jax.Array
+
+    class InATuple(Corridor):
+        def see(self, state):
+            return Seen(super().see(state), jnp.array([True, False]))
+
+    class Plural(Corridor):
+        def action_masks(self, state, params):
+            return jnp.array([True, False])
+
+    class InInfo(Corridor):
+        def step_env(self, *given):
+            return *super().step_env(*given)[:4], {"action_mask": jnp.ones(2)}
+
+    for kind in (InATuple, Plural):
+        assert play(kind, [0])[0].percept.mask.tolist() == [True, False]
+    (warning,) = make_env(EnvConfig(), InInfo).warnings
+    assert "`action_mask`" in warning and "action_mask(state, params)" in warning

@@ -117,3 +117,22 @@ def test_parameters_that_are_read_in_python_can_be_changed():
 def test_wrong_changes_to_a_users_parameters_are_refused(given, params, message):
     with pytest.raises(InputError, match=message):
         make_env(EnvConfig(params=params), given)
+
+
+def test_params_reach_the_constructor_too():
+    assert make("DeepSea-bsuite", size=5).spaces.observation.shape == (5, 5)
+    env = make("Breakout-MinAtar", use_minimal_action_set=False, max_steps_in_episode=7)
+    assert (env.spaces.actions.size, env.limit) == (6, 7)
+    with pytest.raises(InputError, match=r"env\.params\.sise: .* Did you mean 'size'"):
+        make("DeepSea-bsuite", sise=5)
+
+
+def test_a_field_goes_to_the_parameters_and_the_rest_to_a_users_function():
+    class Wide(Corridor):
+        def __init__(self, width=2):
+            self.action_space = lambda params: gymnasium.spaces.Discrete(width)
+
+    for given in (Wide, lambda **keywords: Wide(**keywords)):
+        params = {"goal": 2.5} | ({"width": 5} if given is Wide else {})
+        env = make_env(EnvConfig(params=params), given)
+        assert (env.numbers, env.spaces.actions.size) == ({"goal": 2.5}, params.get("width", 2))

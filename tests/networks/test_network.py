@@ -28,7 +28,9 @@ def build(fields=VECTOR, value=False, given=None, **keys):
         {"policy": Discrete(2)} | ({"value": ()} if value else {}),
     )
     row = jax.tree.map(lambda field: jax.ShapeDtypeStruct((1, *field.shape), FLOAT), fields)
-    torso = Torso(config, given, row)
+    images = [field for field in jax.tree.leaves(fields) if len(field.shape) > 1]
+    axes = tuple((image.shape, image.height_axis or 0) for image in images)
+    torso = Torso(config, given, row, height_axes=axes)
     network = Network(torso, heads, config.shared, 1.0, lambda inputs: inputs.observation)
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0))
@@ -73,6 +75,32 @@ def test_a_cnn_convolves_grids_and_lets_vectors_past():
     )
     logits = jax.jit(network.apply)(params, inputs).policy.logits
     assert_allclose(logits, affine(params["policy_head"], features), atol=1e-5)
+
+
+def test_a_stack_of_frames_is_convolved_over_height_and_width_to_its_last_pixel():
+    keys = {"channels": [2], "kernels": [4], "strides": [2], "hidden": []}
+    network, params, inputs = build(Field((3, 7, 6, 2), FLOAT, height_axis=1), kind="cnn", **keys)
+    bias, kernel = jax.tree.leaves(params["policy_torso"])
+    images = inputs.observation.transpose(0, 2, 3, 1, 4).reshape(5, 7, 6, 6)
+    images = np.pad(images, [(0, 0), (0, 1), (0, 0), (0, 0)])
+    maps = [correlate(images, kernel[None, ..., n], "valid")[:, ::2, ::2] + bias[n] for n in (0, 1)]
+    features = np.tanh(np.concatenate(maps, -1)).reshape(5, -1)
+    logits = jax.jit(network.apply)(params, inputs).policy.logits
+    assert_allclose(logits, affine(params["policy_head"], features), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "kernels", "features"),
+    [
+        ((84, 84, 4), {}, [(8, 8, 4, 32), (4, 4, 32, 64), (3, 3, 64, 64)], 7 * 7 * 64),
+        ((10, 10, 4), {}, [(3, 3, 4, 16)], 8 * 8 * 16),
+        ((84, 84, 4), {"channels": [16]}, [(3, 3, 4, 16)], 41 * 41 * 16),  # As it was released.
+    ],
+)
+def test_the_layers_suit_the_image_unless_channels_are_given(shape, keys, kernels, features):
+    network, params, _ = build(Field(shape, FLOAT), kind="cnn", hidden=[], **keys)
+    assert [layer["kernel"].shape for layer in params["policy_torso"].values()] == kernels
+    assert network._torso.width == features
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 9), (10, 5), (84, 84, 4)])

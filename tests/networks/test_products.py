@@ -26,7 +26,10 @@ def test_dense_agrees_with_flax(inputs, outputs):
     assert_same_values_and_gradients(dense(outputs), nn.Dense(outputs), (5, inputs))
 
 
-@pytest.mark.parametrize(("height", "width", "stride"), [(6, 5, 1), (4, 14, 1), (8, 7, 2)])
-def test_convolution_agrees_with_flax(height, width, stride):
-    flaxs = nn.Conv(3, (3, 3), strides=stride, padding="VALID")
-    assert_same_values_and_gradients(convolution(3, stride), flaxs, (2, height, width, 2))
+@pytest.mark.parametrize(
+    ("height", "width", "side", "stride"),
+    [(6, 5, 3, 1), (4, 14, 3, 1), (8, 7, 3, 2), (8, 10, 4, 2)],
+)
+def test_convolution_agrees_with_flax(height, width, side, stride):
+    flaxs = nn.Conv(3, (side, side), strides=stride, padding="VALID")
+    assert_same_values_and_gradients(convolution(3, side, stride), flaxs, (2, height, width, 2))

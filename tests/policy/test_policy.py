@@ -64,6 +64,7 @@ def test_the_stored_normaliser_and_the_bounds_are_in_both_policies(pendulum, tmp
 
     standard = noise(50, 3)
     torque = np.tanh(standard @ (2 * noise(3, 5)) + 2 * noise(5)) @ (2 * noise(5, 1)) + 2 * noise(1)
+    torque *= 2  # An output of 1 means the bound.
     assert (abs(torque) > 2).any() and (abs(torque) < 2).any()
     expected, raw = pytest.approx(torque.clip(-2, 2), abs=1e-3), 100 + 10 * standard
     policy = jaxrl.load_run(folder).policy

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -25,16 +26,19 @@ from jaxrl.drivers.host.player import (
     blank_memory,
     decide,
     episode_seeds,
+    evaluator,
     ticks_for_each_message,
 )
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.interface import HostEnvironment
 from jaxrl.envs.spaces import Percept
 from jaxrl.errors import InputError, TrainingError
+from jaxrl.signals import Abandoned
 from jaxrl.streams import Purpose
 
 _LONGEST_CHUNK = 0.25
 """Seconds after which a chunk starts no update, since a Python step may take any time."""
+_BYTES_AT_ONCE = 2**22
 
 
 class HostRollout(NamedTuple):
@@ -84,7 +88,7 @@ class HostProgram:
             return state, report, going
 
         numbers, played = agent.own_hyperparameters, self._rollout_shapes()
-        limits = NO_LIMITS
+        self.rollout_shapes, limits = played, NO_LIMITS
         traced = {"start": trace(core.init, numbers)}
         self.state_shapes = state = trees.shapes_of(traced["start"].out_info)
         self.member_shapes = jax.eval_shape(trees.without_keys, state)
@@ -123,13 +127,14 @@ class HostProgram:
 
         def repeat(memory: PyTree[Array], tick: tuple[Percept, Array, Any]) -> Any:
             inputs, decision = decide(agent, actor, memory, *tick[:2], None, tick[2])
-            return decision.memory, (inputs, decision)
+            return decision.memory, (inputs.replace(observation=None), decision)
 
         ticks = (played.percept, played.first, played.dropout)
         inputs, decisions = jax.lax.scan(repeat, played.first_memory, ticks)[1]
         return to_steps(
             inputs,
             decisions,
+            observation=played.percept.observation,  # The scan would have copied it.
             action=played.action,
             reward=played.reward,
             terminated=played.terminated,
@@ -164,13 +169,14 @@ class HostDriver:
             _MemberState(config.seed, self._place(self._agent.hyperparameters(config)))
             for config in configs
         ]
-        self._failure: TrainingError | None = None
+        self._failure: TrainingError | Abandoned | None = None
         agent, info = self._agent, program.recording.info
         self._pool: Any = self._env.pool(
             agent.config.num_observers, info, ticks_for_each_message(agent)
         )
         self._player = Player(agent, self._pool, "sampled", Purpose.TRAINING)
         self._evaluator = Player(agent, self._pool, agent.evaluation_selection, Purpose.EVALUATION)
+        self._scenarios: dict[str, Player] = {}
 
     def start(self) -> None:
         for member in self._members:
@@ -190,12 +196,16 @@ class HostDriver:
 
         def play(member: _MemberState) -> Scores:
             now = member.state.for_acting(member.numbers)
-            return self._evaluator.evaluate(now, member.seed, member.updates, episodes)
+            given = (now, member.seed, member.updates, episodes)
+            others = {name: player.evaluate(*given) for name, player in self._scenarios.items()}
+            return self._evaluator.evaluate(*given)._replace(scenarios=others)
 
+        for name, agent in self._agent.scenarios.items():
+            if name not in self._scenarios:
+                self._scenarios[name] = evaluator(agent, episodes, agent.evaluation_selection)
         pairs = zip(self._members, due, strict=True)
-        return trees.stack(
-            [play(m) if wanted else Scores.zeros(episodes, info) for m, wanted in pairs]
-        )
+        nothing = Scores.zeros(episodes, info, self._scenarios)
+        return trees.stack([play(member) if wanted else nothing for member, wanted in pairs])
 
     def snapshot(self) -> list[State]:
         fetch = self._program.layout.fetch_state
@@ -208,7 +218,8 @@ class HostDriver:
             member.state, member.group = trees.with_keys(placed, self._program.state_shapes), None
 
     def close(self) -> None:
-        self._pool.close()
+        for player in (self._player, *self._scenarios.values()):
+            player.close()
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
@@ -220,7 +231,7 @@ class HostDriver:
         while going and not self._failure:
             try:
                 played = self._play(index)
-            except TrainingError as error:
+            except (TrainingError, Abandoned) as error:
                 self._failure = error
                 break
             given = (member.state, report, member.numbers, limits, played)
@@ -234,29 +245,32 @@ class HostDriver:
         if whole or member.group is None:
             seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
             member.group = self._player.start(index, seeds, restarts=not whole)
-        first_memory, first = member.group.memory, member.group.records
-        now, ticks, alive = member.state.for_acting(member.numbers), [], np.ones(len(first), bool)
-        for tick in self._player.play(now, member.group, agent.ticks, member.seed, update):
-            ticks.append(tick)
-            if whole:
-                alive &= ~tick.records["done"]
-                if not alive.any():
-                    break
-        actions, dropouts, records = zip(*ticks, strict=True)
-        rows = _padded((first, *records), agent.ticks + 1)
-        before, after = rows[:-1], rows[1:]
-        return HostRollout(
-            first_memory,
-            self._env.percept(before["now"]),
-            before["done"],
-            _padded(dropouts, agent.ticks) if agent.has_dropout else None,
-            _padded(actions, agent.ticks),
-            after["reward"],
-            after["terminated"],
-            after["done"],
-            self._env.percept(after["next"]),
-            {name: after["info"][name] for name in self._program.recording.info},
-        )
+        first_memory, before = member.group.memory, member.group.records
+        rollout = jax.tree.map(_aligned_zeros, self._program.rollout_shapes)
+        now = member.state.for_acting(member.numbers)
+        ticks = self._player.play(now, member.group, agent.ticks, member.seed, update)
+        # Several ticks are written at a time, which is quicker, but no more than a few images.
+        batch, start = max(_BYTES_AT_ONCE // before.nbytes, 1), 0
+        while some := list(islice(ticks, batch)):
+            actions, dropouts, records = zip(*some, strict=True)
+            rows = _stacked((before, *records))
+            after = rows[1:]
+            played = HostRollout(
+                None,
+                self._env.percept(rows["now"][:-1]),
+                rows["done"][:-1],
+                _stacked(dropouts) if agent.has_dropout else None,
+                _stacked(actions),
+                after["reward"],
+                after["terminated"],
+                after["done"],
+                self._env.percept(after["next"]),
+                {name: after["info"][name] for name in self._program.recording.info},
+            )
+            for column, part in zip(*map(jax.tree.leaves, (rollout[1:], played)), strict=True):
+                column[start : start + len(some)] = part
+            before, start = records[-1], start + len(some)
+        return rollout._replace(first_memory=first_memory)
 
 
 def _between_episodes(state: State) -> State:
@@ -264,8 +278,16 @@ def _between_episodes(state: State) -> State:
     return state._replace(unfinished=jax.tree.map(np.zeros_like, state.unfinished))
 
 
-def _padded(rows: Sequence[np.ndarray], length: int) -> Any:
-    """Stack rows, then zeros. Joining bytes is much faster than `np.stack` on records."""
-    padding = bytes(rows[0].nbytes * (length - len(rows)))
-    joined = b"".join([*(row.tobytes() for row in rows), padding])
-    return np.frombuffer(joined, rows[0].dtype).reshape(length, *rows[0].shape)
+def _stacked(rows: Sequence[np.ndarray]) -> Any:
+    """Joining bytes is much faster than `np.stack` on records."""
+    joined = b"".join([row.tobytes() for row in rows])
+    return np.frombuffer(joined, rows[0].dtype).reshape(len(rows), *rows[0].shape)
+
+
+def _aligned_zeros(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """On a CPU, JAX uses a large array in place if it starts on a multiple of 64 bytes."""
+    size = like.size * like.dtype.itemsize
+    if size < _BYTES_AT_ONCE:
+        return np.zeros(like.shape, like.dtype)
+    spare = np.zeros(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size].view(like.dtype).reshape(like.shape)

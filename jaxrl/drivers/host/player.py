@@ -58,6 +58,8 @@ class ObserverGroup:
     name: Hashable
     records: np.ndarray
     memory: PyTree[Any]
+    playing: Any
+    """Which are still in their only episode. None where episodes restart."""
 
 
 class Tick(NamedTuple):
@@ -75,8 +77,15 @@ class Player:
         self._blank = blank_memory(agent, pool.observers)
         self._policies: dict[int, Any] = {}
 
-    def start(self, name: Hashable, seeds: np.ndarray, **options: Any) -> ObserverGroup:
-        return ObserverGroup(name, self._pool.start(name, seeds, **options), self._blank)
+    def start(
+        self, name: Hashable, seeds: np.ndarray, restarts: bool, playing: int | None = None
+    ) -> ObserverGroup:
+        records = self._pool.start(name, seeds, restarts=restarts, playing=playing)
+        alive = None if restarts else np.arange(len(seeds)) < (playing or len(seeds))
+        return ObserverGroup(name, records, self._blank, alive)
+
+    def close(self) -> None:
+        self._pool.close()
 
     def play(
         self,
@@ -87,7 +96,7 @@ class Player:
         update: int,
         first: int = 0,
     ) -> Iterator[Tick]:
-        """Tick, keeping `group` up to date. Read them all, or until every episode has ended.
+        """Tick, keeping `group` up to date. It stops early once no observer is playing.
 
         `first` is the index of the first observer among those that share the random stream.
         """
@@ -101,11 +110,17 @@ class Player:
             draws = self._compiled_draw(np.array([seed, update, start, first], np.uint32))
             noises, dropouts = trees.take(jax.device_get(draws), slice(ticks - start))
             if in_workers:
-                for action, records in self._pool.play(group.name, self._policies, fixed, noises):
-                    group.records = records
-                    yield Tick(action, None, records)
+                played = self._pool.play(group.name, self._policies, fixed, noises)
+                some: Any = (Tick(action, None, records) for action, records in played)
             else:
-                yield from self._tick_by_tick(now, group, noises, dropouts)
+                some = self._tick_by_tick(now, group, noises, dropouts)
+            for tick in some:
+                group.records = tick.records
+                yield tick
+                if group.playing is not None:
+                    group.playing = group.playing & ~tick.records["done"]
+                    if not group.playing.any():
+                        return
 
     def evaluate(self, now: PolicyState, seed: int, update: int, episodes: int) -> Scores:
         """Play as many at a time as there are observers, each to its end."""
@@ -116,13 +131,9 @@ class Player:
             playing = min(width, episodes - first)
             own = seeds[first : first + width]
             group = self.start("evaluation", own, restarts=False, playing=playing)
-            alive: Any = np.arange(width) < playing
             scores = Scores.zeros(width, self._agent.config.logging.info)
             for *_, records in self.play(now, group, limit, seed, update, first):
-                scores = scores.add(alive, records["reward"], records["info"])
-                alive = alive & ~records["done"]
-                if not alive.any():
-                    break
+                scores = scores.add(group.playing, records["reward"], records["info"])
             waves.append(scores)
         return trees.take(trees.merge_leading_axes(trees.stack(waves)), slice(episodes))
 
@@ -137,8 +148,7 @@ class Player:
             given = (env.percept(group.records["now"]), first, noise, dropout)
             actions, group.memory = self._compiled_act(now, group.memory, *given)
             drawn, for_env = jax.tree.map(np.asarray, actions)
-            group.records = self._pool.step(group.name, jax.tree.leaves(for_env))
-            yield Tick(drawn, dropout, group.records)
+            yield Tick(drawn, dropout, self._pool.step(group.name, jax.tree.leaves(for_env)))
 
     def _act(self, now: PolicyState, *given: Any) -> tuple[Any, PyTree[Array]]:
         _, decision = decide(self._agent, self._agent.actor(now, self._selection), *given)
@@ -160,3 +170,11 @@ class Player:
         return to_numpy(
             lambda now, seen: self._act(now, {}, seen[0], None, seen[1], None)[0], now, seen
         )
+
+
+def evaluator(agent: Agent, episodes: int, selection: Selection) -> Player:
+    """A player with workers of its own. The caller closes it."""
+    env: Any = agent.env
+    observers = min(episodes, agent.config.num_observers)
+    pool = env.pool(observers, agent.config.logging.info, ticks_for_each_message(agent))
+    return Player(agent, pool, selection, Purpose.EVALUATION)

@@ -9,46 +9,37 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl import trees
-from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, raised
+from jaxrl.config.schema import EncodingConfig, EnvConfig, split_id
+from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
 from jaxrl.envs.checking.tracing import check_tracing
-from jaxrl.envs.registry import find_gymnax_env, split_id
+from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import Percept
 from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
 from jaxrl.envs.suites.gymnax.calls import builtin_name
+from jaxrl.envs.suites.gymnax.params import Found
+from jaxrl.envs.suites.gymnax.random_play import random_action
 from jaxrl.errors import InputError
 
 _EPISODES = 32
 
 
-def check_compiled(config: EnvConfig, expected: Expected) -> Iterator[Finding]:
-    suite, name = split_id(config.id)
-    try:
-        if suite == "brax":
-            from jaxrl.envs.suites.brax import find_brax_env
-
-            raw, params = find_brax_env(name, config)
-            config = config.model_copy(update={"params": {}})
-        else:
-            raw, params = find_gymnax_env(config.id)
-    except InputError:
-        raise
-    except Exception as error:
-        yield raised("making of the environment and its default_params", error)
-        return
-    built_in = suite == "brax" or builtin_name(raw) is not None
-    traced = list(check_tracing(raw, params))
+def check_compiled(found: Found, config: EnvConfig, expected: Expected) -> Iterator[Finding]:
+    raw, params = found.env, found.defaults
+    built_in = split_id(config.id)[0] is not None or builtin_name(raw) is not None
+    # Our adapters allow for what their suites do, such as a dtype that widens after the reset.
+    traced = [] if split_id(config.id)[0] else list(check_tracing(raw, params))
     yield from traced
     if any(finding.is_fault for finding in traced):
         return
     try:
-        env = GymnaxEnvironment(raw, params, config)
+        env = adapt(found, config, EncodingConfig())
         played, clock_stands = _play(env, min(env.limit or expected.steps, expected.steps))
     except InputError:
         raise
     except Exception as error:
         yield raised("environment", error)
         return
+    yield from notes(env, config)
     yield from judge(played, expected._replace(fixed_start=expected.fixed_start or built_in), "key")
     if clock_stands:
         yield Finding(
@@ -72,7 +63,7 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         key, state, percept, seen = loop
         key, action_key, step_key = jax.random.split(key, 3)
-        length, action = seen["lengths"] + 1, _random_action(env, action_key, percept)
+        length, action = seen["lengths"] + 1, random_action(env.spaces.actions, action_key, percept)
         outcome = env.step(step_key, state, action, length, env.numbers)
         pairs = jax.tree.map(jnp.not_equal, percept.observation, outcome.percept.observation)
         changed = jnp.array([pair.any() for pair in jax.tree.leaves(pairs)]).any()
@@ -106,11 +97,3 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     timed = env.calls.bare and isinstance(time, np.ndarray)
     clock_stands = timed and (time == starts[0].time).all() and seen["lengths"].max() > 1
     return RandomPlay(env.limit, differ, **seen), bool(clock_stands)
-
-
-def _random_action(env: GymnaxEnvironment, key: Array, percept: Percept) -> Array:
-    actions = env.spaces.actions
-    noise = actions.noise(jax.random.uniform(key, (actions.noise_size,), jnp.float32, 1e-7))
-    # A clipped policy often takes the bounds themselves, and so does wider noise.
-    wider = np.arange(actions.noise_size) >= actions.noise_size - actions.deviations
-    return actions.for_env(actions.random(noise * (1 + 3 * wider), actions.flat_mask(percept.mask)))

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.encoding import describe_encoding, guesses
+from jaxrl.envs.interface import Environment
 from jaxrl.errors import describe_error
 
 
@@ -76,6 +79,12 @@ def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Findi
         yield Finding("The observation never changed within an episode.", is_fault=False)
     if played.limit == 1:
         yield Finding("The time limit is a single step.", is_fault=False)
+
+
+def notes(env: Environment, config: EnvConfig) -> Iterator[Finding]:
+    """What training with a CNN would say at its start."""
+    lines = [describe_encoding(env.spaces, True), *env.warnings, *guesses(env.spaces, config, True)]
+    return (Finding(line, is_fault=False) for line in lines)
 
 
 def raised(method: str, error: BaseException) -> Finding:

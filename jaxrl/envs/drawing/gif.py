@@ -4,7 +4,9 @@ import io
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from jaxrl.envs.drawing.canvas import Frame
@@ -12,6 +14,29 @@ from jaxrl.errors import InputError
 
 _SHORTEST_MS = 20  # Browsers play anything shorter slowly.
 _LAST_FRAME_MS = 800  # A pause shows where the episode ends.
+_LONGEST_SIDE = 400
+
+
+def as_frame(rendered: Any, first: Frame | None = None) -> Frame:
+    """What a Gymnasium environment's `render` gave, at a size that a thousand of can be kept."""
+    pixels = np.asarray(rendered)
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    if (
+        pixels.ndim < 2
+        or pixels.shape[2:] not in ((), (3,), (4,))
+        or pixels.dtype.kind not in "biuf"
+    ):
+        found = f"shape {pixels.shape}" if pixels.ndim else f"a {type(rendered).__name__}"
+        raise InputError(
+            "With render_mode 'rgb_array', its render must return an array of shape "
+            f"(height, width, 3), and it returned {found}."
+        )
+    if pixels.dtype.kind in "bf" and pixels.max() <= 1:
+        pixels = pixels * 255
+    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
+    if first is None:
+        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return np.asarray(image if first is None else image.resize(first.shape[1::-1]))
 
 
 def write_gif(path: str | PathLike[str], frames: Iterable[Frame], frames_per_second: float) -> None:

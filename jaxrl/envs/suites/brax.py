@@ -2,54 +2,50 @@
 
 import contextlib
 import sys
-from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Key
 
-from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.actions import Box
-from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
+from jaxrl.envs.suites.gymnax.params import Found, Limit, checked_count, refusing_params
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import missing_extra
 
 _EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 
 
-class BraxEnvironment(GymnaxEnvironment):
-    def __init__(self, name: str, config: EnvConfig) -> None:
-        super().__init__(*find_brax_env(name, config), config.model_copy(update={"params": {}}))
+class Physics:
+    """An environment of Brax or MuJoCo Playground, with gymnax's interface."""
 
+    def __init__(self, env: Any, repeats: int = 1) -> None:
+        self._physics, self._repeats = env, repeats
 
-@dataclass(frozen=True)
-class _Limit:
-    max_steps_in_episode: int
-
-
-class _Physics:
-    """A Brax environment with gymnax's interface."""
-
-    def __init__(self, env: Any) -> None:
-        self._brax = env
-
-    def reset_env(self, key: Key[Array, ""], params: _Limit) -> tuple[Any, Any]:
-        state = self._brax.reset(key)
+    def reset_env(self, key: Key[Array, ""], params: Limit) -> tuple[Any, Any]:
+        state = self._physics.reset(key)
         return state.obs, state
 
     def step_env(
-        self, key: Key[Array, ""], state: Any, action: Array, params: _Limit
+        self, key: Key[Array, ""], state: Any, action: Array, params: Limit
     ) -> tuple[Any, ...]:
-        state = self._brax.step(state, action)
-        # `info["time_out"]` is no guide: the inverted pendulum sets it when the pole falls.
-        return state.obs, state, state.reward, state.done, False, dict(state.metrics)
+        def advance(state: Any, _: None) -> tuple[Any, Array]:
+            state = self._physics.step(state, action)
+            return state, state.reward
 
-    def action_space(self, params: _Limit) -> Any:
-        bound = np.ones(self._brax.action_size, np.float32)
+        state, reward = advance(state, None)
+        if self._repeats > 1:
+            state, rewards = jax.lax.scan(advance, state, length=self._repeats - 1)
+            reward += rewards.sum()
+        # `info["time_out"]` is no guide: the inverted pendulum sets it when the pole falls.
+        return state.obs, state, reward, state.done, False, dict(state.metrics)
+
+    def action_space(self, params: Limit) -> Any:
+        bound = np.ones(self._physics.action_size, np.float32)
         return Box(-bound, bound)
 
 
-def find_brax_env(name: str, config: EnvConfig) -> tuple[_Physics, _Limit]:
+def find(name: str, params: dict[str, Any]) -> Found:
     with contextlib.redirect_stdout(sys.stderr):  # MuJoCo prints which of its extras it lacks.
         try:
             from brax import envs
@@ -59,13 +55,21 @@ def find_brax_env(name: str, config: EnvConfig) -> tuple[_Physics, _Limit]:
     if name not in envs._envs:
         hint = did_you_mean(name, envs._envs)
         raise InputError(f"env.id: Brax has no environment {name!r}. {hint}")
-    options = dict(config.params)
-    limit = options.pop("episode_length", _EPISODE_LENGTH)
-    if isinstance(limit, bool) or not isinstance(limit, int | float) or limit % 1 or limit < 1:
-        raise InputError(f"env.params.episode_length: expected a whole number, not {limit!r}.")
-    try:
-        return _Physics(envs.get_environment(name, **options)), _Limit(int(limit))
-    except (TypeError, ValueError) as error:
-        if not options:
-            raise
-        raise InputError(f"env.params: Brax's {name} refuses {options} ({error}).") from error
+    limit = checked_count(params.pop("episode_length", _EPISODE_LENGTH), "episode_length")
+    with refusing_params(f"Brax's {name}", params):
+        return Found(Physics(envs.get_environment(name, **params)), Limit(limit))
+
+
+def adapt(env: Any) -> Found:
+    refuse_training_wrappers(env, "brax.envs.get_environment")
+    return Found(Physics(env), Limit(_EPISODE_LENGTH))
+
+
+def refuse_training_wrappers(env: Any, maker: str) -> None:
+    while env is not None:
+        if type(env).__name__.endswith(("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")):
+            raise InputError(
+                f"env: {type(env).__name__} hides where episodes end, and jaxrl does its work "
+                f"itself. Pass the bare environment, as {maker} makes it."
+            )
+        env = vars(env).get("env") or vars(env).get("_env")

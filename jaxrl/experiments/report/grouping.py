@@ -19,7 +19,7 @@ SCORES = {
 
 # These change neither what is learned nor how it is scored.
 _IGNORED_KEYS = ("seed", "evaluation.gif")
-_IGNORED_BLOCKS = ("logging.", "monitor.", "checkpoint.")
+_IGNORED_BLOCKS = ("logging.", "monitor.", "checkpoint.", "encoding.")
 _FULL_LABEL_KEYS = 3
 
 

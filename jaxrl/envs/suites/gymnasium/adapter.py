@@ -1,70 +1,117 @@
 """Ordinary Python environments, which run on the host."""
 
 import contextlib
+import difflib
+import inspect
 import math
 import os
+import pickle
+import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
-from gymnasium import spaces
-from gymnasium.vector.utils import create_empty_array
+from gymnasium import spaces, wrappers
 
 from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.actions import Actions
 from jaxrl.envs.composite import describe_actions
-from jaxrl.envs.interface import HostEnvironment, shorter_limit
-from jaxrl.envs.spaces import MASK_KEY, Percept, Spaces, as_mask, describe_observation
+from jaxrl.envs.info import info_entries, info_entry
+from jaxrl.envs.interface import HostEnvironment, unread_masks
+from jaxrl.envs.spaces import MASK_NAMES, Field, Percept, Spaces, as_mask, describe_observation
+from jaxrl.envs.suites.gymnasium import reading
+from jaxrl.envs.suites.gymnasium.making import Maker, layers
 from jaxrl.envs.suites.gymnasium.pool import Pool
-from jaxrl.envs.suites.gymnasium.worker import Recipe, in_space
-from jaxrl.errors import InputError
-from jaxrl.imports import import_object
+from jaxrl.envs.suites.gymnasium.worker import Group, Recipe, in_space
+from jaxrl.errors import InputError, describe_error, did_you_mean
+from jaxrl.messages import warn
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_NORMALIZERS = {
+    wrappers.NormalizeObservation: "normalize.observations",
+    wrappers.NormalizeReward: "normalize.rewards",
+}
 _MESSAGE_SECONDS = 5e-5
 """Roughly what one more worker adds to a tick, when each tick needs a message."""
 _POLICY_SECONDS = 5e-4
 """Roughly what it costs to send one more worker a policy, with which it plays many ticks."""
+_RANDOM_STEPS = 500
+_LONGEST_RANDOM_PLAY = 5.0
+"""Seconds."""
 
 
 class GymnasiumEnvironment(HostEnvironment):
-    def __init__(self, name: str, config: EnvConfig) -> None:
-        self.numbers = {}
-        self._workers = config.workers
-        with contextlib.closing(make_gymnasium_env(name, config)) as env:
-            assert env.spec is not None
-            self._spec = gymnasium.spec(env.spec.id)
-            self.limit = shorter_limit(env.spec.max_episode_steps, config.time_limit)
-            self._options = _options(config) | {"max_episode_steps": self.limit or -1}  # -1: none
-            self._inspect(env, config.mask_layout)
+    _structure: Any
+
+    def __init__(self, maker: Maker, config: EnvConfig, version: int = 2) -> None:
+        self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
+        with contextlib.closing(first_env(maker, config.id)) as env:
+            limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
+            self.limit = min((own._max_episode_steps for own in limits), default=None)
+            self._check_layers(env, version)
+            self._inspect(env, config.mask_layout, version)
 
     def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Pool:
-        leaves = jax.tree.leaves_with_path(tuple(self.spaces.percept_shapes()))
-        percept = [(str(i), leaf.dtype, leaf.shape) for i, (_, leaf) in enumerate(leaves)]
-        columns = [
-            ("reward", "f4"),
-            ("info", [(name, "f4") for name in info]),
-            ("next", percept),
-            ("now", percept),
-            ("terminated", bool),
-            ("done", bool),
-        ]
-        paths = tuple(
-            tuple(key.key if hasattr(key, "key") else key.idx for key in path) for path, _ in leaves
-        )
-        recipe = Recipe(self._spec, self._options, np.dtype(columns, align=True), paths, MASK_KEY)
         workers = (
             self._best_workers(observers, ticks_at_once) if self._workers is None else self._workers
         )
-        return Pool(recipe, observers, workers)
+        return Pool(self.recipe._replace(info=tuple(info)), observers, workers)
 
     def percept(self, column: np.ndarray) -> Percept:
         parts = [column[str(index)] for index in range(self._structure.num_leaves)]
         return self._structure.unflatten(parts)
+
+    def random_observations(self) -> Iterator[Any]:
+        for group in self._random_play():
+            yield self.percept(group.records["now"]).observation
+
+    @cached_property
+    def info_shapes(self) -> dict[str, Any]:  # type: ignore[override]
+        """No space declares these, and some come only with an episode's end."""
+        names: dict[str, None] = {}
+        for group in self._random_play(episodes=4):
+            entries = info_entries(group.infos[0])
+            names |= {n: None for n, x in entries if n and reading.as_number(x) is not None}
+        return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
+
+    def check_info(self, names: Sequence[str]) -> None:
+        missing, seen = set(names) - self._checked_info, set()
+        for group in self._random_play() if missing else ():
+            seen |= {name for name, _ in info_entries(group.infos[0])}
+            for name in sorted(missing):
+                if (found := info_entry(group.infos[0], name)) is not None:
+                    if reading.as_number(found) is None:
+                        raise InputError(f"logging.info: {name!r} is not a single number.")
+                    missing.remove(name)
+            if not missing:
+                break
+        for name in sorted(missing):
+            hint = did_you_mean(name, seen)
+            if difflib.get_close_matches(name.replace(".", "/"), seen, cutoff=0.85):
+                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+            # It may come only with a success, which random play need not reach.
+            warn(f"logging.info: random play met no {name!r}. It is NaN where missing. {hint}")
+        self._checked_info.update(names)
+
+    def random_action(self, generator: np.random.Generator, mask: Any) -> list[np.ndarray]:
+        """The arrays of a batch of one."""
+        actions = self.spaces.actions
+        action = actions.for_env(actions.random_on_host(generator, actions.flat_mask(mask)))
+        return [np.asarray(leaf)[None] for leaf in jax.tree.leaves(action)]
+
+    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Pool:
+        maker = replace(self._maker, renders=True)
+        limit = min(self.limit or most - 1, most - 1)
+
+        def make() -> gymnasium.Env:
+            return _Camera(wrappers.TimeLimit(maker(), limit), frames)
+
+        return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
 
     def _best_workers(self, observers: int, ticks_at_once: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
@@ -73,83 +120,225 @@ class GymnasiumEnvironment(HostEnvironment):
         usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         return max(min(best, len(usable) or os.cpu_count() or 1), 1)
 
-    def _inspect(self, env: gymnasium.Env, mask_layout: str | None) -> None:
-        """Take a few steps, since no space declares a mask or what `info` holds."""
-        check_spaces(env)
-        sample = jax.tree.map(lambda part: part[0], create_empty_array(env.observation_space, 1))
+    def _random_play(self, episodes: float = math.inf) -> Iterator[Group]:
+        """One observer after its reset and each step, for a few hundred steps and an episode."""
+        generator, began, ended = np.random.default_rng(0), time.monotonic(), 0
+        try:
+            with contextlib.closing(Group(self.recipe, 1)) as group:
+                group.start([0], restarts=True, playing=1)
+                for steps in range(20 * _RANDOM_STEPS):
+                    yield group
+                    late = time.monotonic() - began > _LONGEST_RANDOM_PLAY and steps >= 2
+                    if late or ended >= episodes or (ended and steps >= _RANDOM_STEPS):
+                        return
+                    mask = trees.take(self.percept(group.records["now"]).mask, 0)
+                    group.step(self.random_action(generator, mask))
+                    ended += int(group.records["done"][0])
+        except InputError:
+            raise
+        except Exception:
+            return  # Random actions may have gone where no policy will. If one does, it is told.
+
+    def _check_layers(self, env: gymnasium.Env, version: int) -> None:
+        for layer in layers(env):
+            name = type(layer).__name__
+            for kind, key in _NORMALIZERS.items():
+                if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
+                    problem = (
+                        f"{name} keeps statistics for each observer, which start afresh in "
+                        "evaluation and are not saved, so the scores would be wrong. Remove it, "
+                        f"and set {key} to true."
+                    )
+                    if version > 1:
+                        raise InputError(problem)
+                    self.warnings.append(problem)
+            if isinstance(self._maker.source, bytes) and isinstance(
+                layer, gymnasium.utils.EzPickle
+            ):
+                self.warnings.append(
+                    f"Copies of a {name} are made from its constructor's arguments, so a change "
+                    "made to it since is lost. To keep one, pass a function that makes it."
+                )
+
+    def _inspect(self, env: gymnasium.Env, mask_layout: str | None, version: int) -> None:
+        """Take a few steps, since no space declares a mask."""
+        describe_actions(env.action_space)
+        sample, left_out = _blank(env.observation_space, version)
         observation = describe_observation(sample, env.observation_space)
+        self.frame_rate = env.metadata.get("render_fps") or 30
+        self._checked_info: set[str] = set()
 
-        seen, info = env.reset(seed=0)
-        mask = trees.shapes_of(find_mask(seen, info))
+        if left_out or isinstance(self._maker.source, bytes):
+            self._compare_starts(env, left_out)
+        seen, info = reading.reset(env, 0)
+        source = _find_mask(env, seen, info, version)
+        mask = source and trees.shapes_of(as_mask(source.read(env, seen, info)))
+        key = source.name if source and source.holder == "observation" else None
+        if isinstance(seen, Mapping) and isinstance(sample, dict):
+            if undeclared := [n for n in seen if n not in sample and n not in (*left_out, key)]:
+                self.warnings.append(
+                    f"The observation has {undeclared[0]!r}, which its space does not declare, so "
+                    "the network does not get it."
+                )
+            left_out += undeclared + ([key] if key and key not in sample else [])
         actions = describe_actions(env.action_space, mask, mask_layout)
-        self.spaces, random = Spaces(observation, actions, mask), np.random.default_rng(0)
-        self._structure: Any = jax.tree.structure(Percept(observation, mask))
+        self.spaces = Spaces(observation, actions, mask, key, tuple(left_out))
+        self._structure = jax.tree.structure(Percept(observation, mask))
+        parts = tuple(_parts(observation, mask, env.observation_space))
+        self.recipe = Recipe(self._maker, parts, source, self.limit)
 
-        self.info_shapes, self._step_seconds = {}, math.inf
+        self._step_seconds, generator = math.inf, np.random.default_rng(0)
+        names = [*dir(env.unwrapped), *info, *(seen if isinstance(seen, Mapping) else ())]
         for _ in range(2):  # The first step is slower than the rest.
-            action = random_action(
-                env, actions, random, None if mask is None else find_mask(seen, info)
-            )
+            allowed = source and source.read(env, seen, info)
+            arrays = [
+                np.ones(part.shape, bool)
+                if part.is_mask and allowed is None
+                else np.asarray(part.read(allowed if part.is_mask else seen), part.dtype)
+                for part in parts
+            ]
+            action = self.random_action(generator, self._structure.unflatten(arrays).mask)
             began = time.perf_counter()
-            seen, _, terminated, truncated, info = env.step(action)
+            seen, _, terminated, truncated, info = reading.step(
+                env, in_space(env.action_space, iter(action))[0]
+            )
             self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
-            self.info_shapes |= {
-                name: jax.ShapeDtypeStruct((), np.float32)
-                for name, entry in info.items()
-                if isinstance(name, str) and name and _is_number(entry)
-            }
+            names += info
+            if source is None and version > 1 and (late := info.keys() & set(MASK_NAMES)):
+                raise InputError(
+                    f"A step's info has an {min(late)}, and the reset's does not. Return it there "
+                    "too, so that the first action is masked."
+                )
             if terminated or truncated:
                 break
+        if source is None and actions.deviations < actions.size:
+            self.warnings += unread_masks(names, "return the mask from a method action_masks()")
+
+    def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
+        """Text may be left out only if it tells nothing, and copies must not be twins."""
+        starts = [reading.reset(env, seed)[0] for seed in range(8 if texts else 0)]
+        for key in texts:
+            if len({repr(start[key]) for start in starts}) > 1:
+                raise InputError(
+                    f"The observation's {key!r} is text that differs between episodes, and jaxrl "
+                    "needs numbers. In env.wrappers, encode it, or leave it out with "
+                    "gymnasium.wrappers:FilterObservation."
+                )
+        if isinstance(self._maker.source, bytes):
+            generators = []
+            for seed in (1, 2):
+                with contextlib.closing(self._maker()) as copy:
+                    reading.reset(copy, seed)
+                    generators.append(dict(_own_generators(copy)))
+            for name in [n for n, state in generators[0].items() if state == generators[1].get(n)]:
+                self.warnings.append(
+                    f"Every observer's copy of the environment has the same self.{name}, and so "
+                    "draws the same numbers. Use self.np_random, or seed it in reset."
+                )
 
 
-def make_gymnasium_env(name: str, config: EnvConfig) -> gymnasium.Env:
-    if ":" in name:  # Gymnasium would import it too, but not from the current folder.
-        import_object(f"{name.partition(':')[0]}:__name__", "env.id")
+def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
+    """Make one, or say what stands in the way."""
     try:
-        return gymnasium.make(name, **_options(config))
+        return maker()
+    except InputError:
+        raise
     except Exception as error:
-        key = "env.params" if config.params and isinstance(error, TypeError) else "env.id"
-        cause = f"{type(error).__name__}: {error}".rstrip(".")
-        raise InputError(f"{key}: Gymnasium cannot make {name!r} ({cause}).") from error
+        key = "env.params" if maker.params and isinstance(error, TypeError) else "env.id"
+        cause = describe_error(error)
+        if isinstance(error, gymnasium.error.Error):
+            cause = " ".join(str(error).split()).rstrip(".")
+        advice = ""
+        if isinstance(error, gymnasium.error.NamespaceNotFound | gymnasium.error.NameNotFound):
+            line = f"env.id=gymnasium:its_module:{maker.source!s}"
+            advice = f" If a package or a file registers it, install that, and name it: {line}"
+        raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
 
 
-def check_spaces(env: gymnasium.Env) -> None:
-    describe_actions(env.action_space)
-    for space in _array_spaces(env.observation_space):
-        if not isinstance(space, _ARRAY_SPACES):
-            raise InputError(
-                f"The observation space holds a {type(space).__name__}; jaxrl needs arrays of "
-                "fixed shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple."
-            )
+class _Camera(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, frames: list[np.ndarray]) -> None:
+        super().__init__(env)
+        self._frames = frames
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._filmed(self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        return self._filmed(self.env.step(action))
+
+    def _filmed(self, outcome: Any) -> Any:
+        from jaxrl.envs.drawing.gif import as_frame
+
+        self._frames.append(as_frame(self.env.render(), *self._frames[:1]))
+        return outcome
 
 
-def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
-    holder = observation if isinstance(observation, Mapping) and MASK_KEY in observation else info
-    return as_mask(holder.get(MASK_KEY))
+def _blank(space: Any, version: int, outermost: bool = True) -> tuple[Any, list[str]]:
+    """The shapes and dtypes that observations are kept in, and the keys that hold text."""
+    if isinstance(space, spaces.Tuple):
+        return tuple(_blank(part, version, False)[0] for part in space), []
+    if isinstance(space, spaces.Dict):
+        texts = [key for key, part in space.items() if part.dtype and part.dtype.kind == "U"]
+        texts = texts if outermost and len(texts) < len(space) else []
+        kept = {key: part for key, part in space.items() if key not in texts}
+        return {key: _blank(part, version, False)[0] for key, part in kept.items()}, texts
+    if not isinstance(space, _ARRAY_SPACES):
+        raise InputError(
+            f"The observation space holds a {type(space).__name__}; jaxrl needs arrays of "
+            "fixed shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple."
+        )
+    dtype: Any = space.dtype
+    if version > 1 and dtype.kind in "iu" and dtype.itemsize == 8:
+        # JAX's integers have 32 bits, and a float at least keeps a larger one's size.
+        ends = [getattr(space, name, 0) for name in ("low", "high", "nvec")]
+        if max(abs(np.asarray(end, float)).max(initial=0) for end in ends) >= 2**31:
+            dtype = np.float32
+    return jax.ShapeDtypeStruct(space.shape, dtype), []
 
 
-def random_action(
-    env: gymnasium.Env, actions: Actions, random: np.random.Generator, mask: Any
-) -> Any:
-    action = actions.for_env(actions.random_on_host(random, actions.flat_mask(mask)))
-    batch = in_space(env.action_space, (np.asarray(leaf)[None] for leaf in jax.tree.leaves(action)))
-    return trees.take(batch, 0)
+def _parts(observation: Any, mask: Any, space: Any) -> Iterator[reading.Part]:
+    for (_, *keys), leaf in jax.tree.leaves_with_path((observation, mask)):
+        path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
+        if isinstance(leaf, Field):
+            own = space
+            for key in path:
+                own = own[key]
+            named = f"its space, {' '.join(str(own).split()):.80}"
+            yield reading.Part(False, path, leaf.shape, leaf.dtype, leaf.categories, named)
+        else:
+            yield reading.Part(True, path, leaf.shape, leaf.dtype, None, "the action space")
 
 
-def _options(config: EnvConfig) -> dict[str, Any]:
-    # The checker would repeat its warnings for every observer; `jaxrl check-env` does its work.
-    return {"disable_env_checker": True} | config.params
+def _find_mask(
+    env: gymnasium.Env, observation: Any, info: Mapping[str, Any], version: int
+) -> reading.MaskSource | None:
+    holders = ("observation", "info", "environment") if version > 1 else ("observation", "info")
+    for holder in holders:
+        for name in MASK_NAMES if version > 1 else MASK_NAMES[:1]:
+            source = reading.MaskSource(holder, name)
+            if holder == "environment" and not _is_offered(env, name):
+                continue
+            if source.read(env, observation, info) is not None:
+                return source
+    return None
 
 
-def _array_spaces(space: Any) -> Iterator[Any]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
-            yield from _array_spaces(part)
-    else:
-        yield space
+def _is_offered(env: gymnasium.Env, name: str) -> bool:
+    """Whether it has such an attribute, or a method that needs no arguments."""
+    if not env.has_wrapper_attr(name):
+        return False
+    try:
+        if callable(found := env.get_wrapper_attr(name)):
+            inspect.signature(found).bind()
+    except TypeError:
+        return False
+    return True
 
 
-def _is_number(entry: Any) -> bool:
-    if isinstance(entry, np.ndarray | np.generic):
-        return entry.shape == () and entry.dtype.kind in "biuf"
-    return isinstance(entry, int | float)
+def _own_generators(env: gymnasium.Env) -> Iterator[tuple[str, bytes]]:
+    for layer in layers(env):
+        for name, value in vars(layer).items():
+            if name != "_np_random" and isinstance(
+                value, np.random.Generator | np.random.RandomState | random.Random
+            ):
+                yield name, pickle.dumps(value)

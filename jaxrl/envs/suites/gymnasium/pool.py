@@ -1,31 +1,40 @@
 """Worker processes that step Gymnasium's environments."""
 
 import contextlib
+import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from jaxrl.envs.suites.gymnasium.making import export_registry
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
-from jaxrl.envs.suites.gymnasium.worker import Recipe, Worker
-from jaxrl.errors import TrainingError, describe_error
+from jaxrl.envs.suites.gymnasium.worker import Recipe, Worker, explain
+from jaxrl.errors import TrainingError
+from jaxrl.messages import warn
+from jaxrl.signals import abandonable
 
 # A new interpreter, because forking would copy JAX's threads in mid-work, and `multiprocessing`
 # would run the user's script again.
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "from jaxrl.envs.suites.gymnasium.worker import serve; serve()"
+    "from jaxrl.envs.suites.gymnasium.worker import serve; serve(int(sys.argv[1]))"
 )
 _SECONDS_TO_CLOSE = 2.0
+_SECONDS_OF_SILENCE = 15.0
 
 
 class _InProcess:
+    name = "The environment"
+
     def __init__(self, recipe: Recipe) -> None:
         self._worker = Worker(recipe)
 
@@ -37,7 +46,7 @@ class _InProcess:
         try:
             return getattr(self._worker, method)(*arguments)
         except Exception as error:
-            raise TrainingError(f"The environment raised {describe_error(error)}.") from error
+            raise TrainingError(explain(error, in_worker=False)) from error
 
     def hang_up(self) -> None:
         self._worker.close()
@@ -47,15 +56,17 @@ class _InProcess:
 
 
 class _Subprocess:
-    def __init__(self, recipe: bytes) -> None:
+    def __init__(self) -> None:
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT],
+            [sys.executable, "-P", "-c", _BOOT, str(os.getpid())],
+            # An environment that uses JAX would take most of the GPU's memory in each worker.
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
         )
+        self.name = f"The environment in worker process {self._process.pid}"
         self._send(sys.path)
-        self._send(recipe)
 
     def ask(self, *request: Any) -> None:
         self._send(request)
@@ -71,21 +82,20 @@ class _Subprocess:
                 f"An environment's worker process died: process {self._process.pid} {how}."
             ) from None
         if isinstance(answer, str):
-            raise TrainingError(
-                f"The environment raised {answer} in a worker process. "
-                "To debug it in this one, set env.workers to 0."
-            )
+            raise TrainingError(answer)
         return answer
 
     def hang_up(self) -> None:
         for pipe in (self._process.stdin, self._process.stdout):
-            with contextlib.suppress(OSError):
-                pipe.close()
+            with contextlib.suppress(OSError, ValueError):
+                pipe.raw.close()  # Unflushed, since a hung worker would never read it.
 
     def wait(self, deadline: float) -> None:
         try:
             self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
+            if hasattr(os, "killpg"):  # With any simulator that it has started.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()
             self._process.wait()
 
@@ -95,6 +105,29 @@ class _Subprocess:
             self._process.stdin.flush()
         except OSError:
             pass  # It has died, which reading its answer will find.
+
+
+class _Watchdog:
+    """Warns once of each wait that lasts far longer than any before it."""
+
+    def __init__(self) -> None:
+        self.waiting: tuple[str, float] | None = None
+        """For whom, and since when."""
+        self.longest = 0.0
+        self.closed = threading.Event()
+        threading.Thread(target=self._watch, name="jaxrl-watchdog", daemon=True).start()
+
+    def _watch(self) -> None:
+        warned = None
+        while not self.closed.wait(_SECONDS_OF_SILENCE / 15):
+            if (waiting := self.waiting) is not None and waiting is not warned:
+                name, seconds = waiting[0], time.monotonic() - waiting[1]
+                if seconds > max(_SECONDS_OF_SILENCE, 3 * self.longest):
+                    warned = waiting
+                    warn(
+                        f"{name} has not answered for {seconds:.0f} s, and may have hung. "
+                        "Ctrl-C or SIGTERM saves a run at its last update."
+                    )
 
 
 class Pool:
@@ -107,13 +140,16 @@ class Pool:
         edges = [observers * index // count for index in range(count + 1)]
         self._shares = [slice(*ends) for ends in pairwise(edges)]
         self._workers: list[_InProcess | _Subprocess] = []
+        self._watchdog = _Watchdog()
         if not workers:
             self._workers.append(_InProcess(recipe))
             return
         try:
             # By value where need be, for a class that a script or a notebook defines.
-            pickled = cloudpickle.dumps(recipe)
-            self._workers.extend(_Subprocess(pickled) for _ in range(count))
+            pickled, registry = cloudpickle.dumps(recipe), export_registry()
+            self._workers.extend(_Subprocess() for _ in range(count))
+            for worker in self._workers:  # Only now, so that they start up side by side.
+                worker.ask(registry, pickled)
         except Exception as error:
             self.close()
             raise TrainingError(
@@ -126,16 +162,16 @@ class Pool:
     ) -> np.ndarray:
         """Begin episodes for the first `playing` observers. Without `restarts`, only one each."""
         playing = self.observers if playing is None else playing
-        for worker, share in zip(self._workers, self._shares, strict=True):
-            here = max(playing - share.start, 0)
-            worker.ask("start", group, seeds[share].tolist(), restarts, here)
-        return self._answers()
+        return self._records(
+            ("start", group, seeds[share].tolist(), restarts, max(playing - share.start, 0))
+            for share in self._shares
+        )
 
     def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> np.ndarray:
         """`actions` are the arrays of one action for each observer."""
-        for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.ask("step", group, [part[share] for part in actions])
-        return self._answers()
+        return self._records(
+            ("step", group, [part[share] for part in actions]) for share in self._shares
+        )
 
     @property
     def share_sizes(self) -> set[int]:
@@ -152,9 +188,10 @@ class Pool:
 
         Gives each tick's actions and records, with zeros once a worker's observers rest.
         """
-        for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.ask("play", group, policies[share.stop - share.start], fixed, noises[:, share])
-        answers = [worker.answer() for worker in self._workers]
+        answers = self._answers(
+            ("play", group, policies[share.stop - share.start], fixed, noises[:, share])
+            for share in self._shares
+        )
         longest = max((drawn for drawn, _ in answers), key=len)
         actions = np.zeros((len(longest), self.observers, *longest.shape[2:]), longest.dtype)
         records = np.zeros(actions.shape[:2], self._record)
@@ -165,11 +202,28 @@ class Pool:
         return zip(actions, records, strict=True)
 
     def close(self) -> None:
+        self._watchdog.closed.set()
         for worker in self._workers:
             worker.hang_up()
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for worker in self._workers:
             worker.wait(deadline)
 
-    def _answers(self) -> np.ndarray:
-        return np.frombuffer(b"".join([worker.answer() for worker in self._workers]), self._record)
+    def _records(self, requests: Iterable[tuple[Any, ...]]) -> np.ndarray:
+        return np.frombuffer(b"".join(self._answers(requests)), self._record)
+
+    def _answers(self, requests: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """Send each worker its request, and wait for them all."""
+        answers, watchdog, began = [], self._watchdog, time.monotonic()
+        try:
+            with abandonable():
+                for worker, request in zip(self._workers, requests, strict=True):
+                    watchdog.waiting = worker.name, began
+                    worker.ask(*request)
+                for worker in self._workers:
+                    watchdog.waiting = worker.name, began
+                    answers.append(worker.answer())
+        finally:
+            watchdog.waiting = None
+        watchdog.longest = max(watchdog.longest, time.monotonic() - began)
+        return answers

@@ -1,127 +1,148 @@
 """Stepping a worker's share of the observers. Nothing here imports JAX."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from jaxrl.envs.info import info_entry
+from jaxrl.envs.suites.gymnasium import reading
+from jaxrl.envs.suites.gymnasium.making import import_registry
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
-from jaxrl.errors import describe_error
+from jaxrl.errors import InputError, describe_error
 
-Path = tuple[str | int, ...]
+_PR_SET_PDEATHSIG = 1
 
 
 class Recipe(NamedTuple):
     """How to make an environment, and what to record of each step."""
 
-    spec: Any
-    options: dict[str, Any]
-    record: np.dtype
-    paths: tuple[Path, ...]
-    """Where each array is in the pair of an observation and a mask."""
-    mask_key: str
+    make: Callable[[], gymnasium.Env]
+    parts: tuple[reading.Part, ...]
+    mask: reading.MaskSource | None
+    limit: int | None
+    info: tuple[str, ...] = ()
 
-    def make(self) -> gymnasium.Env:
-        return gymnasium.make(self.spec, **self.options)
-
-
-class _Observer(gymnasium.Wrapper):
-    """Can sit out the ticks after its episode, which a vector environment cannot arrange."""
-
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env)
-        self.resting = False
-        self.info: dict[str, Any] = {}
-        self._seen: Any = None
-
-    # Info is kept here because a vector environment casts each entry to the first one's type.
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if not self.resting:
-            self._seen, self.info = self.env.reset(seed=seed)
-        return self._seen, {}
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self.resting:
-            return self._seen, 0.0, False, False, {}
-        self._seen, reward, terminated, truncated, self.info = self.env.step(action)
-        return self._seen, reward, terminated, truncated, {}
+    @property
+    def record(self) -> np.dtype:
+        percept = [(str(index), part.dtype, part.shape) for index, part in enumerate(self.parts)]
+        columns = [
+            ("reward", "f4"),
+            ("info", [(name, "f4") for name in self.info]),
+            ("next", percept),
+            ("now", percept),
+            ("terminated", bool),
+            ("done", bool),
+        ]
+        return np.dtype(columns, align=True)
 
 
-class _Group:
-    """Observers in a vector environment whose own auto-reset is off, so every step is real."""
+class Group:
+    """Observers that are stepped in turn, and reset only between steps, so every step is real."""
 
     def __init__(self, recipe: Recipe, size: int) -> None:
         self._recipe = recipe
-        self.envs: Any = SyncVectorEnv(
-            [lambda: _Observer(recipe.make())] * size,
-            copy=False,
-            autoreset_mode=AutoresetMode.DISABLED,
-        )
-        self._observers: list[Any] = self.envs.envs
-        self._records = np.zeros(size, recipe.record)
-        self._columns = {name: self._records[name] for name in recipe.record.names or ()}
-        self._info = self._columns["info"].dtype.names or ()
-        self._parts = {
-            column: [(self._columns[column][str(i)], path) for i, path in enumerate(recipe.paths)]
+        self.envs = [recipe.make() for _ in range(size)]
+        self.observations: list[Any] = [None] * size
+        """The latest of each, as its environment gave it."""
+        self.infos: list[Mapping[str, Any]] = [{}] * size
+        """Of each one's latest step."""
+        self.records = np.zeros(size, recipe.record)
+        self._space, self._lengths = self.envs[0].action_space, [0] * size
+        self._columns = {name: self.records[name] for name in recipe.record.names or ()}
+        self._now, self._next = (
+            [self._columns[column][str(index)] for index in range(len(recipe.parts))]
             for column in ("now", "next")
-        }
+        )
 
-    def start(self, seeds: list[Any], restarts: bool, playing: int) -> bytes:
-        self._restarts = restarts
-        for observer in self._observers:
-            observer.resting = False
-        self._note("now", self.envs.reset(seed=seeds)[0])
-        for observer in self._observers[playing:]:
-            observer.resting = True
+    def start(self, seeds: Sequence[int], restarts: bool, playing: int) -> bytes:
+        self._restarts, self._playing = restarts, list(range(min(playing, len(seeds))))
+        for index, seed in enumerate(seeds):
+            self._reset(index, seed)
         self._columns["done"][:] = True
-        return self._records.tobytes()
+        return self.records.tobytes()
 
     def play(self, policy: Callable[..., Any], noises: np.ndarray) -> tuple[np.ndarray, bytes]:
         """Each tick's actions and records, until the noise runs out or every observer rests."""
-        now, actions, records = self._columns["now"], [], []
-        percept = [now[name] for name in now.dtype.names or ()]
+        actions, records = [], []
         for noise in noises:
-            if not self._restarts and all(observer.resting for observer in self._observers):
+            if not self._playing:
                 break
-            drawn, *for_env = policy(*percept, noise)
+            drawn, *for_env = policy(*self._now, noise)
             actions.append(drawn.copy())  # It may be a view of the records.
             records.append(self.step(for_env))
         return np.array(actions), b"".join(records)
 
     def step(self, actions: Sequence[np.ndarray]) -> bytes:
-        columns, chosen = self._columns, in_space(self.envs.single_action_space, iter(actions))
-        seen, reward, terminated, truncated, _ = self.envs.step(chosen)
-        done = terminated | truncated
-        columns["reward"][:] = reward
-        columns["terminated"][:] = terminated
-        columns["done"][:] = done
-        for name in self._info:
-            columns["info"][name] = [each.info.get(name, np.nan) for each in self._observers]
-        self._note("next", seen)
-        if np.count_nonzero(done):
-            for index in np.flatnonzero(done):
-                self._observers[index].resting = not self._restarts
-            seen, _ = self.envs.reset(options={"reset_mask": done})
-        self._note("now", seen)
-        return self._records.tobytes()
-
-    def _note(self, column: str, seen: Any) -> None:
-        key = self._recipe.mask_key
-        for part, (is_mask, *path) in self._parts[column]:
-            if not is_mask:
-                part[:] = _part_at(seen, path)
-            elif isinstance(seen, dict) and key in seen:
-                part[:] = _part_at(seen[key], path)
+        """An observer whose only episode has ended rests, with no reward."""
+        recipe, chosen, size = self._recipe, in_space(self._space, iter(actions)), len(self.envs)
+        rewards, terminations, ended = [0.0] * size, [False] * size, []
+        for index in self._playing:
+            seen, rewards[index], terminated, truncated, info = reading.step(
+                self.envs[index], chosen[index]
+            )
+            self._lengths[index] += 1
+            if terminated or truncated:
+                terminations[index] = terminated
+                ended.append(index)
+            elif self._lengths[index] == recipe.limit:
+                raise InputError(
+                    f"An episode outlasted the time limit of {recipe.limit:,} steps, so a wrapper "
+                    "hides that limit. Remove it, and set env.time_limit."
+                )
+            self._record(self._next, index, seen, info, terminated, truncated)
+            self.infos[index] = info
+            for name in recipe.info:
+                self._columns["info"][name][index] = reading.as_info(info_entry(info, name))
+        columns = self._columns
+        columns["reward"][:], columns["terminated"][:] = rewards, terminations
+        columns["done"][:] = False
+        for now, after in zip(self._now, self._next, strict=True):
+            now[:] = after
+        for index in ended:
+            columns["done"][index] = True
+            if self._restarts:
+                self.infos[index] = dict(self.infos[index])  # A reset may clear it in place.
+                self._reset(index, None)
             else:
-                for row, observer in zip(part, self._observers, strict=True):
-                    row[:] = _part_at(observer.info[key], path) if key in observer.info else True
+                self._playing.remove(index)
+        return self.records.tobytes()
+
+    def close(self) -> None:
+        for env in self.envs:
+            with contextlib.suppress(Exception):  # It may be the one that broke.
+                env.close()
+
+    def _reset(self, index: int, seed: int | None) -> None:
+        self._lengths[index] = 0
+        self._record(self._now, index, *reading.reset(self.envs[index], seed), False, False)
+
+    def _record(
+        self, columns: list[Any], index: int, seen: Any, info: Any, terminal: bool, cut: bool
+    ) -> None:
+        self.observations[index], source, mask = seen, self._recipe.mask, None
+        # Once the task has ended, a method that gives the mask may well fail.
+        if source is not None and not (terminal and source.holder == "environment"):
+            mask = source.read(self.envs[index], seen, info)
+            if mask is None and not (terminal or cut):
+                raise InputError(
+                    f"The {source.holder} has an {source.name} at first, and later has none. "
+                    "Return one from the reset and from every step."
+                )
+        for column, part in zip(columns, self._recipe.parts, strict=True):
+            if part.is_mask:
+                column[index] = True if mask is None else part.read(mask)
+            else:
+                column[index] = part.read(seen, terminal)
 
 
 class Worker:
@@ -129,12 +150,18 @@ class Worker:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, Group] = {}
 
     def start(self, group: Hashable, seeds: Sequence[int], restarts: bool, playing: int) -> bytes:
         if group not in self._groups:
-            self._groups[group] = _Group(self._recipe, len(seeds))
-        return self._groups[group].start(list(seeds), restarts, playing)
+            self._groups[group] = Group(self._recipe, len(seeds))
+            envs = [env.unwrapped for each in self._groups.values() for env in each.envs]
+            if len(set(map(id, envs))) < len(envs):
+                raise InputError(
+                    "The environment's function returns the same instance each time, and each "
+                    "observer needs its own. Make a new one in it, or pass the instance as env=."
+                )
+        return self._groups[group].start(seeds, restarts, playing)
 
     def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> bytes:
         return self._groups[group].step(actions)
@@ -150,44 +177,64 @@ class Worker:
 
     def close(self) -> None:
         for group in self._groups.values():
-            with contextlib.suppress(Exception):  # It may be the one that broke.
-                group.envs.close()
+            group.close()
 
 
 def in_space(space: Any, arrays: Iterator[np.ndarray]) -> Any:
-    """Actions with the structure and dtypes of `space`, from their arrays in JAX's order."""
+    """Each observer's action, as a member of `space`. The arrays are in JAX's order."""
     if isinstance(space, gymnasium.spaces.Dict):
         parts = {key: in_space(space[key], arrays) for key in sorted(space.keys())}
-        return {key: parts[key] for key in space.spaces}
+        rows = zip(*(parts[key] for key in space.spaces), strict=True)
+        return [dict(zip(space.spaces, row, strict=True)) for row in rows]
     if isinstance(space, gymnasium.spaces.Tuple):
-        return tuple(in_space(part, arrays) for part in space)
+        return list(zip(*(in_space(part, arrays) for part in space), strict=True))
     batch = next(arrays).astype(space.dtype)
-    # A bound that was rounded to float32 may lie just outside the space.
-    return batch.clip(space.low, space.high) if space.dtype == np.float64 else batch
+    if space.dtype == np.float64:  # A bound that was rounded to float32 may lie just outside.
+        batch = batch.clip(space.low, space.high)
+    if space.shape == () and isinstance(space, gymnasium.spaces.Box):
+        return [np.asarray(number) for number in batch]
+    return batch
 
 
-def _part_at(observation: Any, path: Sequence[str | int]) -> Any:
-    for key in path:
-        observation = observation[key]
-    return observation
+def explain(error: Exception, in_worker: bool) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    where = " in a worker process. To debug it in this one, set env.workers to 0" * in_worker
+    return f"The environment raised {describe_error(error)}{where}."
 
 
-def serve() -> None:
+def serve(parent: int) -> None:
     """Answer requests until the trainer hangs up: with text only if something raised."""
+    _die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer ends its update, then saves.
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not land among the answers.
     worker = None
     with contextlib.suppress(EOFError, BrokenPipeError), answers:
-        recipe = pickle.load(requests)
+        registry, recipe = pickle.load(requests)
+        import_registry(registry)
         while True:
             method, *arguments = pickle.load(requests)
             try:
                 worker = worker or Worker(pickle.loads(recipe))
                 answer = getattr(worker, method)(*arguments)
             except Exception as error:
-                answer = describe_error(error)
+                answer = explain(error, in_worker=True)
             pickle.dump(answer, answers)
             answers.flush()
     if worker:
         worker.close()
+
+
+def _die_with(parent: int) -> None:
+    """A worker that hangs in a step would never see its pipe close."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    # The kernel's way works even while compiled code keeps that thread from running.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,45 +1,78 @@
 """An environment with gymnax's interface, configured and traced once."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.composite import describe_actions
-from jaxrl.envs.interface import JaxEnvironment, Numbers, Outcome, any_key, shorter_limit
+from jaxrl.envs.info import info_entries
+from jaxrl.envs.interface import (
+    JaxEnvironment,
+    Numbers,
+    Outcome,
+    any_key,
+    shorter_limit,
+    unread_masks,
+)
 from jaxrl.envs.spaces import Percept, Spaces, describe_observation
 from jaxrl.envs.suites.gymnax import params as gymnax_params
 from jaxrl.envs.suites.gymnax.calls import GymnaxCalls, builtin_name, declared_observation_space
+from jaxrl.envs.suites.gymnax.random_play import random_episode
 
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
+_TRIAL_LIMITS = np.array([1, 2, 4], np.int32)
+_RANDOM_EPISODES, _RANDOM_STEPS = 8, 64
 
 
 class GymnaxEnvironment(JaxEnvironment):
-    def __init__(self, env: Any, defaults: Any, config: EnvConfig) -> None:
-        self._overrides = gymnax_params.checked_overrides(defaults, config.params)
-        self._params = gymnax_params.replace(defaults, self._overrides)
-        own_limit = gymnax_params.time_limit(self._params)
-        self.limit = shorter_limit(own_limit, config.time_limit)
+    def __init__(self, found: gymnax_params.Found, config: EnvConfig, version: int = 2) -> None:
+        env, self.warnings = found.env, []
+        self._overrides = gymnax_params.checked_overrides(found)
+        self._params = gymnax_params.replace(found.defaults, self._overrides)
         self._builtin = builtin_name(env)
         self.horizon_is_task = self._builtin in _HORIZON_IS_TASK
-        self.calls = GymnaxCalls(env, own_limit)
+        self.calls, self.limit = GymnaxCalls(env, version), None
 
         space = env.action_space(self._params)
         self._action = describe_actions(space).env_shapes()
         self.numbers = gymnax_params.traceable(env, self._params, self._overrides, self._play)
-        # Under jit the Python of the environment runs once, however many programs use it.
-        self._traced_reset, self._traced_step = jax.jit(self._reset), jax.jit(self._step)
+        self._trace()
         self._carried, self.info_shapes = self._shapes()
 
         observation, mask = self._carried[1]
         actions = describe_actions(space, mask, config.mask_layout)
-        # Only integers can be categories, and building a Box compiles small programs.
-        whole = any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(observation))
-        declared = declared_observation_space(env, self._params) if whole else None
-        self.spaces = Spaces(describe_observation(observation, declared), actions, mask)
+        # Only integers and images need their space, and building a Box compiles small programs.
+        leaves = jax.tree.leaves(observation)
+        needed = any(jnp.issubdtype(x.dtype, jnp.integer) or x.ndim > 1 for x in leaves)
+        declared = declared_observation_space(env, self._params) if needed else None
+        fields = describe_observation(observation, declared)
+        self.spaces = Spaces(fields, actions, mask, self.calls.mask_key(observation))
+        if mask is None and actions.deviations < actions.size:
+            holders = (observation, self._state_types, self.info_shapes)
+            names = [name.rpartition("/")[2] for x in holders for name, _ in info_entries(x)]
+            remedy = "return the mask from a method action_mask(state, params)"
+            self.warnings += unread_masks([*names, *dir(env)], remedy)
+
+        self.calls.own_limit = self._own_limit(version)
+        self.limit = shorter_limit(self.calls.own_limit, config.time_limit)
+        if self.calls.own_limit is not None and not self.calls.has_two_flags:
+            self._trace()  # Its one flag is read by the limit.
+
+    def random_observations(self) -> Iterator[Any]:
+        def play(index: Array) -> Any:
+            reset_key, key = jax.random.split(jax.random.fold_in(any_key(), index))
+            start = self.reset(reset_key, self.numbers)
+            step = partial(self.step, numbers=self.numbers)
+            return random_episode(start, step, self.spaces.actions, key, _RANDOM_STEPS)[1]
+
+        yield jax.device_get(jax.jit(partial(jax.lax.map, play))(np.arange(_RANDOM_EPISODES)))
 
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         return _cast(self._traced_reset(key, numbers), self._carried)
@@ -54,7 +87,10 @@ class GymnaxEnvironment(JaxEnvironment):
     ) -> Outcome:
         outcome = self._traced_step(key, state, action, length, numbers)
         state, percept = _cast((outcome.state, outcome.percept), self._carried)
-        return outcome._replace(state=state, percept=percept)
+        truncated = outcome.truncated
+        if self.limit is not None:
+            truncated |= (length >= self.limit) & ~outcome.terminated
+        return outcome._replace(state=state, percept=percept, truncated=truncated)
 
     def params(self, numbers: Numbers) -> Any:
         params = gymnax_params.replace(self._params, numbers)
@@ -72,10 +108,64 @@ class GymnaxEnvironment(JaxEnvironment):
     ) -> Outcome:
         state = trees.with_keys(state, self._state_types)
         outcome = self.calls.step(key, state, action, length, self.params(numbers))
-        truncated = outcome.truncated
-        if self.limit is not None:
-            truncated |= (length >= self.limit) & ~outcome.terminated
-        return outcome._replace(state=trees.without_keys(outcome.state), truncated=truncated)
+        return outcome._replace(state=trees.without_keys(outcome.state))
+
+    def _trace(self) -> None:
+        """Under jit the Python of the environment runs once, however many programs use it."""
+        self._traced_reset = jax.jit(lambda *given: self._reset(*given))
+        self._traced_step = jax.jit(lambda *given: self._step(*given))
+
+    def _own_limit(self, version: int) -> int | None:
+        """The length of the longest episode, from a field that really sets it."""
+        limits = gymnax_params.limit_fields(self._params)
+        inherited = gymnax_params.inherits_limit(self._params)
+        first = next(iter(limits.values()), None)
+        if self.calls.uses_gymnaxs_limit and inherited and hasattr(self._state_types, "time"):
+            self.warnings.append(
+                "Every episode lasts one step, as the parameters inherit max_steps_in_episode = 1 "
+                "from gymnax. If that is not meant, set env.params.max_steps_in_episode."
+            )
+            return 1
+        is_ours = isinstance(self._params, gymnax_params.Limit) or self._builtin is not None
+        if version == 1 or is_ours or (self.calls.uses_gymnaxs_limit and not inherited):
+            return first
+        for name, limit in limits.items():
+            overrun = self._overrun(name, doubtful=inherited)
+            if overrun is not None or name in self._overrides:
+                return limit + (overrun or 0)
+        if limits and not inherited:
+            self.warnings.append(
+                f"The environment's episodes do not end after {' or '.join(limits)} steps, so "
+                "that is not taken for a time limit. env.time_limit sets one."
+            )
+        return None
+
+    def _overrun(self, name: str, doubtful: bool) -> int | None:
+        """Set a field to a few steps, and see by how many episodes outlast it: 0, 1 or None."""
+
+        def play(trial: tuple[Array, Array]) -> Array:
+            numbers = {**self.numbers, name: trial[1]}
+            reset_key, key = jax.random.split(jax.random.fold_in(any_key(), trial[0]))
+
+            def step(key: Array, state: Any, action: Array, length: Array) -> Outcome:
+                outcome = self._step(key, state, action, length, numbers)
+                state, percept = _cast((outcome.state, outcome.percept), self._carried)
+                return outcome._replace(state=state, percept=percept)
+
+            start = _cast(self._reset(reset_key, numbers), self._carried)
+            return random_episode(start, step, self.spaces.actions, key, trial[1] + 2)[0]
+
+        episodes, limits = np.meshgrid(np.arange(_RANDOM_EPISODES), _TRIAL_LIMITS)
+        try:
+            lengths = np.asarray(
+                jax.jit(partial(jax.lax.map, play))((episodes.ravel(), limits.ravel()))
+            )
+        except (TypeError, ValueError, IndexError):
+            return 0  # It is read in Python, for instance to size an array.
+        lengths = lengths.reshape(limits.shape)
+        overrun = max(int((lengths - limits).max()), 0)
+        has_effect = (lengths != lengths[:1]).any()  # Very short episodes never reach it.
+        return overrun if overrun < 2 and (has_effect or not doubtful) else None
 
     def _play(self, numbers: Numbers) -> Any:
         """A reset and a step, to be traced and never run."""
@@ -89,11 +179,11 @@ class GymnaxEnvironment(JaxEnvironment):
         numbers = {name: jax.ShapeDtypeStruct((), jnp.float32) for name in self.numbers}
 
         start = jax.eval_shape(self._traced_reset, key, numbers)
-        shapes = jax.tree.map(_common, start, start)
+        shapes = _widest(start, start)
         # Widen dtypes until a step changes none: a reset often writes 0 where steps write floats.
         while True:
             after = jax.eval_shape(self._traced_step, key, shapes[0], self._action, length, numbers)
-            wider = jax.tree.map(_common, shapes, after[:2])
+            wider = _widest(shapes, after[:2])
             if jax.tree.leaves(wider) == jax.tree.leaves(shapes):
                 return shapes, after.info
             shapes = wider
@@ -103,8 +193,14 @@ def _cast(tree: Any, shapes: Any) -> Any:
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, shapes)
 
 
-def _common(first: Any, second: Any) -> jax.ShapeDtypeStruct:
-    if first.shape != second.shape:
-        raise ValueError(f"an array of shape {first.shape} after reset is {second.shape} later")
-    dtype = first.dtype if first.dtype == second.dtype else jnp.result_type(first, second)
-    return jax.ShapeDtypeStruct(first.shape, dtype)
+def _widest(before: Any, after: Any) -> Any:
+    def common(path: Any, first: Any, second: Any) -> jax.ShapeDtypeStruct:
+        if first.shape != second.shape:
+            name = ("" if path[0].idx else "state") + jax.tree_util.keystr(path[1:])
+            raise ValueError(
+                f"the {name.lstrip('.')} of shape {first.shape} after reset is {second.shape} later"
+            )
+        dtype = first.dtype if first.dtype == second.dtype else jnp.result_type(first, second)
+        return jax.ShapeDtypeStruct(first.shape, dtype)
+
+    return jax.tree.map_with_path(common, before, after)

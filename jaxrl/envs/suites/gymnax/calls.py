@@ -7,16 +7,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key
 
 from jaxrl.envs.interface import Outcome
-from jaxrl.envs.spaces import MASK_KEY, Percept, as_mask
+from jaxrl.envs.spaces import MASK_NAMES, Percept, as_mask, entry
+from jaxrl.errors import InputError
 from jaxrl.trees import select
 
 _BOOKKEEPING = {"terminated", "truncated", "final_observation"}
 
 
 class GymnaxCalls:
-    def __init__(self, env: Any, own_limit: int | None) -> None:
-        self._env, self._own_limit = env, own_limit
+    def __init__(self, env: Any, version: int) -> None:
+        self._env, self._version = env, version
+        self._mask_names = MASK_NAMES if version > 1 else MASK_NAMES[:1]
         self.bare = has_plain_auto_reset(type(env))
+        self.has_two_flags = True
+        """Found out when a step is first traced."""
+        self.own_limit: int | None = None
+        """The step at which a `done` that includes the time limit means that limit."""
+
+    @property
+    def uses_gymnaxs_limit(self) -> bool:
+        rule = getattr(self._env, "is_truncated", None)
+        return self.bare and getattr(rule, "__module__", "").startswith("gymnax.")
+
+    def mask_key(self, observation: Any) -> str | None:
+        if self._version == 1 and not isinstance(observation, Mapping):
+            return None
+        return next((n for n in self._mask_names if entry(observation, n) is not None), None)
 
     def reset(self, key: Key[Array, ""], params: Any) -> tuple[Any, Percept]:
         observation, state = (self._env.reset_env if self.bare else self._env.reset)(key, params)
@@ -33,7 +49,7 @@ class GymnaxCalls:
         return Outcome(
             state,
             self._percept(observation, state, params),
-            jnp.asarray(reward, jnp.float32).reshape(()),
+            _one_number("reward", reward, jnp.float32),
             terminated,
             truncated & ~terminated,
             {name: entry for name, entry in info.items() if name not in _BOOKKEEPING},
@@ -46,36 +62,45 @@ class GymnaxCalls:
         if len(flags) == 1 and {"terminated", "truncated"} <= info.keys():
             flags = [info["terminated"], info["truncated"]]
         elif len(flags) == 1 and self.bare and hasattr(self._env, "is_truncated"):
-            inherited = self._env.is_truncated.__module__.startswith("gymnax.")
             timed = hasattr(state, "time") and hasattr(params, "max_steps_in_episode")
-            flags = [*flags, self._env.is_truncated(state, params) if timed or not inherited else 0]
-        first, last = (jnp.asarray(flags[i], bool).reshape(()) for i in (0, -1))
-        if len(flags) == 2:
+            can_tell = timed or not self.uses_gymnaxs_limit
+            flags = [*flags, self._env.is_truncated(state, params) if can_tell else 0]
+        first, last = (_one_number("done flag", flags[i], bool) for i in (0, -1))
+        self.has_two_flags = len(flags) == 2
+        if self.has_two_flags:
             return first, last
         # The older interface folds the time limit into `done`. It can be told apart, but
         # bootstrapping also needs the final observation, which an auto-reset hides.
-        limit = self._own_limit if self.bare or "final_observation" in info else None
+        limit = self.own_limit if self.bare or "final_observation" in info else None
         truncated = jnp.asarray(False) if limit is None else length >= limit
         return first & ~truncated, truncated
 
     def _percept(self, observation: Any, state: Any, params: Any) -> Percept:
-        if isinstance(observation, Mapping):
-            observation = dict(observation)
-            if MASK_KEY in observation:
-                return Percept(observation, as_mask(observation[MASK_KEY], jnp))
-        if hasattr(self._env, "action_mask"):
-            if "action_mask" not in dir(self._env):  # A wrapper forwards it, but nests the state.
-                while hasattr(state, "env_state"):
-                    state = state.env_state
-            return Percept(observation, as_mask(self._env.action_mask(state, params), jnp))
+        observation = dict(observation) if isinstance(observation, Mapping) else observation
+        if key := self.mask_key(observation):
+            return Percept(observation, as_mask(entry(observation, key), jnp))
+        for name in self._mask_names:
+            if (method := getattr(self._env, name, None)) is not None:
+                if name not in dir(self._env):  # A wrapper forwards it, but nests the state.
+                    while hasattr(state, "env_state"):
+                        state = state.env_state
+                return Percept(observation, as_mask(method(state, params), jnp))
         return Percept(observation)
+
+
+def _one_number(name: str, value: Any, dtype: Any) -> Array:
+    array = jnp.asarray(value, dtype)
+    if array.size != 1:
+        raise InputError(f"The step's {name} must be one number, and has shape {array.shape}.")
+    return array.reshape(())
 
 
 def declared_observation_space(env: Any, params: Any) -> Any:
     """None for an environment that declares none, which it need not."""
     try:
-        return env.observation_space(params) if hasattr(env, "observation_space") else None
-    except NotImplementedError:
+        space = env.observation_space
+        return space(params) if callable(space) else space
+    except (NotImplementedError, AttributeError, TypeError):
         return None
 
 

@@ -1,31 +1,88 @@
 """Applying `env.params` to a gymnax environment, so that no setting is silently ignored."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.config.arguments import read_text
 from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import Numbers
-from jaxrl.errors import InputError, did_you_mean
+from jaxrl.errors import InputError, describe_error, did_you_mean
 
 _LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")
 
 
+class Found(NamedTuple):
+    """An environment with gymnax's interface, not yet traced."""
+
+    env: Any
+    defaults: Any
+    fields: Mapping[str, Any] = {}
+    """The part of `env.params` that its constructor has not had."""
+    keywords: Sequence[str] = ()
+    """What its constructor takes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """The parameters of one of our own adapters: a time limit, which jaxrl enforces."""
+
+    max_steps_in_episode: int | None
+
+
+def checked_count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or float(value) < 1:
+        raise InputError(f"env.params.{name}: expected a whole number, not {value!r}.")
+    return int(float(value))
+
+
+@contextmanager
+def refusing_params(name: str, params: Mapping[str, Any]) -> Iterator[None]:
+    """Around making a suite's environment, which is then taken to have failed for its params."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError) as error:
+        if not params or isinstance(error, InputError):
+            raise
+        cause = describe_error(error)
+        raise InputError(f"env.params: {name} refuses {', '.join(params)}: {cause}.") from error
+
+
+def field_names(params: Any) -> list[str]:
+    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+    return [field.name for field in fields]
+
+
 def replace(params: Any, changes: Mapping[str, Any]) -> Any:
-    return dataclasses.replace(params, **changes) if changes else params
+    if not changes:
+        return params
+    is_named_tuple = isinstance(params, tuple)
+    return params._replace(**changes) if is_named_tuple else dataclasses.replace(params, **changes)
 
 
-def time_limit(params: Any) -> int | None:
-    limits = (getattr(params, name, None) for name in _LIMIT_FIELDS)
-    return next((int(limit) for limit in limits if limit is not None), None)
+def limit_fields(params: Any) -> dict[str, int]:
+    limits = {name: getattr(params, name, None) for name in _LIMIT_FIELDS}
+    return {name: int(limit) for name, limit in limits.items() if limit is not None}
 
 
-def checked_overrides(defaults: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def inherits_limit(params: Any) -> bool:
+    """Whether its limit is merely the default of 1 in gymnax's base class."""
+    name = "max_steps_in_episode"
+    owners = (base for base in type(params).__mro__ if name in vars(base))
+    module = next(owners, type(params)).__module__
+    return module == "gymnax.environments.environment" and getattr(params, name) == 1
+
+
+def checked_overrides(found: Found) -> dict[str, Any]:
     """Convert each override to its default's type, or say why it cannot be."""
+    defaults, overrides = found.defaults, copy.deepcopy(found.fields)
     if not overrides:
         return {}
     if not dataclasses.is_dataclass(defaults):
@@ -37,7 +94,7 @@ def checked_overrides(defaults: Any, overrides: Mapping[str, Any]) -> dict[str, 
     checked = {}
     for name, value in overrides.items():
         if name not in types:
-            hint = did_you_mean(name, types)
+            hint = did_you_mean(name, [*types, *found.keywords])
             raise InputError(f"env.params.{name}: the environment has no such parameter. {hint}")
         default = getattr(defaults, name)
         if name in _LIMIT_FIELDS:
@@ -54,6 +111,7 @@ def _like(default: Any, value: Any, key: str) -> Any:
     template = np.asarray(default)
     if template.dtype.kind not in "biuf":
         return value
+    value = read_text(value) if isinstance(value, str) else value
     kind = {"b": "true or false", "f": "a number"}.get(template.dtype.kind, "a whole number")
     wanted = f"a list of shape {list(template.shape)}, each {kind}" if template.shape else kind
     problem = InputError(f"{key}: expected {wanted}, not {value!r}.")

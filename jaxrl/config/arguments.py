@@ -1,0 +1,112 @@
+"""The values that a config hands on to an environment, which keep their Python types.
+
+YAML and JSON have no tuple, array or key that is not text. A stored config spells those with
+tags, as in `goal: {"py:tuple": [3, 3]}`, and everything else plainly.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from jaxrl.config.parsing import KeyPath, Text, parse_scalar
+
+TAG = "py:"
+_TEXT_KEY = f"{TAG}'"
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_TAGS = {f"{TAG}{name}" for name in (*_COLLECTIONS, "str", "float", "range", "path", "numpy")}
+_DTYPE = re.compile(r"bool|str|u?int(8|16|32|64)|float(16|32|64)")
+
+
+def is_argument(path: KeyPath) -> bool:
+    """Whether this is an argument of an environment or a wrapper, or lies within one."""
+    depth = {("env", "params"): 3, ("evaluation", "scenarios"): 4, ("env", "wrappers"): 5}
+    return len(path) >= depth.get(path[:2], math.inf)  # type: ignore[arg-type]
+
+
+def read_text(text: str) -> Any:
+    """In a file, a quoted number is still a number. One such as "007" is a label."""
+    meant = parse_scalar(text)
+    is_number = type(meant) in (int, float) and not re.match(r"0[\dx]", text)
+    return meant if is_number or text.lower() in ("true", "false") else str(text)
+
+
+def as_text(value: Any) -> Any:
+    """The value as a file without tags would have held it: with lists, and text for keys."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {Text(key): as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [as_text(item) for item in value]
+    return Text(os.fspath(value)) if isinstance(value, str | PurePath) else value
+
+
+def with_tags(value: Any) -> Any:
+    """Plain JSON from which `without_tags` makes an equal value of the same types."""
+    kind = type(value)
+    if value is None or kind in (bool, int):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {f"{TAG}float": str(value)}
+    if kind is str:
+        return value if read_text(value) == value else {f"{TAG}str": value}
+    if kind is list:
+        return [with_tags(item) for item in value]
+    if kind is dict:
+        return {_tagged_key(key): with_tags(item) for key, item in value.items()}
+    if kind in _COLLECTIONS.values():
+        items = value if kind is tuple else sorted(value, key=repr)
+        return {f"{TAG}{kind.__name__}": [with_tags(item) for item in items]}
+    if kind is range:
+        return {f"{TAG}range": [value.start, value.stop, value.step]}
+    if isinstance(value, Path):
+        return {f"{TAG}path": str(value)}
+    if hasattr(value, "__array_namespace__"):
+        dtype = "str" if value.dtype.kind == "U" else value.dtype.name
+        if _DTYPE.fullmatch(dtype):
+            shape = None if kind is value.dtype.type else list(value.shape)  # None: a scalar.
+            values = with_tags(value.ravel().tolist())
+            return {f"{TAG}numpy": {"dtype": dtype, "shape": shape, "values": values}}
+    raise TypeError(kind.__name__)
+
+
+def is_tagged(value: Any) -> bool:
+    return isinstance(value, Mapping) and len(value) == 1 and next(iter(value)) in _TAGS
+
+
+def without_tags(value: Any) -> Any:
+    if isinstance(value, list):
+        return [without_tags(item) for item in value]
+    if not isinstance(value, Mapping):
+        return str(value) if isinstance(value, str) else value
+    if not is_tagged(value):
+        return {untagged_key(key): without_tags(item) for key, item in value.items()}
+    ((tag, content),) = value.items()
+    name, content = tag.removeprefix(TAG), without_tags(content)
+    if name == "range":
+        return range(*content)
+    if name != "numpy":
+        return (_COLLECTIONS | {"str": str, "float": float, "path": Path})[name](content)
+    if not _DTYPE.fullmatch(content["dtype"]):
+        raise ValueError("an array must hold numbers or text")
+    import numpy as np
+
+    array = np.array(content["values"], content["dtype"])
+    return array[0] if content["shape"] is None else array.reshape(content["shape"])
+
+
+def untagged_key(key: str) -> Any:
+    if key.startswith(_TEXT_KEY):
+        return key.removeprefix(_TEXT_KEY)
+    return without_tags(json.loads(key.removeprefix(TAG))) if key.startswith(TAG) else str(key)
+
+
+def _tagged_key(key: Any) -> str:
+    if type(key) is not str:
+        return TAG + json.dumps(with_tags(key))
+    # In a file, a dot would nest the key and `<<` would merge its value.
+    return _TEXT_KEY + key if "." in key or key == "<<" or key.startswith(TAG) else key

@@ -1,0 +1,193 @@
+"""Choosing how images are scaled and convolved and where actions are centred, and saying so.
+
+A run stores the choice in its config's `encoding` block, and keeps it whatever it is later
+played on.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxrl.config.schema import EncodingConfig, EnvConfig
+from jaxrl.envs.interface import Environment
+from jaxrl.envs.spaces import Field, Spaces
+from jaxrl.errors import InputError
+
+_LOOSE = 8
+"""A bound that is over this many times the largest value seen is not believed."""
+_MOST_STORED = 2000
+"""A config may hold only so many numbers. Beyond, centres and units follow the bounds."""
+_MOST_DESCRIBED = 12
+
+
+def choose_encoding(
+    env: Environment, config: EnvConfig, stored: EncodingConfig, initial_std: float | None
+) -> EncodingConfig:
+    """Fill in what `stored` leaves open."""
+    images, reals = list(_images(env.spaces).values()), env.spaces.actions.reals
+    if stored.version == 1:
+        return EncodingConfig(
+            version=1,
+            scales=tuple(
+                255 if field.dtype == np.uint8 and field in images else 1
+                for field in env.spaces.fields.values()
+            ),
+            image_axes=(0,) * len(images),
+            scaled_means=False if reals else None,
+        )
+    scaled_means = stored.scaled_means
+    if reals and scaled_means is None:
+        # Around 0 and with a deviation near 1, the action's own units suit a network already.
+        scaled_means = bool(reals.centre.any()) or not 0 < (initial_std or 0) <= 3
+    return EncodingConfig(
+        scales=stored.scales or _scales(env, config.image_scale),
+        image_axes=stored.image_axes
+        or tuple(_height_axis(image.shape, config.image_layout)[0] for image in images),
+        action_centres=stored.action_centres or (_brief(reals.centre) if reals else ()),
+        action_units=stored.action_units or (_brief(reals.unit) if reals else ()),
+        scaled_means=scaled_means,
+    )
+
+
+def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
+    images, fields, reals = _images(spaces), spaces.fields, spaces.actions.reals
+    scales, axes = encoding.scales or (1,) * len(fields), encoding.image_axes
+    centres, units = encoding.action_centres, encoding.action_units
+    if not (
+        (len(fields), len(images)) == (len(scales), len(axes))
+        and all(x + 2 <= len(f.shape) for x, f in zip(axes, images.values(), strict=True))
+        and {len(centres), len(units)} <= ({0, 1, reals.size} if reals else {0})
+    ):
+        raise InputError("The run does not fit this environment's observations and actions.")
+    for name, scale in zip(fields, scales, strict=True):
+        fields[name] = replace(fields[name], scale=scale)
+    for (name, image), axis in zip(images.items(), axes, strict=True):
+        if encoding.version > 1 or len(image.shape) <= 3:
+            fields[name] = replace(fields[name], height_axis=axis)
+    if reals:
+        reals.scaled_means = encoding.scaled_means is not False
+    if reals and centres and units:
+        reals.centre, reals.unit = (np.full(reals.size, x, np.float32) for x in (centres, units))
+    observation = jax.tree.unflatten(jax.tree.structure(spaces.observation), fields.values())
+    return replace(spaces, observation=observation)
+
+
+def describe_encoding(spaces: Spaces, convolves: bool) -> str:
+    """One line on how the network gets the observation."""
+
+    def describe(name: str, field: Field) -> str:
+        words = f"{name.partition('.')[2]} {field.dtype}{list(field.shape)}".lstrip()
+        if field.categories:
+            return f"{words}, one-hot from {field.categories[0]} to {field.categories[-1]}"
+        words += f" divided by {field.scale:g}" if field.scale != 1 else ""
+        if convolves and field.height_axis is not None:
+            return f"{words}, convolved as {_as_image(field)}"
+        return words + (" as it is" if field.scale == 1 else "")
+
+    parts = [describe(*each) for each in spaces.fields.items()]
+    if len(parts) > _MOST_DESCRIBED:
+        parts[_MOST_DESCRIBED:] = [f"and {len(parts) - _MOST_DESCRIBED:,} more"]
+    parts += [f"{key} left out" for key in spaces.left_out]
+    masked = " Actions are masked." if spaces.mask is not None else ""
+    return f"Observation: {'; '.join(parts)}.{masked}"
+
+
+def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]:
+    """A sentence for each choice that could well have been another."""
+    for name, image in _images(spaces).items():
+        if config.image_scale is None and image.scale * _LOOSE < (image.bound or 0):
+            yield (
+                f"The {name} may reach {image.bound:g}, but stayed within {image.scale:g} in "
+                f"random play, so it is divided by {image.scale:g}. If it goes far higher, set "
+                "env.image_scale."
+            )
+        if convolves and not _height_axis(image.shape, config.image_layout)[1]:
+            yield (
+                f"The shape {list(image.shape)} of the {name} does not show where its channels "
+                f"are. It is read as {_as_image(image)}. If that is wrong, set env.image_layout "
+                "to channels_first or channels_last."
+            )
+
+
+def misreadings(old: Spaces, new: Spaces, convolves: bool, scales: bool) -> Iterator[str]:
+    """What encoding 1 got wrong. With `scales` false, a wrong scale would do no harm."""
+    for (name, before), now in zip(old.fields.items(), new.fields.values(), strict=True):
+        # Bytes were always taken for pixels. Other arrays were left alone, which is mostly fine.
+        tolerated = 2 if now.dtype == np.uint8 else 16
+        if scales and not 1 / tolerated < now.scale / before.scale < tolerated:
+            yield f"divided the {name} by {before.scale:g}, not {now.scale:g}"
+        moved = convolves and before.height_axis != now.height_axis
+        if moved and _height_axis(now.shape, None)[1]:
+            yield f"did not convolve the {name} as {_as_image(now)}"
+    if new.actions.reals and new.actions.reals.centre.any():
+        yield "centred the actions on 0, and not within their bounds"
+    if old.mask is None and new.mask is not None:
+        yield "ignored the action mask"
+
+
+def _images(spaces: Spaces) -> dict[str, Field]:
+    return {name: field for name, field in spaces.fields.items() if len(field.shape) >= 2}
+
+
+def _as_image(field: Field) -> str:
+    height, width = field.shape[field.height_axis or 0 :][:2]
+    channels = math.prod(field.shape) // (height * width)
+    return f"{height}x{width} with {channels} channel{'s' * (channels != 1)}"
+
+
+def _brief(numbers: np.ndarray) -> tuple[float, ...]:
+    if (numbers == numbers[0]).all():
+        return (float(numbers[0]),)
+    return tuple(numbers.tolist()) if numbers.size <= _MOST_STORED else ()
+
+
+def _scales(env: Environment, chosen: float | None) -> tuple[float, ...]:
+    images = _images(env.spaces)
+    if chosen is not None and not images:
+        raise InputError("env.image_scale: the observation has no array of two or more axes.")
+    bounded = {name: image for name, image in images.items() if image.bound}
+    # Beside an image, a table of readings is left alone.
+    found = dict.fromkeys(bounded or images, chosen) if chosen else _true_bounds(env, bounded)
+    scales = tuple(found.get(name, field.scale) for name, field in env.spaces.fields.items())
+    return scales if images or set(scales) != {1} else ()
+
+
+def _true_bounds(env: Environment, images: dict[str, Field]) -> dict[str, float]:
+    bounds = {name: max(image.bound or 1, 1) for name, image in images.items()}
+    # MiniGrid, for one, declares bytes and uses numbers up to 10.
+    peaks = {name: 0.0 for name, bound in bounds.items() if bound > 2 * _LOOSE}
+    for observations in env.random_observations() if peaks else ():
+        arrays = dict(zip(env.spaces.fields, jax.tree.leaves(observations), strict=True))
+        peaks = {
+            name: max(peak, float(abs(arrays[name].astype(np.float32)).max(initial=0)))
+            for name, peak in peaks.items()
+        }
+        peaks = {name: peak for name, peak in peaks.items() if peak * _LOOSE < bounds[name]}
+        if not peaks:
+            break
+    bounds |= {name: max(peak, 1) for name, peak in peaks.items() if peak}
+    # Dividing by a power of two is exact, so floats that differ stay different.
+    return {
+        name: bound if images[name].dtype.kind in "biu" else 2.0 ** math.ceil(math.log2(bound))
+        for name, bound in bounds.items()
+    }
+
+
+def _height_axis(shape: tuple[int, ...], layout: str | None) -> tuple[int, bool]:
+    """The axis, and whether the shape leaves no doubt."""
+    last = len(shape) - 2
+    if layout is not None or not last:
+        return last if layout == "channels_first" else max(last - 1, 0), True
+    if len(shape) > 3:  # A stack of images, whose sides are the longest pair of neighbours.
+        sides = [min(shape[axis : axis + 2]) for axis in range(last + 1)]
+        return sides.index(max(sides)), sides.count(max(sides)) == 1
+
+    def evidence(channels: int, middle: int, other: int) -> int:
+        few = channels <= 4 < other or 2 * channels <= min(middle, other)
+        return 2 * (middle == other != channels) + few
+
+    for_first, for_last = evidence(*shape), evidence(*shape[::-1])
+    return int(for_first > for_last), bool(for_first) != bool(for_last)

@@ -1,0 +1,45 @@
+"""Short random play of a JAX environment, for what tracing it cannot show."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Key
+
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.interface import Outcome
+from jaxrl.envs.spaces import Percept
+
+
+def random_action(actions: Actions, key: Key[Array, ""], percept: Percept) -> Any:
+    noise = actions.noise(jax.random.uniform(key, (actions.noise_size,), jnp.float32, 1e-7))
+    # A clipped policy often takes the bounds themselves, and so does wider noise.
+    wider = np.arange(actions.noise_size) >= actions.noise_size - actions.deviations
+    return actions.for_env(actions.random(noise * (1 + 3 * wider), actions.flat_mask(percept.mask)))
+
+
+def random_episode(
+    start: tuple[Any, Percept],
+    step: Callable[[Array, Any, Any, Array], Outcome],
+    actions: Actions,
+    key: Key[Array, ""],
+    horizon: Any,
+) -> tuple[Array, Any]:
+    """Its length, up to `horizon`, and the largest magnitude in each array of its observations."""
+
+    def peaks(percept: Percept) -> Any:
+        return jax.tree.map(lambda x: abs(x.astype("f4")).max(initial=0), percept.observation)
+
+    def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        length, _, state, percept, seen = loop
+        action_key, step_key = jax.random.split(jax.random.fold_in(key, length))
+        outcome = step(step_key, state, random_action(actions, action_key, percept), length + 1)
+        seen = jax.tree.map(jnp.maximum, seen, peaks(outcome.percept))
+        ended = outcome.terminated | outcome.truncated
+        return length + 1, ended, outcome.state, outcome.percept, seen
+
+    first = (jnp.int32(0), jnp.asarray(False), *start, peaks(start[1]))
+    last = jax.lax.while_loop(lambda loop: ~loop[1] & (loop[0] < horizon), advance, first)
+    return last[0], last[-1]

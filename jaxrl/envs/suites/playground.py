@@ -1,0 +1,52 @@
+"""MuJoCo Playground's environments, without its wrapper, whose auto-reset replays one start."""
+
+import contextlib
+import math
+import sys
+from typing import Any
+
+from jaxrl.config.raw import flatten
+from jaxrl.envs.suites.brax import Physics, refuse_training_wrappers
+from jaxrl.envs.suites.gymnax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.errors import InputError, did_you_mean
+from jaxrl.imports import missing_extra
+
+
+def find(name: str, params: dict[str, Any]) -> Found:
+    with contextlib.redirect_stdout(sys.stderr):  # It prints what it lacks, and what it clones.
+        try:
+            from mujoco_playground import registry
+        except ImportError as error:
+            raise missing_extra("playground", "playground", '"mujoco<4"') from error
+        if name not in registry.ALL_ENVS:
+            hint = did_you_mean(name, registry.ALL_ENVS)
+            raise InputError(f"env.id: MuJoCo Playground has no environment {name!r}. {hint}")
+        config = registry.get_default_config(name)
+        if "impl" in config:
+            config.impl = "jax"
+        known, changes = flatten(config.to_dict()), flatten(params)
+        for key in sorted(changes.keys() - known.keys()):
+            hint = did_you_mean(key, known)
+            raise InputError(f"env.params.{key}: the environment has no such parameter. {hint}")
+        with refusing_params(name, params):
+            config.update_from_flattened_dict(changes)
+            _check(config)
+            return adapt(registry.load(name, config))
+
+
+def adapt(env: Any) -> Found:
+    refuse_training_wrappers(env, "mujoco_playground.registry.load")
+    config = env.unwrapped._config
+    _check(config)
+    # As in Brax's EpisodeWrapper, the length counts each repeat of an action.
+    repeats = checked_count(config.get("action_repeat", 1), "action_repeat")
+    length = checked_count(config.episode_length, "episode_length")
+    return Found(Physics(env, repeats), Limit(math.ceil(length / repeats)))
+
+
+def _check(config: Any) -> None:
+    if config.get("impl", "jax") != "jax" or config.get("vision"):
+        raise InputError(
+            "env.params: jaxrl needs Playground's impl to be jax, and vision to be off. Warp "
+            "keeps one state for all observers, so they cannot be reset one by one."
+        )
