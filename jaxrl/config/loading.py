@@ -69,7 +69,8 @@ def load_config(
     raw_config.update(changes)
     env = raw_config.values.get("env")
     if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
-        env["params"] = untyped(env["params"])  # gymnax's fields have types of their own.
+        # gymnax's fields have types of their own, so they are read as a file's are.
+        env |= gather({"env.params": as_text(env["params"])}, {}).values["env"]
     config = validate(raw_config)
     if notice:
         say(notice)
@@ -82,11 +83,6 @@ def naming(given: Given) -> dict[str, str]:
     if given.algorithm is not None:
         names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
     return names
-
-
-def untyped(params: Any) -> Any:
-    """`env.params` as they are read from a file that has no tags."""
-    return gather({"env.params": as_text(params)}, {}).values["env"]["params"]
 
 
 def _was_stored_without_encoding(values: dict[str, Any]) -> bool:

@@ -75,7 +75,7 @@ def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
     return replace(spaces, observation=observation)
 
 
-def describe_encoding(spaces: Spaces, convolves: bool) -> str:
+def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False) -> str:
     """One line on how the network gets the observation."""
 
     def describe(name: str, field: Field) -> str:
@@ -92,7 +92,8 @@ def describe_encoding(spaces: Spaces, convolves: bool) -> str:
         parts[_MOST_DESCRIBED:] = [f"and {len(parts) - _MOST_DESCRIBED:,} more"]
     parts += [f"{key} left out" for key in spaces.left_out]
     masked = " Actions are masked." if spaces.mask is not None else ""
-    return f"Observation: {'; '.join(parts)}.{masked}"
+    normalized = " It is then normalised." if normalizes else ""
+    return f"Observation: {'; '.join(parts)}.{normalized}{masked}"
 
 
 def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]:
@@ -103,6 +104,11 @@ def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]
                 f"The {name} may reach {image.bound:g}, but stayed within {image.scale:g} in "
                 f"random play, so it is divided by {image.scale:g}. If it goes far higher, set "
                 "env.image_scale."
+            )
+        elif config.image_scale is None and image.scale > _LOOSE * (image.bound or math.inf):
+            yield (
+                f"The {name} is declared to stay within {image.bound:g}, but went far beyond, so "
+                f"it is divided by {image.scale:g}. To change that, set env.image_scale."
             )
         if convolves and not _height_axis(image.shape, config.image_layout)[1]:
             yield (
@@ -157,18 +163,20 @@ def _scales(env: Environment, chosen: float | None) -> tuple[float, ...]:
 
 def _true_bounds(env: Environment, images: dict[str, Field]) -> dict[str, float]:
     bounds = {name: max(image.bound or 1, 1) for name, image in images.items()}
-    # MiniGrid, for one, declares bytes and uses numbers up to 10.
-    peaks = {name: 0.0 for name, bound in bounds.items() if bound > 2 * _LOOSE}
+    # MiniGrid declares up to 255 and uses up to 10. Others declare up to 1 and give pixels.
+    doubted = (n for n, bound in bounds.items() if bound > 2 * _LOOSE or images[n].dtype == "u1")
+    peaks = dict.fromkeys(doubted, 0.0)
     for observations in env.random_observations() if peaks else ():
         arrays = dict(zip(env.spaces.fields, jax.tree.leaves(observations), strict=True))
-        peaks = {
-            name: max(peak, float(abs(arrays[name].astype(np.float32)).max(initial=0)))
-            for name, peak in peaks.items()
-        }
-        peaks = {name: peak for name, peak in peaks.items() if peak * _LOOSE < bounds[name]}
+        for name, peak in list(peaks.items()):
+            peaks[name] = max(peak, float(abs(arrays[name].astype("f4")).max(initial=0)))
+            if images[name].dtype == "u1" and peaks[name] > _LOOSE * bounds[name]:
+                bounds[name] = 255
+            if bounds[name] > 2 * _LOOSE and peaks[name] * _LOOSE >= bounds[name]:
+                del peaks[name]
         if not peaks:
             break
-    bounds |= {name: max(peak, 1) for name, peak in peaks.items() if peak}
+    bounds |= {name: max(x, 1) for name, x in peaks.items() if 0 < x * _LOOSE < bounds[name]}
     # Dividing by a power of two is exact, so floats that differ stay different.
     return {
         name: bound if images[name].dtype.kind in "biu" else 2.0 ** math.ceil(math.log2(bound))

@@ -47,6 +47,17 @@ class Environment(ABC):
     def random_observations(self) -> Iterator[PyTree[np.ndarray]]:
         """Batches of what a few hundred random steps show. They are the same each time."""
 
+    def _refuse_normalizer(self, wrapper: str, of_rewards: bool, version: int) -> None:
+        """A run of encoding 1 was allowed one, and must still open."""
+        problem = (
+            f"{wrapper} keeps statistics for each observer, which start afresh in evaluation and "
+            "are not saved, so the scores would be wrong. Remove it, and set "
+            f"normalize.{'rewards' if of_rewards else 'observations'} to true."
+        )
+        if version > 1:
+            raise InputError(problem)
+        self.warnings.append(problem)
+
     def check_info(self, names: Sequence[str]) -> None:
         """Refuse names that `logging.info` cannot log."""
         for name in names:

@@ -1,10 +1,11 @@
 """Which encoding a run trains with: its own when resumed, its source's, or a new one."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.arguments import with_tags
-from jaxrl.config.loading import untyped
+from jaxrl.config.arguments import as_text, with_tags
+from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config, EncodingConfig
 from jaxrl.envs.encoding import misreadings
 from jaxrl.envs.registry import make_env
@@ -46,9 +47,11 @@ def inherit_encoding(config: Config, given: Given, resumed: Path | None) -> tupl
 def _as_stored(config: Config, stored: Config) -> Config:
     config = _with_encoding(config, stored.encoding)
     # A tuple, for one, was once stored and passed on as a list.
-    if with_tags(untyped(config.env.params)) == with_tags(stored.env.params):
-        env = config.env.model_copy(update={"params": stored.env.params})
-        return config.model_copy(update={"env": env})
+    with suppress(InputError):
+        untyped = load_config({"env.params": as_text(config.env.params)}).env.params
+        if with_tags(untyped) == with_tags(stored.env.params):
+            env = config.env.model_copy(update={"params": stored.env.params})
+            return config.model_copy(update={"env": env})
     return config
 
 

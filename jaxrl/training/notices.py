@@ -8,7 +8,8 @@ _FEWEST_UPDATES = 10
 
 
 def reading_line(agent: Agent) -> str:
-    return describe_encoding(agent.env.spaces, agent.config.network.kind == "cnn")
+    convolves = agent.config.network.kind == "cnn"
+    return describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
 
 
 def reading_warnings(agent: Agent) -> list[str]:

@@ -84,6 +84,7 @@ def test_a_shape_that_fits_both_layouts_is_pointed_out_until_the_key_settles_it(
         ({"high": 9}, 9, False),
         ({"high": 255, "peak": 100}, 255, False),
         ({"high": 255, "peak": 10}, 10, True),
+        ({"high": 1, "peak": 200}, 255, True),
         ({"high": 4000, "dtype": "u2"}, 4000, False),
         ({"low": -128, "high": 127, "dtype": "i1"}, 128, False),
         ({"high": 255, "dtype": "f4"}, 256, False),
@@ -155,3 +156,13 @@ def test_a_small_initial_std_on_centred_bounds_leaves_the_mean_in_its_own_units(
         EnvConfig(id="gymnasium:Pendulum-v1"), None, None, initial_std
     ).spaces.actions
     assert actions.distribution(np.ones(1), None, 0.0).mean == mean
+
+
+def test_resuming_takes_arguments_as_the_run_had_them(tmp_path):
+    stored = STORED / "version_1" / "frames_first" / "run"
+    text = (stored / "config.yaml").read_text()
+    (tmp_path / "config.yaml").write_text(text.replace("params: {}", 'params: {at: [3], n: "72"}'))
+    (tmp_path / "run.json").write_bytes((stored / "run.json").read_bytes())
+    for given, expected in (({"at": (3,), "n": "72"}, {"at": [3], "n": 72}), ({"n": "x"},) * 2):
+        config = load_config({"env": {"id": "gymnasium:Any-v0", "params": given}})
+        assert inherit_encoding(config, Given(), tmp_path)[0].env.params == expected

@@ -10,7 +10,12 @@ from flax import struct
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment, EnvParams
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
-from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper, StickyActionWrapper
+from gymnax.wrappers.purerl import (
+    FlattenObservationWrapper,
+    GymnaxWrapper,
+    LogWrapper,
+    StickyActionWrapper,
+)
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
@@ -211,3 +216,17 @@ def test_a_mask_is_found_by_its_usual_names_and_any_other_is_pointed_out():
         assert play(kind, [0])[0].percept.mask.tolist() == [True, False]
     (warning,) = make_env(EnvConfig(), InInfo).warnings
     assert "`action_mask`" in warning and "action_mask(state, params)" in warning
+
+
+def test_a_wrapper_with_running_statistics_is_refused():
+    class NormalizeReward(GymnaxWrapper):
+        def reset(self, key, params):
+            seen, state = self._env.reset(key, params)
+            return seen, {"inner": state, "count": 0}
+
+        def step(self, key, state, action, params):
+            seen, inner, *rest = self._env.step(key, state["inner"], action, params)
+            return seen, {"inner": inner, "count": state["count"] + 1}, *rest
+
+    with pytest.raises(InputError, match=r"set normalize\.rewards to true"):
+        make_env(EnvConfig(), NormalizeReward(Corridor()))

@@ -183,6 +183,9 @@ def test_the_command_trains_with_no_config_and_can_be_given_again(tmp_path, caps
     command += ["--run-dir", str(tmp_path), "--resume", "logging.sinks=[]"]
     assert main([*command, "total_steps=10240"]) == main([*command, "total_steps=30720"]) == 0
     errors = capsys.readouterr().err
-    assert "Observation: float32[1] as it is." in errors and "warning" not in errors
+    assert (
+        "Observation: float32[1] as it is. It is then normalised." in errors
+        and "warning" not in errors
+    )
     assert "from step 10,240" in errors
     assert jaxrl.load_run(tmp_path).summary["evaluation"]["final"] > -14  # From -20.

@@ -19,7 +19,9 @@ SCORES = {
 
 # These change neither what is learned nor how it is scored.
 _IGNORED_KEYS = ("seed", "evaluation.gif")
-_IGNORED_BLOCKS = ("logging.", "monitor.", "checkpoint.", "encoding.")
+_IGNORED_BLOCKS: tuple[str, ...] = ("logging.", "monitor.", "checkpoint.")
+# These follow from the environment and the other keys.
+_IGNORED_BLOCKS += ("encoding.scale", "encoding.image", "encoding.action")
 _FULL_LABEL_KEYS = 3
 
 

@@ -32,10 +32,6 @@ from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-_NORMALIZERS = {
-    wrappers.NormalizeObservation: "normalize.observations",
-    wrappers.NormalizeReward: "normalize.rewards",
-}
 _MESSAGE_SECONDS = 5e-5
 """Roughly what one more worker adds to a tick, when each tick needs a message."""
 _POLICY_SECONDS = 5e-4
@@ -142,16 +138,11 @@ class GymnasiumEnvironment(HostEnvironment):
     def _check_layers(self, env: gymnasium.Env, version: int) -> None:
         for layer in layers(env):
             name = type(layer).__name__
-            for kind, key in _NORMALIZERS.items():
-                if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
-                    problem = (
-                        f"{name} keeps statistics for each observer, which start afresh in "
-                        "evaluation and are not saved, so the scores would be wrong. Remove it, "
-                        f"and set {key} to true."
-                    )
-                    if version > 1:
-                        raise InputError(problem)
-                    self.warnings.append(problem)
+            for key, value in vars(layer).items():
+                # Gymnasium's own wrappers keep one, and so do the many copies of them.
+                is_running = type(value).__name__ == "RunningMeanStd"
+                if is_running and getattr(layer, "update_running_mean", True):
+                    self._refuse_normalizer(name, "ret" in key or "rew" in key, version)
             if isinstance(self._maker.source, bytes) and isinstance(
                 layer, gymnasium.utils.EzPickle
             ):

@@ -23,7 +23,12 @@ from jaxrl.envs.interface import (
 )
 from jaxrl.envs.spaces import Percept, Spaces, describe_observation
 from jaxrl.envs.suites.gymnax import params as gymnax_params
-from jaxrl.envs.suites.gymnax.calls import GymnaxCalls, builtin_name, declared_observation_space
+from jaxrl.envs.suites.gymnax.calls import (
+    GymnaxCalls,
+    builtin_name,
+    declared_observation_space,
+    layers,
+)
 from jaxrl.envs.suites.gymnax.random_play import random_episode
 
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
@@ -59,6 +64,11 @@ class GymnaxEnvironment(JaxEnvironment):
             names = [name.rpartition("/")[2] for x in holders for name, _ in info_entries(x)]
             remedy = "return the mask from a method action_mask(state, params)"
             self.warnings += unread_masks([*names, *dir(env)], remedy)
+
+        in_state = {name.rpartition("/")[2] for name, _ in info_entries(self._state_types)}
+        for name in (type(layer).__name__ for layer in layers(env)):
+            if "normali" in name.lower() and "count" in in_state:  # As in PureJaxRL.
+                self._refuse_normalizer(name, "rew" in name.lower(), version)
 
         self.calls.own_limit = self._own_limit(version)
         self.limit = shorter_limit(self.calls.own_limit, config.time_limit)

@@ -104,10 +104,15 @@ def declared_observation_space(env: Any, params: Any) -> Any:
         return None
 
 
+def layers(env: Any) -> list[Any]:
+    """Each wrapper from the outermost in, and then the environment itself."""
+    inner = getattr(env, "__dict__", {}).get("_env")
+    return [env] if inner is None else [env, *layers(inner)]
+
+
 def builtin_name(env: Any) -> str | None:
     """The id of the gymnax environment that this is, or wraps."""
-    while "_env" in getattr(env, "__dict__", ()):
-        env = env._env
+    env = layers(env)[-1]
     return env.name if type(env).__module__.startswith("gymnax.env") else None
 
 
