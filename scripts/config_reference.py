@@ -41,12 +41,14 @@ algorithm:
 network.hidden: 128      # keys may be dotted, and a lone value is a list of one
 ```
 
-`1e6`, `1_000_000` and `"1000000"` are the same number, in `env.params` too. An unknown or
-duplicate key, a wrong type, a value out of range or NaN is refused with its file and line.
+`1e6`, `1_000_000` and `"1000000"` are the same number, in `env.params` too, though values from
+Python [keep their types](environments.md#arguments-keep-their-types). An unknown or duplicate key,
+a wrong type, a value out of range or NaN is refused with its file and line.
 
 A run's `config.yaml` holds every key, and passing it to `--config` repeats the run. Credentials
 are not stored: keys such as `api_key`, `password` and `token` are left out, as is the
-`user:password@` of a URL. Give those through the service's own environment variables.
+`user:password@` of a URL. Give those through the service's own environment variables. jaxrl
+writes the `encoding` block itself, as [a record](environments.md#a-run-keeps-its-reading).
 
 ## Overrides
 

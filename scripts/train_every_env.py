@@ -1,20 +1,29 @@
-"""Train briefly on every gymnax environment that needs no download, and check each run's logs.
+"""Train briefly on every task of each JAX suite that needs no download, and check its logs.
 
-python scripts/train_every_env.py [key=value ...]
+python scripts/train_every_env.py [--suite jumanji] [key=value ...]
 """
 
 import argparse
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-import gymnax
+import jax
 import numpy as np
 
 import jaxrl
 from jaxrl.config.loading import parse_overrides
 
-NEEDS_A_DOWNLOAD = {"MNISTBandit-bsuite"}
+TASKS = {
+    "gymnax": lambda: import_module("gymnax").registered_envs,
+    "brax": lambda: import_module("brax.envs")._envs,
+    "jumanji": lambda: import_module("jumanji").registered_environments(),
+    "navix": lambda: import_module("navix").registry(),
+    # Its other tasks clone their robots.
+    "playground": lambda: import_module("mujoco_playground").dm_control_suite.ALL_ENVS,
+}
+NEEDS_A_DOWNLOAD = {"MNISTBandit-bsuite", "Sokoban-v0"}
 BRIEF = {
     "total_steps": 20_000,
     "num_observers": 4,
@@ -23,6 +32,8 @@ BRIEF = {
     "monitor": {"enabled": False},
     "evaluation": {"episodes": 0},
 }
+# Their steps are slow, and some have no time limit.
+BRIEFER = {"total_steps": 4000, "env.time_limit": 100}
 
 
 def describe(run: "jaxrl.Run") -> str:
@@ -38,21 +49,28 @@ def describe(run: "jaxrl.Run") -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    overrides = parse_overrides(parser.parse_args().overrides)
-    if overrides.get("algorithm.name") != "pqn":
+    parser.add_argument("--suite", choices=TASKS, action="append", help="default: all")
+    arguments = parser.parse_intermixed_args()
+    overrides = parse_overrides(arguments.overrides)
+    if overrides.get("algorithm.name", "ppo") in ("reinforce", "ppo"):
         # The bonus keeps the gradient above zero where a brief run meets no reward.
         overrides.setdefault("algorithm.entropy_weight", 0.01)
-    env_ids = sorted(set(gymnax.registered_envs) - NEEDS_A_DOWNLOAD)
+    env_ids = [
+        name if suite == "gymnax" else f"{suite}:{name}"
+        for suite in arguments.suite or TASKS
+        for name in sorted(set(TASKS[suite]()) - NEEDS_A_DOWNLOAD)
+    ]
     trained = 0
-    with tempfile.TemporaryDirectory() as folder:
-        for env_id in env_ids:
+    for env_id in env_ids:
+        keys = (BRIEFER if ":" in env_id else {}) | overrides | {"env.id": env_id}
+        with tempfile.TemporaryDirectory() as folder:
             try:
-                run = jaxrl.fit(BRIEF, overrides | {"env.id": env_id}, run_dir=Path(folder, env_id))
-                outcome = describe(run)
+                outcome = describe(jaxrl.fit(BRIEF, keys, run_dir=Path(folder)))
                 trained += 1
             except Exception as error:
                 outcome = f"FAILED: {type(error).__name__}: {error}"
-            print(f"{env_id:28}{outcome}", flush=True)
+        print(f"{env_id:48}{outcome}", flush=True)
+        jax.clear_caches()
     print(f"{trained} of {len(env_ids)} trained.")
     return 0 if trained == len(env_ids) else 1
 
