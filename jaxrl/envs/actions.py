@@ -16,7 +16,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl.errors import InputError
 from jaxrl.networks.bounded import BoundedBox
-from jaxrl.networks.distributions import Categorical, Distribution, EpsilonGreedy, Gaussian
+from jaxrl.networks.distributions import (
+    FORBIDDEN,
+    Categorical,
+    Distribution,
+    EpsilonGreedy,
+    Gaussian,
+)
 
 Mask = Bool[Array, "*batch choice"] | None
 """As algorithms get it: true for each of the network's logits that is allowed."""
@@ -67,6 +73,8 @@ class Actions(ABC):
 
     def epsilon_greedy(self, q_values: Array, mask: Mask, epsilon: Any) -> EpsilonGreedy:
         allowed = Categorical.masked(q_values, mask).logits
+        if mask is not None:  # At a dead end, as of a trapped snake, some action must be played.
+            allowed = jnp.where(allowed.max(-1, keepdims=True) > FORBIDDEN, allowed, q_values)
         return EpsilonGreedy(allowed, jnp.full(q_values.shape[:-1], epsilon, jnp.float32))
 
     def bounded_box(self, algorithm: str) -> BoundedBox:

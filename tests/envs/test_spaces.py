@@ -37,3 +37,8 @@ def test_flat_draws_take_the_shape_and_bounds_of_the_box():
     high = np.array([[1, 2], [3, np.inf]], "f4")
     actions = describe_actions(spaces.Box(-high, high))
     assert actions.for_env(np.array([[9, -9, 0.5, 9]])).tolist() == [[[1, -2], [0.5, 9]]]
+
+
+def test_q_values_stay_sound_where_the_mask_allows_nothing():
+    q_values, mask = np.array([[9.0, 1.0]] * 2, "f4"), np.array([[False, True], [False, False]])
+    assert Discrete(2).epsilon_greedy(q_values, mask, 0.1).q_values.max(-1).tolist() == [1, 9]
