@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import sys
@@ -125,3 +126,14 @@ def test_limits_come_from_the_registry_the_arguments_or_the_config():
 def test_what_cannot_work_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         make_env(EnvConfig(**keys))
+
+
+def test_a_worker_takes_a_class_from_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch):
+    source = "from tests.envs.python_envs import Walk\nclass Mine(Walk): reward = lambda *_: 7\n"
+    (tmp_path / "elsewhere.py").write_text(source)
+    spec = importlib.util.spec_from_file_location("elsewhere", tmp_path / "elsewhere.py")
+    monkeypatch.setitem(sys.modules, "elsewhere", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    with closing(make_env(EnvConfig(workers=1), module.Mine).pool(1)) as pool:
+        pool.start(0, np.arange(1), restarts=True)
+        assert pool.step(0, [np.zeros((1, 1), np.float32)])["reward"] == 7

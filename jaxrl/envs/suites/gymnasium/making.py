@@ -4,12 +4,15 @@ import contextlib
 import copy
 import functools
 import inspect
+import io
 import pickle
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -99,7 +102,7 @@ def pickled_instance(env: gymnasium.Env, params: Mapping[str, Any]) -> bytes:
     for name in params.keys() - {"max_episode_steps"}:
         raise InputError(f"env.params.{name}: an instance has had its arguments. {remedy}")
     try:
-        pickled = cloudpickle.dumps(env)
+        pickled = for_workers(env)
         pickle.loads(pickled).close()
     except Exception as error:
         raise InputError(
@@ -135,6 +138,43 @@ def is_registered(env_id: str) -> bool:
     return any(env_id in (each, each.rpartition("-v")[0]) for each in gymnasium.registry)
 
 
+def for_workers(thing: Any) -> bytes:
+    """Pickle it, along with any code that a new interpreter could not import by its name.
+
+    That is the code of a script, a notebook, or a module that was loaded from its path.
+    """
+    with contextlib.ExitStack() as undo:
+
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, obj: Any) -> Any:
+                name = obj.__module__ if isinstance(obj, type | FunctionType) else None
+                by_value = cloudpickle.list_registry_pickle_by_value()
+                if name in sys.modules and name not in by_value and not _is_importable(name):
+                    cloudpickle.register_pickle_by_value(sys.modules[name])
+                    undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+                return super().reducer_override(obj)
+
+        Pickler(file := io.BytesIO()).dump(thing)
+    return file.getvalue()
+
+
+def _is_importable(module: str) -> bool:
+    package = module.partition(".")[0]
+    loaded = getattr(sys.modules.get(package), "__spec__", None)
+    if package == "__main__":  # cloudpickle knows of that one.
+        return True
+    return loaded is not None and _is_found_at(package, loaded.origin, tuple(sys.path))
+
+
+@functools.cache
+def _is_found_at(package: str, origin: str | None, path: tuple[str, ...]) -> bool:
+    """`path` is only there to be part of the cache's key."""
+    if not str(origin).endswith(".py"):  # Compiled code cannot be sent.
+        return True
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
+    return next((spec.origin for spec in specs if spec is not None), None) == origin
+
+
 def export_registry() -> list[bytes]:
     """Every id, since an environment may make another that only this process has registered."""
     specs = []
@@ -142,9 +182,9 @@ def export_registry() -> list[bytes]:
         try:
             entry_point = spec.entry_point
             if callable(entry_point):
-                entry_point = functools.partial(_call_pickled, cloudpickle.dumps(entry_point))
+                entry_point = functools.partial(_call_pickled, for_workers(entry_point))
             portable = replace(spec, entry_point=entry_point, vector_entry_point=None)
-            specs.append(cloudpickle.dumps(portable))
+            specs.append(for_workers(portable))
         except Exception as error:  # That matters only if the id is used.
             cause = f"{spec.id} cannot be pickled ({type(error).__name__}: {error})"
             specs.append(pickle.dumps(EnvSpec(spec.id, functools.partial(_refuse, cause))))

@@ -12,10 +12,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from jaxrl.envs.suites.gymnasium.making import export_registry
+from jaxrl.envs.suites.gymnasium.making import export_registry, for_workers
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
 from jaxrl.envs.suites.gymnasium.worker import Recipe, Worker, explain
 from jaxrl.errors import TrainingError
@@ -145,8 +144,7 @@ class Pool:
             self._workers.append(_InProcess(recipe))
             return
         try:
-            # By value where need be, for a class that a script or a notebook defines.
-            pickled, registry = cloudpickle.dumps(recipe), export_registry()
+            pickled, registry = for_workers(recipe), export_registry()
             self._workers.extend(_Subprocess() for _ in range(count))
             for worker in self._workers:  # Only now, so that they start up side by side.
                 worker.ask(registry, pickled)
