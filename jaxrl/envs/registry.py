@@ -26,6 +26,7 @@ _BASES = {
     "navix.environments.environment": "navix",
     "mujoco_playground._src.mjx_env": "playground",
 }
+_PREFIXES = ", ".join(f"{suite}:" for suite in SUITES)
 _REFUSED = {
     "gymnasium.vector.vector_env": "a vector of environments. Pass one, and set num_observers",
     "gym.core": "written for the old Gym. Wrap it in shimmy.GymV21CompatibilityV0 or its V26 twin",
@@ -112,8 +113,7 @@ def _import(reference: str) -> Any:
         if making.is_registered(name):
             raise _lacks_prefix(name if module == "gym" else reference) from None
         if not name.isidentifier() and isinstance(error.__cause__, ModuleNotFoundError):
-            prefixes = ", ".join(f"{suite}:" for suite in SUITES)
-            raise InputError(f"{error} The suites' prefixes are {prefixes}") from error.__cause__
+            raise InputError(f"{error} The suites' prefixes are {_PREFIXES}") from error.__cause__
         raise
 
 
@@ -132,8 +132,9 @@ def _find_in_gymnax(env_id: str, params: Mapping[str, Any]) -> Found:
             raise _lacks_prefix(env_id)
         names = [*gymnax.registered_envs, *(f"gymnasium:{name}" for name in gymnasium.registry)]
         raise InputError(
-            f"env.id: there is no environment {env_id!r}. {did_you_mean(env_id, names)} If your "
-            f"own module registers it with Gymnasium, use env.id=gymnasium:my_module:{env_id}"
+            f"env.id: there is no environment {env_id!r}. {did_you_mean(env_id, names)} Another "
+            f"suite's id needs its prefix ({_PREFIXES}). If your own module registers it with "
+            f"Gymnasium, use env.id=gymnasium:my_module:{env_id}"
         )
     env, defaults = gymnax.make(env_id)
     keywords = named_arguments(type(env))

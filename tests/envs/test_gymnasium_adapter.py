@@ -73,6 +73,9 @@ def test_a_missing_package_is_named_with_the_line_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(InputError, match=r"pip install ale-py$"):
         make_env(EnvConfig(id="gymnasium:ALE/Pong-v5"))
+    monkeypatch.setitem(sys.modules, "gymnasium.envs.mujoco.hopper_v5", None)
+    with pytest.raises(InputError, match=r'pip install "gymnasium\[mujoco\]"$'):
+        make_env(EnvConfig(id="gymnasium:Hopper-v5"))
 
 
 def test_a_worker_knows_every_id_and_keeps_jax_off_the_gpu(monkeypatch):

@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import random
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -243,6 +244,10 @@ def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
         if isinstance(error, gymnasium.error.NamespaceNotFound | gymnasium.error.NameNotFound):
             line = f"env.id=gymnasium:its_module:{maker.source!s}"
             advice = f" If a package or a file registers it, install that, and name it: {line}"
+        spec = gymnasium.registry.get(maker.source) if isinstance(maker.source, str) else None
+        family = re.match(r"gymnasium\.envs\.(box2d|mujoco)", str(spec and spec.entry_point))
+        if family and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+            advice = f' Install what it needs: pip install "gymnasium[{family[1]}]"'
         raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
 
 
