@@ -118,10 +118,11 @@ def any_key() -> Key[Array, ""]:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def unread_masks(names: Iterable[Any], remedy: str) -> list[str]:
-    """A warning if one of these names looks like that of an action mask."""
-    pattern = r"(?i)(?!_).*(action.*mask|mask.*action|(legal|valid|avail(able)?)_actions).*|masks?"
-    found = [name for name in names if re.fullmatch(pattern, str(name))]
+def unread_masks(returned: Iterable[Any], kept: Iterable[Any], remedy: str) -> list[str]:
+    """A warning if a name looks like an action mask's. `returned` is from observations and info."""
+    pattern = r"(?i)(?!_).*(action.*mask|mask.*action|(legal|valid|avail(able)?)_actions).*"
+    found = [name for name in returned if name == "mask" or re.fullmatch(pattern, str(name))]
+    found += [name for name in kept if re.fullmatch(pattern, str(name))]
     return [
         f"The environment has `{name}`, which is not read as an action mask, so every action may "
         f"be played. To have it obeyed, {remedy}."

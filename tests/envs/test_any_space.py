@@ -6,6 +6,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,15 +18,18 @@ from jaxrl.envs.registry import make_env
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
 IMAGES = st.sampled_from([(5, 6), (3, 6, 6), (6, 6, 3), (1, 5, 7), (2, 5, 6, 3)])
-STARTS = st.sampled_from([0, -1, 5, -100])
+STARTS = st.sampled_from([5, 0, -1, -100])
+
+
+DTYPES = ["f2", "f4", "f8", "u1", "i1", "u2", "i4", "i8"]
 
 
 @st.composite
-def boxes(draw, shapes, widths):
-    dtype = np.dtype(draw(st.sampled_from(["f2", "f4", "f8", "u1", "i1", "u2", "i4", "i8"])))
+def boxes(draw, shapes, widths, dtypes=DTYPES):
+    dtype = np.dtype(draw(st.sampled_from(dtypes)))
     if dtype.kind == "f":
-        low = draw(st.sampled_from([-1, 0, 0.1, 1000, -np.inf]))
-        high = max(low, 0) + draw(st.sampled_from([0, 0.7, 255, np.inf]))
+        low = draw(st.sampled_from([0.1, 0, -1, 1000, -np.inf]))
+        high = max(low, 0) + draw(st.sampled_from([200, 0.7, 255, 0, np.inf]))
     else:
         low = max(draw(STARTS), np.iinfo(dtype).min)
         high = min(low + draw(widths), np.iinfo(dtype).max)
@@ -51,8 +55,8 @@ def nested(box):
     return st.recursive(leaves, containers, max_leaves=4)
 
 
-ACTIONS = nested(boxes(SHAPES, st.integers(0, 4)))
-OBSERVATIONS = nested(boxes(SHAPES | IMAGES, st.sampled_from([1, 10, 255, 1000, 2**40])))
+CHOICES, RANGES = st.integers(0, 4), st.sampled_from([2**40, 255, 1, 10, 1000])
+ACTIONS, OBSERVATIONS = nested(boxes(SHAPES, CHOICES)), nested(boxes(SHAPES | IMAGES, RANGES))
 
 
 def neighbours(space, seen):
@@ -64,20 +68,21 @@ def neighbours(space, seen):
         for at, part in enumerate(space):
             yield from ((*seen[:at], x, *seen[at + 1 :]) for x in neighbours(part, seen[at]))
     else:
-        last = np.ravel(seen)[-1]
-        if space.dtype.kind != "f":
-            values = [int(last) + step for step in (1, -1, 2**32, -(2**32))]
-        elif last == 0:  # XLA has no numbers below 1e-38.
-            values = [1e-7]
-        else:
-            narrow = last if space.dtype == "f2" else np.float32(last)
-            values = [np.nextafter(narrow, type(narrow)(end)) for end in (np.inf, -np.inf)]
-        for value in values:
-            other = np.array(seen)
-            other.flat[-1] = np.array(value).astype(space.dtype)
-            other = other[()] if isinstance(space, spaces.Discrete) else other
-            if space.contains(other) and np.float32(other.flat[-1]) != np.float32(last):
-                yield other
+        for place, number in enumerate(np.ravel(seen)[:6]):
+            for value in nearby(number, space.dtype):
+                other = np.array(seen)
+                other.flat[place] = np.array(value).astype(space.dtype)
+                other = other[()] if isinstance(space, spaces.Discrete) else other
+                if space.contains(other) and np.float32(other.flat[place]) != np.float32(number):
+                    yield other
+
+
+def nearby(number, dtype):
+    if dtype.kind != "f":
+        return [int(number) + step for step in (1, -1, 2**32, -(2**32))]
+    narrow = number if dtype == "f2" else np.float32(number)
+    closest = [np.nextafter(narrow, type(narrow)(end)) for end in (np.inf, -np.inf)]
+    return closest if number else [1e-7]  # XLA has no numbers below 1e-38.
 
 
 def observations_of(space):
@@ -112,9 +117,13 @@ def assert_all_differ_from_the_first(features):
     assert (rows[1:] != rows[0]).any(axis=1).all()
 
 
-@settings(max_examples=60)
-@given(observation_space=OBSERVATIONS, action_space=ACTIONS)
-def test_in_gymnasium(observation_space, action_space):
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=10)
+@given(data=st.data())
+def test_in_gymnasium(dtype, data):
+    # Beside what is drawn freely, each dtype is sure to come as an image and as an action.
+    observation_space = spaces.Tuple(map(data.draw, (OBSERVATIONS, boxes(IMAGES, RANGES, [dtype]))))
+    action_space = spaces.Tuple(map(data.draw, (ACTIONS, boxes(SHAPES, CHOICES, [dtype]))))
     shown, received = observations_of(observation_space), []
 
     class Showing(gymnasium.Env):

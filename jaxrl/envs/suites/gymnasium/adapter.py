@@ -180,7 +180,7 @@ class GymnasiumEnvironment(HostEnvironment):
         self.recipe = Recipe(self._maker, parts, source, self.limit)
 
         self._step_seconds, generator = math.inf, np.random.default_rng(0)
-        names = [*dir(env.unwrapped), *info, *(seen if isinstance(seen, Mapping) else ())]
+        names = [*info, *(seen if isinstance(seen, Mapping) else ())]
         for _ in range(2):  # The first step is slower than the rest.
             allowed = source and source.read(env, seen, info)
             arrays = [
@@ -204,7 +204,8 @@ class GymnasiumEnvironment(HostEnvironment):
             if terminated or truncated:
                 break
         if source is None and actions.deviations < actions.size:
-            self.warnings += unread_masks(names, "return the mask from a method action_masks()")
+            remedy = "return the mask from a method action_masks()"
+            self.warnings += unread_masks(names, dir(env.unwrapped), remedy)
 
     def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
         """Text may be left out only if it tells nothing, and copies must not be twins."""

@@ -29,7 +29,7 @@ from jaxrl.envs.suites.gymnax.calls import (
     declared_observation_space,
     layers,
 )
-from jaxrl.envs.suites.gymnax.random_play import random_episode
+from jaxrl.envs.suites.gymnax.random_play import random_episode, run_once
 
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
 _TRIAL_LIMITS = np.array([1, 2, 4], np.int32)
@@ -59,13 +59,11 @@ class GymnaxEnvironment(JaxEnvironment):
         declared = declared_observation_space(env, self._params) if needed else None
         fields = describe_observation(observation, declared)
         self.spaces = Spaces(fields, actions, mask, self.calls.mask_key(observation))
+        in_state = [name.rpartition("/")[2] for name, _ in info_entries(self._state_types)]
         if mask is None and actions.deviations < actions.size:
-            holders = (observation, self._state_types, self.info_shapes)
-            names = [name.rpartition("/")[2] for x in holders for name, _ in info_entries(x)]
+            returned = [*dict(info_entries(observation)), *self.info_shapes]
             remedy = "return the mask from a method action_mask(state, params)"
-            self.warnings += unread_masks([*names, *dir(env)], remedy)
-
-        in_state = {name.rpartition("/")[2] for name, _ in info_entries(self._state_types)}
+            self.warnings += unread_masks(returned, [*in_state, *dir(env)], remedy)
         for name in (type(layer).__name__ for layer in layers(env)):
             if "normali" in name.lower() and "count" in in_state:  # As in PureJaxRL.
                 self._refuse_normalizer(name, "rew" in name.lower(), version)
@@ -82,7 +80,7 @@ class GymnaxEnvironment(JaxEnvironment):
             step = partial(self.step, numbers=self.numbers)
             return random_episode(start, step, self.spaces.actions, key, _RANDOM_STEPS)[1]
 
-        yield jax.device_get(jax.jit(partial(jax.lax.map, play))(np.arange(_RANDOM_EPISODES)))
+        yield run_once(play, np.arange(_RANDOM_EPISODES))
 
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         return _cast(self._traced_reset(key, numbers), self._carried)
@@ -167,9 +165,7 @@ class GymnaxEnvironment(JaxEnvironment):
 
         episodes, limits = np.meshgrid(np.arange(_RANDOM_EPISODES), _TRIAL_LIMITS)
         try:
-            lengths = np.asarray(
-                jax.jit(partial(jax.lax.map, play))((episodes.ravel(), limits.ravel()))
-            )
+            lengths = run_once(play, (episodes.ravel(), limits.ravel()))
         except (TypeError, ValueError, IndexError):
             return 0  # It is read in Python, for instance to size an array.
         lengths = lengths.reshape(limits.shape)

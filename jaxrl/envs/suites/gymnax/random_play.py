@@ -1,6 +1,7 @@
 """Short random play of a JAX environment, for what tracing it cannot show."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,12 @@ from jaxtyping import Array, Key
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.interface import Outcome
 from jaxrl.envs.spaces import Percept
+
+
+def run_once(play: Callable[[Any], Any], rows: Any) -> Any:
+    """Map over rows. Compiling takes far longer than the play, so nothing is optimised."""
+    quickly = {"xla_backend_optimization_level": 0}
+    return jax.device_get(jax.jit(partial(jax.lax.map, play), compiler_options=quickly)(rows))
 
 
 def random_action(actions: Actions, key: Key[Array, ""], percept: Percept) -> Any:
