@@ -27,6 +27,9 @@ from jaxrl.training.timing import Stopwatch
 
 CHUNK_SECONDS = 0.15
 """Two chunks are in flight when Ctrl-C comes, and it must be obeyed within a second."""
+_SECONDS_PER_MEMBER = 0.05
+"""Each member costs the host a few milliseconds in each chunk, however short the chunk is."""
+_MOST_CHUNK_SECONDS = 5.0
 _FORECAST_SECONDS = 3.0
 _SHARE_FOR_SAVING = 0.04
 """Training waits while a replay buffer is written, so a large one is saved less often."""
@@ -70,6 +73,11 @@ class Loop:
     @property
     def _timed_save_due(self) -> bool:
         return self.stopwatch.now() >= self._next_save
+
+    @property
+    def _chunk_seconds(self) -> float:
+        others = len(self._active) - 1
+        return min(CHUNK_SECONDS + others * _SECONDS_PER_MEMBER, _MOST_CHUNK_SECONDS)
 
     def _schedule_save(self, last_took: float) -> None:
         period = self.members[0].config.checkpoint.every_seconds or math.inf
@@ -149,7 +157,7 @@ class Loop:
         if taken:
             # Short at first, so that a callback that stops training is soon obeyed.
             growth = 2 if any(member.plan.callbacks for member in self.members) else 8
-            paced = taken * min(growth, CHUNK_SECONDS / max(ended - began, 1e-6))
+            paced = taken * min(growth, self._chunk_seconds / max(ended - began, 1e-6))
             self._chunk_steps = int(min(max(paced, 1), 2**30))
 
     def _forecast_disk(self) -> None:

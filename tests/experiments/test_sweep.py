@@ -3,17 +3,20 @@ import os
 import shutil
 import signal
 
+import jax
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
+from jaxrl.drivers.compiled import CompiledDriver
 from jaxrl.errors import Terminated
 from jaxrl.experiments import batches
 from jaxrl.experiments.search import fresh_seeds, suggest
 from jaxrl.experiments.space import Space
 from jaxrl.runs.checkpoints import load_latest
+from jaxrl.training.timing import Stopwatch
 
 RATE = "algorithm.learning_rate"
 TINY = {
@@ -240,3 +243,19 @@ def test_suggestions_close_in_on_a_known_peak_and_away_from_failures():
 
 def test_fresh_seeds_stay_in_range_and_unused():
     assert fresh_seeds([2**32 - 2, 1]) == [2**32 - 1, 0, 2, 3, 4]
+
+
+def test_many_runs_share_longer_chunks_so_that_the_host_keeps_up(tmp_path, monkeypatch):
+    """On a clock that only the device moves, at 20,000 steps a second."""
+    chunk, seconds = CompiledDriver.chunk, []
+
+    def finished_chunk(driver, limits):
+        reports = jax.block_until_ready(chunk(driver, limits))
+        seconds.append(sum(int(np.sum(np.asarray(each.steps))) for each in reports) / 20_000)
+        return reports
+
+    monkeypatch.setattr(CompiledDriver, "chunk", finished_chunk)
+    monkeypatch.setattr(Stopwatch, "now", lambda _: sum(seconds))
+    monkeypatch.setattr(batches, "_MOST_MEMBERS", 18)
+    jaxrl.sweep(TINY | {"total_steps": 6000}, seeds=range(18), run_dir=tmp_path)
+    assert max(seconds) == pytest.approx(1, abs=0.25)
