@@ -1,6 +1,6 @@
 # Swing a two-link arm above the bar with REINFORCE.
 total_steps: 3e6
-stop_at_return: -83  # Solved is -100, but a policy that has only just reached it may score less.
+stop_at_return: -79  # Solved is -100, but a policy that has only just reached it may score less.
 num_observers: 64  # A random policy rarely succeeds, and learning waits for the first success.
 env: {id: Acrobot-v1}
 algorithm:
