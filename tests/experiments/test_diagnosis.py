@@ -217,6 +217,27 @@ def test_what_only_looks_like_trouble_draws_no_finding(tmp_path, returns, signs)
 
 
 @pytest.mark.parametrize(
+    ("wins", "reward", "status", "found"),
+    [
+        (1, 0.2, "running", []),
+        (1, 0.2, "finished", ["no_reward"]),
+        (10, 0.2, "finished", ["no_progress"]),
+        (1, 1e-4, "finished", ["rewards_out_of_scale"]),
+        (60, 0.02, "finished", ["rewards_out_of_scale"]),
+    ],
+)
+def test_a_rare_reward_is_not_taken_for_a_tiny_one(tmp_path, wins, reward, status, found):
+    returns = np.array([reward] * wins + [0] * (100 - wins))
+    stats = ("mean", "std", "min", "max")
+    metrics = {f"episode/return_{name}": getattr(returns, name)() for name in stats}
+    metrics["train/value_loss"] = 0.001
+    written(tmp_path, "ppo", [0], metrics, {"total_steps": 2 * 10**6}, status=status)
+    assert codes(tmp_path) == found
+    if found == ["no_reward"]:
+        assert "about 100 of 10,000 episodes" in diagnose(tmp_path)[0].evidence
+
+
+@pytest.mark.parametrize(
     ("status", "last_weight", "found"),
     [("running", 0, True), ("running", 0.1, False), ("finished", 0.1, True)],
 )

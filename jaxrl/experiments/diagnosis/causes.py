@@ -30,7 +30,9 @@ def learning_starts_late(run: History) -> Finding | None:
 def rewards_out_of_scale(run: History) -> Finding | None:
     each, seen = _reward_size(run), run.all_returns
     has_critic = run.first("train/value_loss") >= 0 or math.isfinite(run.first("train/q_value"))
-    is_tiny = 0 < each < 0.005 and max(-seen.lowest, seen.highest) < 0.5
+    # A rare reward of an ordinary size has a tiny average too.
+    small = 0.005 if _rewarded_share(run) < 0.25 else 0.5
+    is_tiny = 0 < each < 0.005 and max(-seen.lowest, seen.highest) < small
     if run.config.normalize.rewards or not has_critic or not (each > 100 or is_tiny):
         return None
     return Finding(
@@ -234,7 +236,21 @@ def entropy_collapsed(run: History) -> Finding | None:
 
 def same_return(run: History) -> Finding | None:
     seen, config = run.all_returns, run.config
-    if seen.lowest != seen.highest or seen.episodes < 20 or not run.has_spent(0.75):
+    if seen.episodes < 20 or not run.has_spent(0.75):
+        return None
+    if seen.lowest == seen.highest:
+        code, evidence = (
+            "same_return" if seen.highest else "no_reward",
+            f"All {seen.episodes:,.0f} episodes returned {seen.highest:g}, so no action has looked "
+            "better than another.",
+        )
+    elif seen.lowest == 0 and run.is_flat and (share := _rewarded_share(run)) < 0.02:
+        code, evidence = (
+            "no_reward",
+            f"Only about {share * seen.episodes:,.0f} of {seen.episodes:,.0f} episodes earned a "
+            "reward, which was too few to learn from.",
+        )
+    else:
         return None
     changes = []
     if (limit := config.env.time_limit) and seen.length > 0.99 * limit:
@@ -249,10 +265,9 @@ def same_return(run: History) -> Finding | None:
         changes.append(run.change("epsilon_start", 1.0))
     changes.append(change("total_steps", config.total_steps, 4 * config.total_steps))
     return Finding(
-        "same_return" if seen.highest else "no_reward",
+        code,
         run.steps,
-        f"All {seen.episodes:,.0f} episodes returned {seen.highest:g}, so no action has looked "
-        "better than another.",
+        evidence,
         f"{'. Or: '.join(changes)}. If random play cannot reach a reward, give rewards on the way.",
     )
 
@@ -312,3 +327,11 @@ def _usual_rate(run: History) -> float:
 def _reward_size(run: History) -> float:
     seen = run.all_returns
     return math.hypot(seen.mean, seen.std) / seen.length
+
+
+def _rewarded_share(run: History) -> float:
+    """Of the episodes, if the rest return 0. It is exact if all rewards are equal, or else low."""
+    seen = run.all_returns
+    if not seen.std or 0 not in (seen.lowest, seen.highest):
+        return 1
+    return (seen.mean / math.hypot(seen.mean, seen.std)) ** 2
