@@ -5,11 +5,11 @@ env: {id: CartPole-v1}
 algorithm:
   name: dqn
   gamma: 0.995
-  learning_rate: 2e-3
+  learning_rate: 5e-3
   schedule: linear
   rollout_steps: 4
-  gradient_steps: 8
-  batch_size: 64
+  gradient_steps: 4
+  batch_size: 128
   n_step: 10
   target_period: 50
   epsilon_end: 0.04

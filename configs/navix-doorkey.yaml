@@ -10,3 +10,5 @@ algorithm:
   gamma: 0.95
   learning_rate: 1e-3
   schedule: linear
+  entropy_weight: 0.04  # Wins are rare at first, and some seeds settle before they find enough.
+normalize: {observations: true}

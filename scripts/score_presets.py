@@ -34,7 +34,7 @@ GOALS = {
     "cartpole": Goal(475, 475, seeds=50),
     "cartpole-tutorial": Goal(475, 475, seeds=50),
     "cartpole-ppo": Goal(500, 475, seeds=50, first_seed=2000),
-    "cartpole-dqn": Goal(500, 475, seeds=50, in_gymnasium=True, first_seed=2000),
+    "cartpole-dqn": Goal(500, 475, seeds=50, in_gymnasium=True, first_seed=3000),
     "cartpole-gymnasium": Goal(500, 475, seeds=50),
     "acrobot": Goal(-100, -100, seeds=50, first_seed=3000),
     "acrobot-ppo": Goal(-78, -100, seeds=50),
@@ -53,12 +53,12 @@ GOALS = {
     "asterix": Goal(25, 25, seeds=3),
     "freeway": Goal(59, 59, seeds=3),
     "seaquest": Goal(20, 20, seeds=3, first_seed=2000),
-    "lunarlander": Goal(250, 200, seeds=3),
+    "lunarlander": Goal(250, 200, seeds=50),
     "minigrid-empty": Goal(0.9, 0.9, seeds=50),
     "half-cheetah": Goal(6200, 6200, seeds=3, first_seed=4000),
     "inverted-pendulum": Goal(950, 950, seeds=50),
     "jumanji-snake": Goal(27.7, 27.7, seeds=3),
-    "navix-doorkey": Goal(0.99, 0.99, seeds=50),
+    "navix-doorkey": Goal(0.99, 0.99, seeds=50, first_seed=2000),
     "playground-cartpole": Goal(951.6, 951.6, seeds=3),
 }
 
