@@ -10,9 +10,9 @@ algorithm:
   rollout_steps: 4
   gradient_steps: 4
   batch_size: 128
-  n_step: 10
+  n_step: 5
   target_period: 50
-  epsilon_end: 0.04
-  epsilon_fraction: 0.2
+  epsilon_end: 0.1
+  epsilon_fraction: 0.5  # With less exploring, some seeds settle on drifting off the track.
 network: {activation: relu}
 normalize: {rewards: true}

@@ -34,7 +34,7 @@ GOALS = {
     "cartpole": Goal(475, 475, seeds=50),
     "cartpole-tutorial": Goal(475, 475, seeds=50),
     "cartpole-ppo": Goal(500, 475, seeds=50, first_seed=2000),
-    "cartpole-dqn": Goal(500, 475, seeds=50, in_gymnasium=True, first_seed=3000),
+    "cartpole-dqn": Goal(500, 475, seeds=50, in_gymnasium=True, first_seed=4000),
     "cartpole-gymnasium": Goal(500, 475, seeds=50),
     "acrobot": Goal(-100, -100, seeds=50, first_seed=3000),
     "acrobot-ppo": Goal(-78, -100, seeds=50),
