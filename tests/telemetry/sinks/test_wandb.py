@@ -47,6 +47,7 @@ def read_records(file):
     """A run file is a 7-byte header, then fragments of records in LevelDB's 32 KiB blocks."""
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # W&B's service may still be writing the file after `finish` returns.
     data, position, partial = file.read_bytes(), 7, b""
     while position + 7 <= len(data):
         if (left := -position % 32768) in range(1, 7):
@@ -86,6 +87,7 @@ def test_every_row_is_kept_on_its_own_axis_and_no_key_is_stored(tmp_path, monkey
     logbook.add_image("frame", 500, PICTURE)
     logbook.add_image("film", 500, np.stack([PICTURE, 255 - PICTURE]))
     assert dispatcher.close("finished") == []
+    assert wandb.run is None
 
     assert series(path, "train/loss") == [(100 * n, 1 / n) for n in range(1, 6)]
     assert series(path, "gpu/0/utilization_percent", "time") == [(n / 100, n) for n in range(50)]
@@ -104,7 +106,6 @@ def test_every_row_is_kept_on_its_own_axis_and_no_key_is_stored(tmp_path, monkey
     )
     config = as_dict(run.config.update)
     assert (config["algorithm"], config["metadata"]["devices"]) == ({"gamma": 0.5}, ["Test GPU"])
-    assert wandb.run is None
     assert not [f for f in path.rglob("*") if f.is_file() and KEY.encode() in f.read_bytes()]
 
 
@@ -320,7 +321,6 @@ def test_a_lone_run_is_the_trial_and_stays_so_outside_the_agent(tmp_path, trial_
     assert trial.sweep_id == os.environ.get("WANDB_SWEEP_ID", "")
     assert (other.run_id, other.sweep_id) == ("next", "")
 
-    wandb.teardown()
     for name in ("SWEEP_ID", "LAUNCH", "RUN_ID"):
         monkeypatch.delenv(f"WANDB_{name}", raising=False)
     logbook, dispatcher = start(tmp_path, ["wandb"], logbook.lengths())
