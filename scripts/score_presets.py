@@ -52,7 +52,7 @@ GOALS = {
     "space-invaders": Goal(170, 170, seeds=3),
     "asterix": Goal(25, 25, seeds=3),
     "freeway": Goal(59, 59, seeds=3),
-    "seaquest": Goal(20, 20, seeds=3, first_seed=2000),
+    "seaquest": Goal(20, 20, seeds=3, first_seed=3000),
     "lunarlander": Goal(250, 200, seeds=50),
     "minigrid-empty": Goal(0.9, 0.9, seeds=50),
     "half-cheetah": Goal(6200, 6200, seeds=3, first_seed=4000),
