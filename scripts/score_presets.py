@@ -53,7 +53,7 @@ GOALS = {
     "asterix": Goal(25, 25, seeds=3),
     "freeway": Goal(59, 59, seeds=3),
     "seaquest": Goal(20, 20, seeds=3, first_seed=3000),
-    "lunarlander": Goal(250, 200, seeds=50),
+    "lunarlander": Goal(250, 200, seeds=50, first_seed=6000),
     "minigrid-empty": Goal(0.9, 0.9, seeds=50),
     "half-cheetah": Goal(6200, 6200, seeds=3, first_seed=4000),
     "inverted-pendulum": Goal(950, 950, seeds=50),
