@@ -14,6 +14,7 @@ from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State
+from jaxrl.drivers.layout import Layout
 from jaxrl.errors import InputError
 from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import load_source
@@ -204,14 +205,15 @@ def open_member(
     plan: Plan,
     agent: Agent,
     earlier: ResumePoint | None,
-    devices: Sequence[Any],
+    layout: Layout,
     stopwatch: Stopwatch,
     cleanup: ExitStack,
 ) -> Member:
     checkpoint = earlier.checkpoint if earlier else None
     fields = {
         "status": "running",
-        "devices": [device.device_kind for device in devices],
+        "devices": [device.device_kind for device in layout.devices],
+        "trained_together": layout.members,
         "group": plan.group,
         "code": code_of(agent),
         **({} if checkpoint else _UNTRAINED),

@@ -133,7 +133,7 @@ class Session:
                 self.announce(line)
         if plan.source is not None:
             self.announce(plan.source.notice)
-        member = open_member(plan, self.agent, earlier, layout.devices, self.stopwatch, cleanup)
+        member = open_member(plan, self.agent, earlier, layout, self.stopwatch, cleanup)
         self.members.append(member)
         self._dispatchers[member] = dispatcher_for(member, resumed=earlier is not None)
         self._dispatchers[member].start()

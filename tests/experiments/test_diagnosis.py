@@ -83,6 +83,11 @@ def test_a_study_ends_with_the_findings_of_each_point(tmp_path, capsys):
     ]
 
 
+def test_a_run_records_how_many_shared_its_process(ruined, tmp_path):
+    runs = jaxrl.sweep(PPO, seeds=range(2), run_dir=tmp_path)
+    assert [run.summary["trained_together"] for run in (ruined, *runs)] == [1, 2, 2]
+
+
 def test_a_fault_in_diagnosis_does_not_harm_the_run(ruined, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(watching, "_SHORTEST_WAIT", 0)
     monkeypatch.setattr(diagnosis, "examine", lambda history: 1 / 0)
@@ -179,6 +184,7 @@ SIGNS = [
     ("learning_starts_late", "td3", FLAT, {"config": {"algorithm.learning_starts": 10**7}}),
     ("slow_callback", "ppo", LEARNS, {"callbacks": {"seconds": 90.0, "share": 0.9}}),
     ("slow_environment", "ppo", LEARNS, SLOW),
+    ("slow_environment", "ppo", LEARNS, SLOW | {"group": "study", "trained_together": 5}),
     ("idle_gpu", "ppo", LEARNS, {"system": GPU, "devices": ["H100"]}),
 ]
 
@@ -210,6 +216,8 @@ def test_advice_names_keys_that_the_algorithm_has(tmp_path, code, algorithm, ret
         ([0], {"status": "running", "config": {"total_steps": 10**7}}),
         (LEARNS, {"system": GPU | {"gpu/0/utilization_percent": 80}, "devices": ["H100"]}),
         (LEARNS, SLOW | {"devices": ["H100"]}),
+        (LEARNS, SLOW | {"group": "study", "trained_together": 50}),
+        (LEARNS, SLOW | {"group": "an-older-study"}),
     ],
 )
 def test_what_only_looks_like_trouble_draws_no_finding(tmp_path, returns, signs):

@@ -36,7 +36,9 @@ def slow_callback(run: History) -> Finding | None:
 
 
 def slow_environment(run: History) -> Finding | None:
-    speed, observers = run.median("speed/steps_per_second"), run.config.num_observers
+    # The runs of a study share one process, so their steps add up. Older ones do not say how many.
+    together = run.summary.get("trained_together", math.nan if run.summary.get("group") else 1)
+    speed, observers = together * run.median("speed/steps_per_second"), run.config.num_observers
     if not speed < 1000 or not (busy := _while_training(run, "host/process_cpu_percent")) < 15:
         return None
     is_on_cpu = run.summary.get("devices") == ["cpu"]
