@@ -168,7 +168,7 @@ class Member:
         if not self.evaluation_due:
             self.journal.flush()
         if not self.is_over:
-            self.watcher.look(lambda: self._facts("running"))
+            self.watcher.look(lambda: self.folder.manifest | self._facts("running"))
 
     def episode_bytes_to_come(self) -> float:
         """Until `total_steps`, at the pace since this was last asked."""

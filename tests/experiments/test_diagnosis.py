@@ -17,7 +17,7 @@ from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
 from jaxrl.config.writing import to_yaml
 from jaxrl.experiments import diagnosis
-from jaxrl.experiments.diagnosis import diagnose
+from jaxrl.experiments.diagnosis import diagnose, speed
 from jaxrl.experiments.diagnosis.history import History
 from jaxrl.experiments.diagnosis.weights import input_size
 from jaxrl.training import watching
@@ -86,6 +86,15 @@ def test_a_study_ends_with_the_findings_of_each_point(tmp_path, capsys):
 def test_a_run_records_how_many_shared_its_process(ruined, tmp_path):
     runs = jaxrl.sweep(PPO, seeds=range(2), run_dir=tmp_path)
     assert [run.summary["trained_together"] for run in (ruined, *runs)] == [1, 2, 2]
+
+
+def test_a_slow_environment_is_named_while_training(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(watching, "_SHORTEST_WAIT", 0)
+    # The readings are given, as the real ones depend on the machine and take ten seconds.
+    monkeypatch.setattr(History, "median", lambda *_: 90.0)
+    monkeypatch.setattr(speed, "_while_training", lambda *_: 4.0)
+    jaxrl.fit(PPO, {"logging.sinks": ["console"], "checkpoint.every_steps": 256}, run_dir=tmp_path)
+    assert capsys.readouterr().err.count("warning: slow_environment at step ") == 1
 
 
 def test_a_fault_in_diagnosis_does_not_harm_the_run(ruined, tmp_path, capsys, monkeypatch):
