@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxrl
@@ -28,61 +29,70 @@ PPO = {"name": "ppo", "rollout_steps": 16, "epochs": 2, "minibatches": 2, "learn
 PQN = {"name": "pqn", "rollout_steps": 8, "learning_rate": 0.02}
 RANDOM = np.random.default_rng(0)
 
-# Each with observations to decide on. For a network with memory, they are [time, observer].
-RUNS: dict[str, tuple[dict[str, Any], np.ndarray]] = {
-    "off_centre": (
-        {"env.id": "stored_envs:OffCentre", "algorithm": PPO, "normalize.observations": True},
-        RANDOM.uniform(0, 4, (16, 2)).round(3),
+REPLAY = {"buffer_size": 400, "learning_starts": 64, "batch_size": 16, "learning_rate": 0.02}
+DQN = REPLAY | {"name": "dqn", "n_step": 2, "target_period": 20}
+SAC = REPLAY | {"name": "sac"}
+PENDULUM = {"id": "Pendulum-v1", "time_limit": 20}
+SEARCH = {"seeds": "0", "grid": {"algorithm.gamma": "0.9..0.99"}, "trials": 2}
+
+# Each with observations to decide on.
+RUNS: dict[str, tuple[dict[str, Any], Any]] = {
+    "dqn": ({"algorithm": DQN}, RANDOM.normal(0, 0.5, (32, 4)).round(3)),
+    "sac": (
+        {"env": PENDULUM, "algorithm": SAC | {"buffer_size": 4000}, "normalize.rewards": True},
+        RANDOM.normal(0, 0.5, (16, 3)).round(3),
     ),
-    "frames_first": (
+    "composite": (
+        {"env.id": "gymnasium:stored_envs:StoredStall-v0", "algorithm": PPO},
         {
-            "env.id": "gymnasium:stored_envs:StoredFrames-v0",
-            "algorithm": PPO,
-            "network": {"kind": "cnn", "channels": [4]},
-            "total_steps": 4096,
+            "goal": RANDOM.uniform(0, 3, (16, 2)).round(3),
+            "action_mask": 1 - np.eye(4, dtype=int)[RANDOM.integers(4, size=16)],
         },
-        RANDOM.integers(0, 5, (9, 3, 8, 10))
-        + 5 * np.tile(np.eye(3, dtype=int), (3, 1))[..., None, None],
     ),
-    "gru": (
-        {"algorithm": PPO, "network": {"kind": "gru", "memory": 4, "dropout": 0.1}},
-        RANDOM.normal(0, 0.5, (6, 8, 4)).round(3),
+    "wrapped": (
+        {
+            "env": {
+                "id": "gymnasium:Pendulum-v1",
+                "params": {"g": 5.0},
+                "time_limit": 20,
+                "wrappers": [
+                    "gymnasium.wrappers:RecordEpisodeStatistics",
+                    {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}},
+                ],
+            },
+            "algorithm": PPO,
+            "normalize.observations": True,
+            "evaluation": {"every_steps": 256, "scenarios": {"heavy": {"g": 12.0}}},
+            "evaluation.best_by": "heavy",
+        },
+        RANDOM.normal(0, 0.5, (16, 2, 3)).round(3),
     ),
-    "study": ({"algorithm": PQN}, RANDOM.normal(0, 0.5, (32, 4)).round(3)),
+    "extra": (
+        {
+            "algorithm": PPO | {"name": "stored_algorithms:Centred", "inertia": 0.5},
+            "stop_rule": "smoothed_worst",
+        },
+        RANDOM.normal(0, 0.5, (32, 4)).round(3),
+    ),
+    "search": ({"algorithm": PQN}, RANDOM.normal(0, 0.5, (32, 4)).round(3)),
 }
 # Only their episodes are kept, which the same config and seed must give again.
 EPISODES: dict[str, dict[str, Any]] = {
     "reinforce": {"algorithm.learning_rate": 0.02},
-    "reinforce_value": {
-        "algorithm": {"baseline": "value", "learning_rate": 0.02, "reduction": "mean_over_steps"},
-        "normalize": {"observations": True, "rewards": True},
-    },
-    "ppo": {"algorithm": PPO | {"schedule": "cosine"}, "network.shared": True},
-    "ppo_continuous": {
-        "env": {"id": "Pendulum-v1", "time_limit": 20},
-        "algorithm": PPO,
-        "network.initial_std": 1,
-        "normalize.rewards": True,
-    },
-    "ppo_gymnasium": {"env.id": "gymnasium:CartPole-v1", "algorithm": PPO},
+    "ppo": {"env": PENDULUM, "algorithm": PPO, "normalize.observations": True},
     "pqn": {"algorithm": PQN},
+    "dqn": {"algorithm": DQN},
+    "sac": {"env": PENDULUM, "algorithm": SAC | {"learning_rate": 0.003}},
+    "td3": {"env": PENDULUM, "algorithm": REPLAY | {"name": "td3", "learning_rate": 0.003}},
 }
 
 
-def decide(run: jaxrl.Run, observations: np.ndarray) -> list[Any]:
-    if run.config.network.kind != "gru":
-        return run.policy(observations).tolist()
-    state, actions = run.policy.initial_state(observations.shape[1]), []
-    for now in observations:
-        state, action = run.policy.step(state, now)
-        actions.append(action.tolist())
-    return actions
+def as_lists(tree: Any) -> Any:
+    return jax.tree.map(np.ndarray.tolist, tree)
 
 
-def store(folder: Path, name: str, config: dict[str, Any], observations: np.ndarray) -> None:
-    options: dict[str, Any] = {}
-    if name == "study":
-        options = {"seeds": "0-1", "grid": {"algorithm.gamma": [0.9, 0.99]}}
+def store(folder: Path, name: str, config: dict[str, Any], observations: Any) -> None:
+    options: dict[str, Any] = SEARCH if name == "search" else {}
 
     def train(run_dir: Path, **more: Any) -> jaxrl.Run:
         changes = config | more
@@ -91,7 +101,7 @@ def store(folder: Path, name: str, config: dict[str, Any], observations: np.ndar
         return jaxrl.fit(COMMON, changes, run_dir=run_dir, resume=True)
 
     run = train(folder / "run")
-    decisions = {"observations": observations.tolist(), "actions": decide(run, observations)}
+    decisions = as_lists({"observations": observations, "actions": run.policy(observations)})
     (folder / "decisions.json").write_text(json.dumps(decisions) + "\n")
     for lock in folder.rglob(".lock"):
         lock.unlink()
@@ -100,7 +110,12 @@ def store(folder: Path, name: str, config: dict[str, Any], observations: np.ndar
         file.write_text(json.dumps(manifest, indent=2) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(folder / "run", Path(scratch, "run"))
-        resumed = train(copy, total_steps=run.config.total_steps + 512)
+        # A search goes on with another trial, and a run with more steps.
+        if options:
+            runs = jaxrl.sweep(COMMON, config, run_dir=copy, resume=True, **SEARCH | {"trials": 3})
+            resumed = runs[2]
+        else:
+            resumed = train(copy, total_steps=run.config.total_steps + 512)
         shutil.copy(resumed.path / "episodes.csv", folder / "resumed.csv")
 
 

@@ -58,3 +58,32 @@ class Frames(gymnasium.Env):
 
 
 gymnasium.register("StoredFrames-v0", Frames, max_episode_steps=4)
+
+
+class Stall(gymnasium.Env):
+    """Set a price and pick a shelf. The mask forbids the shelf that would pay the most."""
+
+    observation_space = gymnasium.spaces.Dict(
+        goal=gymnasium.spaces.Box(0, 3, (2,)),
+        action_mask=gymnasium.spaces.MultiBinary(4),
+    )
+    action_space = gymnasium.spaces.Dict(
+        price=gymnasium.spaces.Box(1, 5, (2,)), shelf=gymnasium.spaces.Discrete(4, start=1)
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show(), {}
+
+    def step(self, action):
+        assert action["shelf"] - 1 != self.closed
+        reward = -np.abs(action["price"] - self.goal).sum() - abs(action["shelf"] - 1 - self.closed)
+        return self.show(), float(reward), False, False, {}
+
+    def show(self):
+        self.goal = self.np_random.uniform(0, 3, 2).astype("f4")
+        self.closed = self.np_random.integers(4)
+        return {"goal": self.goal, "action_mask": np.int8(np.arange(4) != self.closed)}
+
+
+gymnasium.register("StoredStall-v0", Stall, max_episode_steps=4)

@@ -15,16 +15,23 @@ import jaxrl
 from jaxrl.cli.main import main
 
 HERE = Path(__file__).parent
-STORED = HERE / "version_1"
-RUNS = ["off_centre", "frames_first", "gru", "study"]
+# `version_1` is from commit 55a953f, and `version_1_encoding` from ff4f569.
 HASHES = {
-    "cartpole": "8777dd46cc72ab4b",
-    "episodes": "40e5b0f28a799713",
-    "frames_first": "200f042621b08ae8",
-    "gru": "415f4dd8ca9a0b5e",
-    "off_centre": "891b369a710ce1a8",
-    "study": "a243d0fcaecf7c95",
+    "version_1/cartpole": "8777dd46cc72ab4b",
+    "version_1/episodes": "40e5b0f28a799713",
+    "version_1/frames_first": "200f042621b08ae8",
+    "version_1/gru": "415f4dd8ca9a0b5e",
+    "version_1/off_centre": "891b369a710ce1a8",
+    "version_1/study": "a243d0fcaecf7c95",
+    "version_1_encoding/composite": "cf4448e6d5148b8b",
+    "version_1_encoding/dqn": "1af553dc17fcdcd1",
+    "version_1_encoding/episodes": "46aac08aba9cbddd",
+    "version_1_encoding/extra": "0163b5f8b292a93f",
+    "version_1_encoding/sac": "ac41e0c79475c285",
+    "version_1_encoding/search": "acf830b1499160be",
+    "version_1_encoding/wrapped": "8306a8546180c558",
 }
+RUNS = [name for name in HASHES if (HERE / name / "resumed.csv").exists()]
 
 
 @pytest.fixture(autouse=True)
@@ -41,13 +48,17 @@ def digest(path):
 
 
 def test_none_was_made_again():
-    assert {path.name: digest(path) for path in STORED.iterdir()} == HASHES
+    assert {name_of(path): digest(path) for path in HERE.glob("version_*/*")} == HASHES
+
+
+def name_of(path):
+    return path.relative_to(HERE).as_posix()
 
 
 def copy(name, tmp_path):
-    """The folder, and the run in it: of a study, the last."""
-    folder = shutil.copytree(STORED / name / "run", tmp_path / "run")
-    return folder, max(folder.rglob("run.json")).parent
+    """The folder, and the run in it that was last to train."""
+    folder = shutil.copytree(HERE / name / "run", tmp_path / "run")
+    return folder, max([*folder.glob("*-fresh/*/run.json")] or folder.rglob("run.json")).parent
 
 
 def assert_same_episodes(found, expected):
@@ -55,37 +66,60 @@ def assert_same_episodes(found, expected):
     pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(expected), rtol=1e-3)
 
 
+def by_name(prefix, value):
+    """As ONNX names the parts of an observation or an action."""
+    if isinstance(value, dict):
+        return {f"{prefix}.{key}": part for key, part in value.items()}
+    return {prefix: value}
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_it_decides_and_exports_as_it_did(name, tmp_path):
     _, path = copy(name, tmp_path)
-    decisions = json.loads((STORED / name / "decisions.json").read_text())
-    seen = np.array(decisions["observations"], "u1" if name == "frames_first" else "f4")
+    decisions = json.loads((HERE / name / "decisions.json").read_text())
     policy, file = jaxrl.load_run(path, allow_imports=True).policy, str(tmp_path / "policy.onnx")
     assert main(["export", str(path), "--allow-imports", "-o", file]) == 0
     exported = onnxruntime.InferenceSession(file)
-    if name == "gru":
+    dtypes = {x.name: x.type[7:-1].replace("float", "float32") for x in exported.get_inputs()}
+    seen = by_name("observation", decisions["observations"])
+    seen = {key: np.array(part, dtypes[key]) for key, part in seen.items()}
+    if "state" in dtypes:
         state, theirs = policy.initial_state(8), np.zeros((8, 4), "f4")
-        for now, expected in zip(seen, decisions["actions"], strict=True):
+        for now, expected in zip(seen["observation"], decisions["actions"], strict=True):
             state, actions = policy.step(state, now)
             same, theirs = exported.run(None, {"observation": now, "state": theirs})
             assert actions.tolist() == same.tolist() == expected
-    else:
-        assert_allclose(policy(seen), decisions["actions"], atol=1e-5)
-        assert_allclose(exported.run(None, {"observation": seen})[0], policy(seen), atol=1e-5)
+        return
+    raw = seen.get("observation", decisions["observations"])
+    ours, expected = by_name("action", policy(raw)), by_name("action", decisions["actions"])
+    for key, theirs in zip(expected, exported.run(list(expected), seen), strict=True):
+        assert_allclose(ours[key], expected[key], atol=1e-5)
+        assert_allclose(theirs, expected[key], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if "search" not in name])
 def test_it_resumes_as_it_did(name, tmp_path, capsys):
     folder, path = copy(name, tmp_path)
     budget = jaxrl.load_run(path).config.total_steps + 512
-    config = [] if name == "study" else ["--config", str(path / "config.yaml")]
+    config = [] if "study" in name else ["--config", str(path / "config.yaml")]
     changes = [f"total_steps={budget}", "evaluation.episodes=0"]
+    if "wrapped" in name:
+        del changes[-1]  # Its scenarios need evaluation.
     assert main(["train", *config, "--run-dir", str(folder), "--resume", *changes]) == 0
     assert "warning" not in capsys.readouterr().err
-    assert_same_episodes(path / "episodes.csv", STORED / name / "resumed.csv")
+    assert_same_episodes(path / "episodes.csv", HERE / name / "resumed.csv")
 
 
-@pytest.mark.parametrize("folder", sorted((STORED / "episodes").iterdir()), ids=lambda p: p.name)
+def test_a_search_goes_on_as_it_did(tmp_path):
+    name = "version_1_encoding/search"
+    folder, _ = copy(name, tmp_path)
+    words = ["--seeds", "0", "--trials", "3", "algorithm.gamma=0.9..0.99", "--resume"]
+    config = shutil.copy(folder / "winner.yaml", tmp_path)
+    assert main(["sweep", "--config", str(config), "--run-dir", str(folder), *words]) == 0
+    assert_same_episodes(folder / "trial-002/seed-0/episodes.csv", HERE / name / "resumed.csv")
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("version_*/episodes/*")), ids=name_of)
 def test_its_config_gives_the_same_episodes(folder, tmp_path):
     run = jaxrl.fit(folder / "config.yaml", {"evaluation.episodes": 0}, run_dir=tmp_path)
     assert_same_episodes(run.path / "episodes.csv", folder / "episodes.csv")
