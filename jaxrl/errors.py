@@ -5,17 +5,26 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+from jaxrl.redaction import hide_secrets
+
 _LIBRARIES = (
     *("jax.", "jaxlib.", "flax.", "optax.", "numpy.", "jaxrl.", "contextlib.", "gymnax.wrappers."),
     *("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers."),
 )
 
 
-class InputError(ValueError):
+class _Discreet(Exception):
+    """Its message may quote the user's own, and that may quote a secret."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide_secrets(str(message)))
+
+
+class InputError(_Discreet, ValueError):
     """The user's input cannot be used. Commands print the message and exit with 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_Discreet, RuntimeError):
     """Training began and could not go on. Commands print the message and exit with 1."""
 
 

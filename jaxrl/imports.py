@@ -27,6 +27,8 @@ def import_object(reference: str, key: str) -> Any:
     module_name, _, attribute = reference.partition(":")
     if not module_name or not attribute:
         raise InputError(f"{key}: {reference!r} is not of the form my_module:name.")
+    if reference.startswith(GIVEN):
+        raise InputError(f"{key}: {reference!r} stands for an object, and names no module.")
     # `python -m` searches the current folder and an installed script does not; make them agree.
     if "" not in sys.path and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -3,6 +3,8 @@
 import sys
 from contextlib import suppress
 
+from jaxrl.redaction import hide_secrets
+
 
 def say(message: str) -> None:
     # A closed pipe or terminal must not end training.
@@ -19,4 +21,4 @@ def show(result: str) -> None:
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    say(f"warning: {hide_secrets(message)}")

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 
 from jaxrl.cli.main import main
-from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.checkpoints import commit, load_latest, stage
 
 SMALL = {
     "total_steps": 512,
@@ -22,6 +22,10 @@ PPO = SMALL | {
 def arrays(run, prefix=""):
     found = load_latest(run.path, with_buffer=True).arrays
     return {name: array for name, array in found.items() if name.startswith(prefix)}
+
+
+def save_checkpoint(folder, checkpoint, keep=1):
+    commit(folder, stage(folder, checkpoint), checkpoint.notes["steps"], keep)
 
 
 def assert_identical(first, second):

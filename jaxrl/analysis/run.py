@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import is_withheld, texts_in
 from jaxrl.errors import InputError
 from jaxrl.imports import KEYS, Given
-from jaxrl.runs.folder import CONFIG, read_manifest, read_stored_config
+from jaxrl.messages import warn
+from jaxrl.runs.folder import read_manifest, read_stored_config
+from jaxrl.runs.provenance import suite_changes
 from jaxrl.runs.stored_config import named_code, stored_config
 
 if TYPE_CHECKING:
@@ -22,13 +25,17 @@ if TYPE_CHECKING:
     from jaxrl.policy.evaluation import Evaluation
     from jaxrl.policy.trained import Trained
 
-Which = Literal["last", "best"]
+Which = Literal["last", "best"] | int
 
 
 class Run:
     """Get one from `fit` or `load_run`. Its tables are read afresh each time they are used."""
 
-    def __init__(self, path: Path, given: Given, allow_imports: bool) -> None:
+    def __init__(
+        self, path: Path, given: Given, allow_imports: bool, trained_with: Config | None = None
+    ) -> None:
+        """`trained_with` still has the secrets that the folder lacks."""
+        self._trained_with = trained_with
         self.path = path
         self._folder = path.absolute()  # Still right after the caller changes folder.
         self._given = given
@@ -37,8 +44,8 @@ class Run:
     @cached_property
     def config(self) -> Any:
         """Read keys as `config.env.id` or `config["env"]["id"]`; a `Logger`'s run has a dict."""
-        if self.summary.get("kind") == "logger":
-            return read_stored_config(self._folder)
+        if (summary := self.summary).get("kind") == "logger":
+            return read_stored_config(self._folder, summary)
         return stored_config(self._folder)
 
     @property
@@ -79,9 +86,20 @@ class Run:
     @cached_property
     def policy(self) -> "Policy":
         """The last checkpoint's greedy policy."""
+        return self.policy_at("last")
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The steps of the checkpoints that were kept, oldest first."""
+        from jaxrl.runs.checkpoints import kept_steps
+
+        return kept_steps(self._folder)
+
+    def policy_at(self, checkpoint: Which, overrides: Mapping[str, Any] | None = None) -> "Policy":
+        """The greedy policy of the "last" checkpoint, the "best", or that of a step."""
         from jaxrl.policy.acting import Policy
 
-        return Policy(self._trained("last", {}))
+        return Policy(self._trained(checkpoint, overrides or {}))
 
     def evaluate(
         self,
@@ -108,24 +126,36 @@ class Run:
         """Also the way in for the commands that evaluate and export."""
         from jaxrl.runs import checkpoints
 
-        if which not in ("last", "best"):
-            raise InputError(f"checkpoint must be 'last' or 'best', not {which!r}.")
+        if hasattr(which, "__index__") and not isinstance(which, bool):
+            which = int(which)
+        elif not isinstance(which, str) or which not in ("last", "best"):
+            raise InputError(f"checkpoint must be 'last', 'best' or a step, not {which!r:.80}.")
         changed = flatten(overrides)
         replaced: Any = {name: None for name, key in KEYS.items() if key in changed}
         given = self._given._replace(**replaced)
         config = self._config_with(overrides, given)
-        load = checkpoints.load_best if which == "best" else checkpoints.load_latest
-        if (checkpoint := load(self._folder)) is None:
-            raise InputError(f"{self.path} has no checkpoint yet.")
+        checkpoint = checkpoints.load(self._folder, which)
 
         from jaxrl.core.agent import Agent
         from jaxrl.policy.trained import Trained
 
-        return Trained.from_checkpoint(Agent(config, given), checkpoint)
+        agent = Agent(config, given)
+        for name, (old, new) in suite_changes(self.summary, config.env.id).items():
+            warn(f"The run was trained with {name} {old}, and the task may differ in {new}.")
+        return Trained.from_checkpoint(agent, checkpoint)
 
     def _config_with(self, overrides: Mapping[str, Any], given: Given) -> Config:
-        changed, stored = flatten(overrides), stored_config(self._folder, overrides)
-        for key in changed:
+        changed = flatten(overrides)
+        stored = stored_config(self._folder)
+        withheld = [key for key, x in flatten(stored.model_dump()).items() if is_withheld(x)]
+        whole = self._trained_with
+        if whole and any(map(is_withheld, texts_in(stored.env.model_dump()))):
+            given_values = {key: whole.env[key] for key in ("params", "wrappers")}
+            stored = stored.model_copy(update={"env": stored.env.model_copy(update=given_values)})
+        if whole and any(key.startswith("algorithm.") for key in withheld):
+            stored = stored.model_copy(update={"algorithm": whole.algorithm})
+        stored = load_config(stored, overrides, imports=False)
+        for key in changed.keys() - withheld:
             may_change = ("seed", "network.kind", "evaluation.greedy", "algorithm.name")
             is_built_in = key == "algorithm.name" and ":" not in stored.algorithm.name
             if key.startswith("env.image_"):
@@ -143,9 +173,7 @@ class Run:
                     f"This run's {key} is {name!r}, and importing a module runs its code. If you "
                     "trust it, pass --allow-imports, or allow_imports=True to load_run."
                 )
-        return load_config(
-            self._folder / CONFIG, overrides, Given(given.env, None, given.algorithm)
-        )
+        return load_config(stored, {}, Given(given.env, None, given.algorithm))
 
     def __repr__(self) -> str:
         summary = self.summary

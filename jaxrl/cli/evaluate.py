@@ -18,9 +18,10 @@ def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
     )
     parser.add_argument(
         "--checkpoint",
-        choices=["last", "best"],
+        type=lambda text: int(text) if text.isdecimal() else text,
         default="last",
-        help="use the last checkpoint (the default), or the one that scored best",
+        metavar="last|best|STEP",
+        help="use the last checkpoint (the default), the one that scored best, or that of a step",
     )
     parser.add_argument(
         "--allow-imports",
@@ -54,8 +55,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from jaxrl.analysis.run import checked_episodes
+    from jaxrl.runs.outputs import check_output
 
     episodes = checked_episodes(arguments.episodes)
+    if arguments.gif:
+        check_output(arguments.gif)
     trained = load_policy(arguments)
 
     from jaxrl.policy.evaluation import evaluate
@@ -78,12 +82,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _draw(trained: "Trained", path: Path) -> None:
-    from jaxrl.envs.drawing import write_gif
+    from jaxrl.envs.drawing import encode_gif
     from jaxrl.messages import say
     from jaxrl.policy.evaluation import check_filmable, film, frame_rate
+    from jaxrl.runs.outputs import write_output
 
     check_filmable(trained.agent)
-    write_gif(path, film(trained), frame_rate(trained.agent))
+    write_output(path, encode_gif(film(trained), frame_rate(trained.agent)))
     say(f"Wrote {path}.")
 
 

@@ -15,6 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from jaxrl.runs.outputs import check_output
+
+    check_output(arguments.output)
     import_extra("onnx", "onnx")
     trained = load_policy(arguments)
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from jaxrl import __version__
 from jaxrl.cli import cache, deferring, process, status
 from jaxrl.messages import say
+from jaxrl.runs import provenance
 
 # Each command is the module of its name, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {
@@ -106,4 +107,9 @@ def run(argv: Sequence[str] | None = None) -> None:
     process.collect_garbage_less_often()
     deferring.defer_plotting()
     cache.use_self_mending_cache()
-    process.leave(main(argv))
+    provenance.is_our_command = True
+    try:
+        code = main(argv)
+    except Exception as error:  # Such as a callback's, whose traceback may quote a secret.
+        code = status.report(error)
+    process.leave(code)

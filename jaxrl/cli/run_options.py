@@ -1,7 +1,8 @@
 """The options that say what to train and where, which several commands share."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,6 @@ from jaxrl.errors import InputError
 
 if TYPE_CHECKING:
     from jaxrl.config.loading import ConfigSource
-    from jaxrl.config.schema import Config
 
 
 def add_config_argument(parser: ArgumentParser, required: bool = False) -> None:
@@ -45,7 +45,7 @@ def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "Config
     """`--config`, or else the config of the run to resume, or else defaults for `env.id`."""
     from jaxrl.config.loading import flatten
     from jaxrl.runs.folder import CONFIG
-    from jaxrl.runs.stored_config import stored_config
+    from jaxrl.runs.stored_config import refuse_unnamed, stored_config
 
     if arguments.config is not None:
         return arguments.config
@@ -61,17 +61,7 @@ def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "Config
             "`jaxrl presets` lists the configs."
         )
     config = stored_config(folder)
-    refuse_named_code(config, f"add --config {arguments.run_dir / CONFIG}", changed)
+    refuse_unnamed(
+        config, overrides, f"add --config {shlex.quote(str(arguments.run_dir / CONFIG))}"
+    )
     return config
-
-
-def refuse_named_code(config: "Config", remedy: str, overridden: Collection[str]) -> None:
-    """A key that the command line sets is the user's own choice."""
-    from jaxrl.runs.stored_config import named_code
-
-    for key, name in named_code(config).items():
-        if key not in overridden:
-            raise InputError(
-                f"This run's {key} is {name!r}, and importing a module runs its code. "
-                f"If you trust it, {remedy}."
-            )

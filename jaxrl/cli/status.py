@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from jaxrl.errors import InputError, Terminated, TrainingError
 from jaxrl.messages import say
+from jaxrl.redaction import hide_secrets
 
 EXPECTED = (InputError, TrainingError, KeyboardInterrupt, Terminated)
 
@@ -16,7 +17,7 @@ def report(error: BaseException) -> int:
     if isinstance(error, InputError | TrainingError):
         say(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
-    traceback.print_exception(error)
+    say(hide_secrets("".join(traceback.format_exception(error))).rstrip())
     return 1
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 from contextlib import closing
 from typing import Any
 
-from jaxrl.cli.run_options import config_source, refuse_named_code
+from jaxrl.cli.run_options import config_source
 from jaxrl.errors import InputError
 
 
@@ -17,19 +17,22 @@ def train_study(
     from jaxrl.experiments.study import Study, stored_points
     from jaxrl.experiments.sweep import run_study, study_seeds, train_grid
     from jaxrl.experiments.trainer import Extras
+    from jaxrl.runs.stored_config import refuse_unnamed
     from jaxrl.training.fit import checked_run_dir
 
     run_dir = checked_run_dir(arguments.run_dir, arguments.resume)
     extras, seeds = Extras(profile=getattr(arguments, "profile", False)), arguments.seeds
-    if arguments.config is None and resumes_study(arguments):
+    is_repeated = bool(grid or search) and "env.id" in overrides
+    if arguments.config is None and not is_repeated and resumes_study(arguments):
         with closing(Study(run_dir, "", resume=True)) as study:
             if grid or search or study.manifest["search"] or not study.manifest["points"]:
-                raise InputError("To go on with a search, or to change a grid, add --config.")
-            points = stored_points(study.manifest, overrides)
-            for point in points:
-                refuse_named_code(
-                    point.config, "repeat the study's command with --resume", overrides
+                raise InputError(
+                    "To go on with a search, or to change a grid, repeat the study's whole "
+                    "command with --resume."
                 )
+            for point in stored_points(study.manifest, {}):
+                refuse_unnamed(point.config, overrides, "repeat the study's command with --resume")
+            points = stored_points(study.manifest, overrides)
             runs = train_grid(study, points, study_seeds(study, seeds, overrides), extras)
     else:
         source = config_source(arguments, overrides)

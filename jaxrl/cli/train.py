@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int | None:
 def _train(arguments: Namespace) -> int | None:
     from jaxrl.config.loading import config_name, load_config, parse_overrides
     from jaxrl.imports import Given
-    from jaxrl.telemetry.sinks.registry import prepare_sinks
+    from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
     from jaxrl.training.callbacks import gather_callbacks
     from jaxrl.training.fit import Plan, checked_run_dir, train_one
 
@@ -40,7 +40,7 @@ def _train(arguments: Namespace) -> int | None:
         config,
         checked_run_dir(arguments.run_dir, arguments.resume),
         config_name(source),
-        prepare_sinks(config.logging),
+        prepare_sinks(with_sweeps_sink(config.logging)),
         gather_callbacks(config.callbacks),
     )
     train_one(plan, Given(), resume=arguments.resume, profile=arguments.profile)

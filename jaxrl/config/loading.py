@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
 from jaxrl.config.raw import RawConfig, flatten, gather
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import redact
+from jaxrl.config.secrets import expand_settings
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import NOTHING_GIVEN, Given, given_name
 from jaxrl.messages import say, warn
+from jaxrl.redaction import redact
 
 __all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
 
@@ -42,10 +43,12 @@ def load_config(
     given: Given = NOTHING_GIVEN,
     *,
     imports: bool = True,
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> Config:
     """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested.
 
-    Without `imports`, the keys of an algorithm named as `my_module:Name` are taken unchecked.
+    Without `imports`, `source` is only data: it can have no variable read, and the keys of an
+    algorithm named as `my_module:Name` are taken unchecked. `upgrade` migrates a stored source.
     """
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
@@ -56,8 +59,13 @@ def load_config(
             "override: jaxrl writes the encoding block itself. To change it, set env.image_layout "
             "or env.image_scale."
         )
+    changes.values = expand_settings(changes.values)
     changes.update(gather(naming(given), {}))
-    if _was_stored_without_encoding(raw_config.values):
+    if imports and not isinstance(source, Config):
+        raw_config.values = expand_settings(raw_config.values)
+    if upgrade is not None:
+        raw_config.values = upgrade(raw_config.values)
+    elif _was_stored_without_encoding(raw_config.values):
         raw_config.values["encoding"] = {"version": 1}
     name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
     try:
@@ -86,7 +94,7 @@ def naming(given: Given) -> dict[str, str]:
 
 
 def _was_stored_without_encoding(values: dict[str, Any]) -> bool:
-    """Only a stored config has keys as rarely set as all of these."""
+    """A file alone has no format version. Only a stored one has all these rare keys."""
     rare = {"env.time_limit_is_terminal", "env.workers", "network.memory", "monitor.flush_interval"}
     return "encoding" not in values and rare <= flatten(values).keys()
 

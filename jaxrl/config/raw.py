@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from jaxrl.config import arguments
 from jaxrl.config.parsing import MAX_DEPTH, MAX_VALUES, KeyPath, Text
-from jaxrl.config.secrets import redact
 from jaxrl.errors import InputError
+from jaxrl.redaction import redact
 
 
 @dataclass

@@ -1,59 +1,189 @@
-"""Keeping credentials out of stored configs, stored commands and messages."""
+"""Secrets in a config: references to variables, and marks where a value was left out.
 
+A `Config` holds both as they are written. `reveal` reads them just as a value is handed to the
+code that needs it, so nothing that stores or sends a config ever has a variable's value.
+"""
+
+import hashlib
+import json
+import os
 import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
-HIDDEN = "***"
-
-# A name is judged by its last words, so `num_tokens` and `key_reward` are innocent.
-_ALWAYS_SECRET = re.compile(
-    r"(password|passwd|passphrase|(^|_)pwd"
-    r"|(^|_)(api|access|secret|private|auth|account|licen[cs]e|wandb|subscription)_?key(_id)?"
-    r"|(^|_)(api|access|auth|bearer|refresh|session)_?token|(^|_)client_?secret)$"
-)
-# With a number, these are more likely a part of the task: `secret: 7`, `token: 3`.
-_SECRET_IF_TEXT = re.compile(r"(^|_)(token|secret|credentials?|auth|authorization|cookie)$")
-_VOCABULARY = re.compile(r"(^|_)(pad|eos|bos|unk|mask|sep|cls|start|end|stop|player)_token$")
-
-# A password may hold "/" or "@", but `host:5000/a@b` has none.
-_URL_LOGIN = re.compile(r"(?<=://)(?:[^\s/:]{0,256}:(?!\d+/)(?:(?!://)\S){0,2048}|[^\s/]{1,2048})@")
-_URL_PARAMETER = re.compile(r"(?i)([?&;](?:[\w-]{0,32}signature|sig|key)=)[^\s&;'\"]+")
-_NAME = re.compile(r"""(?<![\w.-])(?:(--[\w-]+) +(?!-)|([\w.-]+)['"]?(?:=|: *))""")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:Basic |Bearer )?[^\s'"]+""")
-_KNOWN_TOKEN = re.compile(
-    r"\b(?:(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,}|(?:wandb_v1_|github_pat_|sk-)[\w-]{30,}"
-    r"|AKIA[A-Z0-9]{16}\b|Bearer [\w.~+/=-]{12,})"
+from jaxrl.config.algorithms import BUILT_IN
+from jaxrl.config.arguments import is_tagged, without_tags
+from jaxrl.config.parsing import KeyPath
+from jaxrl.errors import InputError
+from jaxrl.redaction import (
+    holds_secret,
+    is_secret,
+    looks_random,
+    note_private,
+    note_secret,
+    redact,
 )
 
+LEFT_OUT = "${left_out}"
+USERS_DATA = ("env", "params")
+"""The key whose rules suit any other settings that are the user's own."""
+_MARK = re.compile(r"\$\{left_out(:[0-9a-f]+)?\}")
+# A second dollar sign in front keeps it as text.
+_REFERENCE = re.compile(r"\$(\$)?\{env:(?:([A-Za-z_]\w*)\})?")
+_DIGEST_NAME = re.compile(r"(?i)(commit|sha\d*|hash|revision|checksum|digest)$")
+_OUR_ALGORITHM_KEYS = {key for section in BUILT_IN.values() for key in section.model_fields}
+_DASHBOARD_KEYS = ("project", "entity", "tags", "tracking_uri", "experiment")
 
-def is_secret(key: str, value: Any = "") -> bool:
-    """Whether a setting of this name, dotted or not, and this value is a credential."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.' ]", "_", key).lower()
-    if value is None or isinstance(value, bool):
+
+def reveal(value: Any, key: str) -> Any:
+    """The value of a config's `key` as code is to get it, with each variable read."""
+    if type(value) is dict:
+        return {name: reveal(item, f"{key}.{name}") for name, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(reveal(item, key) for item in value)
+    if not isinstance(value, str):
+        return value
+    if _MARK.fullmatch(value):
+        whole = "env.wrappers" if key.startswith("env.wrappers") else key
+        raise InputError(
+            f"{key} was left out of the stored config, as it may be a secret. Give {whole} again "
+            "as an override. If you give such a value as ${env:NAME}, every later command reads it "
+            "from that variable."
+        )
+    if _REFERENCE.search(value):
+        return _expand(value, key, is_secret=True)
+    if _may_be_secret(tuple(key.split(".")), value):
+        note_secret(value)
+    elif key.startswith("logging.options."):
+        note_private(value)
+    return value
+
+
+def reveal_section(section: Any, key: str) -> Any:
+    """A block of the config, with each of its keys revealed."""
+    return section.model_copy(update={name: reveal(x, f"{key}.{name}") for name, x in section})
+
+
+def expand_settings(value: Any, path: KeyPath = ()) -> Any:
+    """Read the variables that stand for a number or for one of jaxrl's names.
+
+    Those are no secrets, and a run could not be opened without them.
+    """
+    if _is_free_text(path):
+        return value
+    if isinstance(value, dict):
+        return {key: expand_settings(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [expand_settings(item, (*path, str(i))) for i, item in enumerate(value)]
+    if isinstance(value, str) and _REFERENCE.search(value):
+        return _expand(value, ".".join(path), is_secret=False)
+    return value
+
+
+def variables_in(text: str) -> dict[str, str | None]:
+    return {name: os.environ.get(name) for _, name in _REFERENCE.findall(text) if name}
+
+
+def is_reference(text: str) -> bool:
+    """Whether all of it is read from one variable."""
+    return bool((match := _REFERENCE.fullmatch(text)) and match[2] and not match[1])
+
+
+def is_withheld(value: Any) -> bool:
+    """Whether a stored config has a mark or a reference here, in place of the value."""
+    return isinstance(value, str) and bool(_MARK.fullmatch(value) or variables_in(value))
+
+
+def without_secrets(value: Any, path: KeyPath = ()) -> Any:
+    """Plain data with a mark in place of each value that may be a secret.
+
+    `path` is its key in a jaxrl config.
+    """
+    if not _is_free_text(path) and not isinstance(value, Mapping | list | tuple):
+        return redact(value) if isinstance(value, str) else value
+    if isinstance(value, str) and _MARK.fullmatch(value):
+        return value
+    if _is_free_text(path) and _may_be_secret(path, value):
+        return _mark(path, value)
+    if is_tagged(value):  # A mark inside it would come back as a path or in an array.
+        ((tag, content),) = value.items()
+        if tag == "py:numpy":
+            content = content["values"]
+        is_whole = json.dumps(without_secrets(content, path)) == json.dumps(content)
+        return dict(value) if is_whole else _mark(path, value)
+    if isinstance(value, Mapping):
+        return {key: without_secrets(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(item, (*path, str(i))) for i, item in enumerate(value)]
+    if isinstance(value, str) and path[:2] == ("logging", "options") and not is_withheld(value):
+        return LEFT_OUT  # No list of names could tell which of a sink's options are secrets.
+    return value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from texts_in(item)
+
+
+def _is_free_text(path: KeyPath) -> bool:
+    """Whether jaxrl only hands this key on, to the user's code or to a service."""
+    match path:
+        case ("env", "params", _, *_) | ("env", "wrappers", _, _, _, *_):
+            return True
+        case ("evaluation", "scenarios", _, _, *_) | ("logging", "options", _, _, *_):
+            return True
+        case ("logging", _, key, *_):
+            return key in _DASHBOARD_KEYS
+        case ("algorithm", key, *_):
+            return key not in _OUR_ALGORITHM_KEYS
+    return path in (("label",), ("init_from",))
+
+
+def _may_be_secret(path: KeyPath, value: Any) -> bool:
+    texts = list(texts_in(value))
+    if texts and all(map(is_reference, texts)):
         return False
-    if _ALWAYS_SECRET.search(name):
-        return True
-    value = value.ravel().tolist() if hasattr(value, "ravel") else value
-    items = value if isinstance(value, list | tuple) else [value]
-    if all(isinstance(item, int | float) for item in items) or _VOCABULARY.search(name):
+    if isinstance(value, str) and _REFERENCE.search(value):  # Judge what stands around it.
+        rest = _REFERENCE.sub("", value)
+        return looks_random(rest) or bool(re.search(r"://[^\s/:@]*:[^\s/@]+@", rest))
+    if is_secret(path[-1], without_tags(value) if is_tagged(value) else value):
+        return not (isinstance(value, Mapping) and any(map(is_withheld, texts)))
+    if not isinstance(value, str):
         return False
-    return bool(_SECRET_IF_TEXT.search(name))
+    is_for_show = path[0] in ("label", "init_from", "logging") or _DIGEST_NAME.search(path[-1])
+    # Unlike pathlib's, this function answers for any text at all.
+    is_key = not is_for_show and looks_random(value) and not os.path.exists(value)  # noqa: PTH110
+    return is_key or holds_secret(value)
 
 
-def redact(text: str) -> str:
-    """Drop URLs' logins and hide secrets' values. Give a command one argument at a time."""
-    text = _URL_LOGIN.sub("", text)
-    text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", text)
-    text = _KNOWN_TOKEN.sub(HIDDEN, text)
-    pieces, done = [], 0
-    for name in _NAME.finditer(text):
-        value = _VALUE.match(text, name.end()) if name.start() >= done else None
-        if value is None:
-            continue
-        number = re.fullmatch(r"-?[\d.]+[,}\]]*", value[0])
-        if is_secret(name[1] or name[2], 0 if number else value[0]):
-            # A lone `key=value` is one argument, whose value may hold spaces.
-            whole_argument = name.start() == 0 and name[0].endswith("=")
-            pieces += [text[done : value.start()], HIDDEN]
-            done = len(text) if whole_argument else value.end()
-    return "".join(pieces) + text[done:]
+def _mark(path: KeyPath, value: Any) -> str:
+    """Runs whose tasks differ must not be taken for one, so the mark has a short digest."""
+    if path[0] == "logging":
+        return LEFT_OUT
+    return f"${{left_out:{_digest(json.dumps(value, sort_keys=True, default=str))}}}"
+
+
+@lru_cache(maxsize=256)
+def _digest(text: str) -> str:
+    """Slow, and of only 16 bits, so that it is of little use in guessing the value."""
+    return hashlib.scrypt(text.encode(), salt=b"jaxrl", n=2**12, r=8, p=1, dklen=2).hex()
+
+
+def _expand(text: str, key: str, is_secret: bool) -> str:
+    def read(match: re.Match[str]) -> str:
+        is_escaped, name = match.groups()
+        if is_escaped:
+            return match[0][1:]
+        if name is None:
+            raise InputError(f"{key}: write a variable as ${{env:NAME}}, with nothing else inside.")
+        if not (found := os.environ.get(name)):
+            raise InputError(f"{key} is read from the variable {name}, which is not set or empty.")
+        if is_secret:
+            note_secret(found, match[0])
+        return found
+
+    return _REFERENCE.sub(read, text)

@@ -6,9 +6,9 @@ from jaxrl.config.algorithms import BUILT_IN, AlgorithmConfig, UnimportedConfig,
 from jaxrl.config.fields import kinds_of
 from jaxrl.config.raw import gather
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import redact
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import import_object, require_given
+from jaxrl.redaction import redact
 
 
 class AlgorithmName(str):

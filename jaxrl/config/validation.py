@@ -14,8 +14,8 @@ from jaxrl.config.keys import explain_unknown, sections_in
 from jaxrl.config.parsing import KeyPath, Text
 from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import HIDDEN, is_secret, redact
 from jaxrl.errors import InputError, did_you_mean
+from jaxrl.redaction import HIDDEN, is_secret, redact
 
 _MAX_PROBLEMS = 10
 _EXPECTED = {

@@ -6,33 +6,29 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrl.config.arguments import is_tagged, without_tags
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import is_secret, redact
+from jaxrl.config.secrets import without_secrets
 
 
 def to_plain(config: Config) -> dict[str, Any]:
-    """Nested JSON types. A secret's key is left out, so that loading it back gives the default."""
-    return _plain(config.model_dump())
+    """Nested JSON types, with a mark in place of each value that may be a secret."""
+    return without_secrets(_plain(config.model_dump()))
 
 
-def to_yaml(config: Config) -> str:
-    return "".join(_lines(to_plain(config), indent=""))
+def to_yaml(config: Config | dict[str, Any]) -> str:
+    """A dict is one that `to_plain` made."""
+    return "".join(_lines(config if isinstance(config, dict) else to_plain(config), indent=""))
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {
-            key: _plain(item)
-            for key, item in value.items()
-            if not is_secret(key, without_tags(item) if is_tagged(item) else item)
-        }
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and math.isinf(value):
         return str(value)  # JSON has no infinity, and "inf" loads back as one.
-    return redact(value) if isinstance(value, str) else value
+    return value
 
 
 def _lines(block: dict[str, Any], indent: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from jaxrl.algorithms.registry import find_algorithm
 from jaxrl.batch import Batch
 from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config, EncodingConfig
+from jaxrl.config.secrets import reveal, reveal_section
 from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
 from jaxrl.envs.registry import make_env
@@ -49,6 +50,7 @@ class Agent:
         self.env = make_env(config.env, given.env, config.encoding, config.network.initial_std)
         self.actions = self.env.spaces.actions
         self._class = find_algorithm(config.algorithm.name, given.algorithm)
+        self._keys = reveal_section(config.algorithm, "algorithm")
         self._torsos: dict[tuple[bool, bool], Torso] = {}
         self._context = Context(config, self.env.spaces, self._torso, given.optimizer)
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
@@ -77,6 +79,7 @@ class Agent:
         evaluation, agents = self.config.evaluation, {}
         alone = evaluation.model_copy(update={"scenarios": {}, "best_by": None})
         for name, changes in evaluation.scenarios.items() if evaluation.episodes else ():
+            reveal(changes, f"evaluation.scenarios.{name}")  # So that an error names this key.
             try:
                 env = load_config({"env": self.config.env}, {"env.params": changes}).env
                 update = {"env": env, "encoding": self.encoding, "evaluation": alone}
@@ -144,7 +147,7 @@ class Agent:
 
     def untraced_algorithm(self, **context: Any) -> Algorithm:
         """Making one runs its checks."""
-        return self._class(self.config.algorithm, replace(self._context, **context))
+        return self._class(self._keys, replace(self._context, **context))
 
     def algorithm(self, now: PolicyState, **context: Any) -> Algorithm:
         """The algorithm at this point of training. Its real-valued keys are traced."""
@@ -154,7 +157,7 @@ class Agent:
         keys = {key: value for key, value in numbers.algorithm.items() if "." not in key}
         for key in self.config.algorithm.anneal:
             keys[key] += progress * (numbers.algorithm[f"anneal.{key}"] - keys[key])
-        config = self.config.algorithm.model_copy(update=keys)
+        config = self._keys.model_copy(update=keys)
         context |= {"normalizers": now.normalizers, "steps": steps, "progress": progress}
         return self._class(config, replace(self._context, **context))
 

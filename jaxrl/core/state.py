@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.core.peak import Peak, Snapshot
 from jaxrl.core.stopping import StopScore
 from jaxrl.envs.spaces import Percept
 from jaxrl.networks.normalizers import Normalizers
@@ -19,6 +20,10 @@ StepCount = UInt32[Array, "2"]
 
 def to_words(counts: Sequence[int]) -> Any:
     return np.array([divmod(count, 2**32) for count in counts], np.uint32)
+
+
+def from_words(steps: Any) -> int:
+    return int(steps[0]) << 32 | int(steps[1])
 
 
 def add_steps(steps: StepCount, more: Int[Array, ""]) -> StepCount:
@@ -109,6 +114,11 @@ class State(NamedTuple):
     progress: Progress
     unfinished: Unfinished
     """Each device holds the part for its own observers."""
+    peak: Peak
+
+    def snapshot(self) -> Snapshot:
+        progress = self.progress
+        return Snapshot(self.learner._params, self.normalizers, progress.steps, progress.updates)
 
     def with_buffer(self, buffer: Any) -> "State":
         return self._replace(learner=self.learner.replace(_buffer=buffer))

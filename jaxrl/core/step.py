@@ -11,7 +11,7 @@ from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.batch import Batch
-from jaxrl.core import stopping
+from jaxrl.core import peak, stopping
 from jaxrl.core.agent import Agent
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.state import (
@@ -89,7 +89,9 @@ class Core:
         now = PolicyState(params, normalizers, progress.steps, numbers)
         learner = agent.algorithm(now, whole=self.whole)._new_learner(params)
         unfinished = Unfinished(observers, EpisodeSums.initial(len(envs.indices)))
-        return State(learner, normalizers, progress, unfinished)
+        first = peak.Snapshot(params, normalizers, progress.steps, progress.updates)
+        best = peak.initial_peak(first, agent.plays_whole_episodes)
+        return State(learner, normalizers, progress, unfinished, best)
 
     @full_precision()
     def step(self, state: State, numbers: Hyperparameters) -> tuple[State, UpdateResult]:
@@ -135,9 +137,11 @@ class Core:
         normalizers = self._with_observations(normalizers, rollout)
 
         here = endings.length.sum() if agent.plays_whole_episodes else rollout.valid.size
-        steps, rule = whole.add(jnp.int32(here)), agent.config.stop_rule
-        score = stopping.after_update(progress.stop_score, rule, endings.total_reward, ended, whole)
-        solved = stopping.is_solved(score, rule, numbers.stop_at_return)
+        steps = whole.add(jnp.int32(here))
+        score, cohort = stopping.after_update(
+            progress.stop_score, endings.total_reward, endings.length, ended, sums.length, whole
+        )
+        solved = stopping.is_solved(score, numbers.stop_at_return)
         measured = metrics
         if agent.has_buffer:  # Before learning starts they are NaN, which is no fault.
             idle = learner.gradient_steps == state.learner.gradient_steps
@@ -147,7 +151,11 @@ class Core:
         for stray in strays.values():
             status = jnp.where(stray != NO_STRAY, int(Status.CATEGORY), status)
         progress = Progress(add_steps(progress.steps, steps), progress.updates + 1, status, score)
-        state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums))
+        is_sound = status <= Status.SOLVED
+        best = peak.after_update(
+            state.peak, state.snapshot(), score, cohort, is_sound, self.tuning.branches
+        )
+        state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums), best)
         transitions = self._for_callbacks(rollout) if self.recording.transitions else None
         return state, UpdateResult(steps, metrics, ended, endings, transitions, strays)
 
@@ -186,9 +194,15 @@ class Core:
         def on_any_device(flag: Array) -> Array:
             return self.whole.max(jnp.int32(flag)) > 0
 
+        def observations() -> Any:
+            """Where an episode terminates, its last one is never used."""
+            reached = rollout.next.observation
+            unused = jax.tree.map(jnp.zeros_like, reached)
+            return rollout.observation, trees.select(rollout.terminated, unused, reached)
+
         suspects = {
             # In a buffer, a bad observation would spoil the gradient only later.
-            Status.OBSERVATION: rollout.observation if self.agent.has_buffer else None,
+            Status.OBSERVATION: observations() if self.agent.has_buffer else None,
             Status.REWARD: rollout.reward.sum(),
             Status.LOSS: metrics.get("loss"),
             Status.GRADIENT: metrics.get("gradient_norm"),
@@ -200,7 +214,7 @@ class Core:
         # A bad observation spoils the gradient or the normaliser, so only then are they searched.
         is_bad = self.tuning.only_if(
             status > Status.SOLVED,
-            lambda _: (status > Status.SOLVED) & ~trees.all_finite(rollout.observation),
+            lambda _: (status > Status.SOLVED) & ~trees.all_finite(observations()),
             jnp.asarray(False),
         )
         return jnp.where(on_any_device(is_bad), int(Status.OBSERVATION), status)

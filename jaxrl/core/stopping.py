@@ -1,4 +1,8 @@
-"""The score that `stop_at_return` is compared with after each update."""
+"""The training return that the stop rule and the best policy are judged by.
+
+The first episodes to end are the shortest, so their mean is not the policy's. Episodes therefore
+count by *cohort*: those that began between two moments count together, once the last has ended.
+"""
 
 from typing import NamedTuple
 
@@ -10,52 +14,125 @@ from jaxrl.reductions import WholeBatch
 
 FEWEST_EPISODES = 100
 SMOOTHING = 0.05
+_LONGEST_WAIT = 2**30
+
+
+class Cohorts(NamedTuple):
+    """The ended episodes that do not count yet. The older cohort is closed, and the newer open."""
+
+    counts: Int[Array, "2"]
+    sums: Float[Array, "2"]
+    waited: Int[Array, ""]
+    """Ticks since the older one closed."""
+
+
+class Cohort(NamedTuple):
+    """The episodes that an update lets count."""
+
+    is_complete: Bool[Array, ""]
+    is_current: Bool[Array, ""]
+    """No episode is still going, so this update's own are among them."""
+    episodes: Int[Array, ""]
+    total: Float[Array, ""]
 
 
 class StopScore(NamedTuple):
     score: Float[Array, ""]
-    """With the `mean` rule, NaN until enough episodes have ended."""
-    counts: Int[Array, " update"]
-    """Entry k counts the episodes of the latest k + 1 updates that ended any."""
-    sums: Float[Array, " update"]
-    """Their returns. With `smoothed_worst`, one entry: the weight of episodes in the score."""
+    """With the `mean` rule, NaN until enough episodes count."""
+    counts: Int[Array, " cohort"]
+    """Entry k counts the episodes of the latest k + 1 cohorts."""
+    sums: Float[Array, " cohort"]
+    """Their returns."""
+    weight: Float[Array, ""] | None
+    """With `smoothed_worst`: the share of the score that is from episodes, and not its start."""
+    waiting: Cohorts | None
+    """None if each update plays whole episodes."""
 
 
 def initial_score(rule: str, observers: int, whole_episodes: bool) -> StopScore:
-    if rule == "smoothed_worst":
-        return StopScore(jnp.float32(0), jnp.zeros(0, "i4"), jnp.zeros(1, "f4"))
     needed = max(FEWEST_EPISODES, observers)
     depth = -(-needed // observers) if whole_episodes else needed
-    return StopScore(jnp.float32(jnp.nan), jnp.zeros(depth, "i4"), jnp.zeros(depth, "f4"))
+    is_smoothed = rule == "smoothed_worst"
+    return StopScore(
+        jnp.float32(0 if is_smoothed else jnp.nan),
+        jnp.zeros(depth, "i4"),
+        jnp.zeros(depth, "f4"),
+        jnp.float32(0) if is_smoothed else None,
+        None if whole_episodes else Cohorts(jnp.zeros(2, "i4"), jnp.zeros(2, "f4"), jnp.int32(0)),
+    )
 
 
 def after_update(
     running: StopScore,
-    rule: str,
     returns: Float[Array, "row observer"],
+    lengths: Int[Array, "row observer"],
     ended: Bool[Array, "row observer"],
+    unfinished: Int[Array, " observer"],
     whole: WholeBatch,
-) -> StopScore:
-    count, total = whole.add((ended.sum(dtype="i4"), jnp.where(ended, returns, 0).sum()))
-    if rule == "smoothed_worst":
-        worst = -whole.max(jnp.where(ended, -returns, -jnp.inf))
-        updated = running._replace(
-            score=SMOOTHING * worst + (1 - SMOOTHING) * running.score,
-            sums=SMOOTHING + (1 - SMOOTHING) * running.sums,
-        )
+) -> tuple[StopScore, Cohort]:
+    """`unfinished` is the length so far of each observer's episode."""
+    returns = jnp.where(ended, returns, 0)
+    if running.waiting is None:
+        yes = jnp.asarray(True)
+        waiting, cohort = None, Cohort(yes, yes, *whole.add((ended.sum(dtype="i4"), returns.sum())))
     else:
-        counts = jnp.pad(running.counts[:-1], (1, 0)) + count
-        sums = jnp.pad(running.sums[:-1], (1, 0)) + total
-        # Whole updates, because the last episodes of an update to end are its longest.
-        enough = counts >= max(FEWEST_EPISODES, ended.shape[1] * whole.shards)
-        fewest = jnp.argmax(enough)
-        mean = jnp.where(enough[-1], sums[fewest] / counts[fewest], jnp.nan)
-        updated = StopScore(mean, counts, sums)
-    return trees.select(count > 0, updated, running)
+        waiting, cohort = _sort(running.waiting, returns, lengths, ended, unfinished, whole)
+    counted = running._replace(
+        counts=jnp.pad(running.counts[:-1], (1, 0)) + cohort.episodes,
+        sums=jnp.pad(running.sums[:-1], (1, 0)) + cohort.total,
+    )
+    if running.weight is None:
+        counted = counted._replace(score=recent_mean(counted, ended.shape[1] * whole.shards)[0])
+    if waiting is not None:
+        counted = trees.select(cohort.episodes > 0, counted, running)._replace(waiting=waiting)
+    if running.weight is not None:
+        worst = -whole.max(jnp.where(ended, -returns, -jnp.inf))
+        smoothed = counted._replace(
+            score=SMOOTHING * worst + (1 - SMOOTHING) * running.score,
+            weight=SMOOTHING + (1 - SMOOTHING) * running.weight,
+        )
+        counted = trees.select(worst < jnp.inf, smoothed, counted)
+    return counted, cohort
 
 
-def is_solved(running: StopScore, rule: str, target: Float[Array, ""]) -> Bool[Array, ""]:
-    if rule == "smoothed_worst":
-        # The score starts from 0, above any negative target, so the episodes alone must pass too.
-        return (running.score > target) & (running.score > target * running.sums[0])
-    return running.score >= target
+def recent_mean(
+    running: StopScore, observers: int = 1, fewest: int = FEWEST_EPISODES
+) -> tuple[Float[Array, ""], Int[Array, ""]]:
+    """Over the fewest whole cohorts that hold enough episodes, and how many those hold."""
+    enough = running.counts >= max(fewest, observers)
+    index = jnp.argmax(enough)
+    count = running.counts[index]
+    return jnp.where(enough[-1], running.sums[index] / count, jnp.nan), count
+
+
+def is_solved(running: StopScore, target: Float[Array, ""]) -> Bool[Array, ""]:
+    if running.weight is None:
+        return running.score >= target
+    # The score starts from 0, above any negative target, so the episodes alone must pass too.
+    passes = (running.score > target) & (running.score > target * running.weight)
+    # With rollouts, the worst episode of an update may be one that has yet to end.
+    return passes if running.waiting is None else passes & (recent_mean(running)[0] > target)
+
+
+def _sort(
+    waiting: Cohorts,
+    returns: Float[Array, "tick observer"],
+    lengths: Int[Array, "tick observer"],
+    ended: Bool[Array, "tick observer"],
+    unfinished: Int[Array, " observer"],
+    whole: WholeBatch,
+) -> tuple[Cohorts, Cohort]:
+    """Add each episode to its cohort. When the older is complete, the newer closes."""
+    since = waiting.waited + 1 + jnp.arange(len(ended), dtype=jnp.int32)[:, None]
+    is_older = lengths > since
+    member = jnp.stack([is_older, ~is_older]) & ended[None]
+    more = member.sum((1, 2), dtype="i4"), jnp.where(member, returns[None], 0).sum((1, 2))
+    counts, sums = (old + new for old, new in zip(waiting[:2], whole.add(more), strict=True))
+    waited, longest = jnp.minimum(since[-1, 0], _LONGEST_WAIT), whole.max(unfinished)
+    done = jnp.stack([longest <= waited, longest == 0])
+
+    def left(column: Array) -> Array:
+        return jnp.where(done[0], jnp.pad(jnp.where(done[1], 0, column[1:]), (0, 1)), column)
+
+    cohort = Cohort(done[0], done[1], *(jnp.where(done, x, 0).sum() for x in (counts, sums)))
+    return Cohorts(left(counts), left(sums), jnp.where(done[0], 0, waited)), cohort

@@ -73,6 +73,7 @@ def run_chunk(
     def advance(loop: tuple[State, Report, Array]) -> tuple[State, Report, Array]:
         before, report, active = loop
         state, result = step(before, numbers)
+        state = each(keep_sound)(before, state)
         if active.size > 1:
             kept = trees.select(active, state.with_buffer(None), before.with_buffer(None))
             state = kept.with_buffer(state.learner._buffer)
@@ -89,6 +90,15 @@ def run_chunk(
     report = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
     first = (state, report, going(state, report))
     return jax.lax.while_loop(lambda loop: goes_on(loop[2]), advance, first)[:2]
+
+
+def keep_sound(before: State, after: State) -> State:
+    """Undo an update that failed, but for its status. `replay.rewound` sees to the buffer."""
+    status = after.progress.status
+    unchanged: Any = None
+    old, new = (each.with_buffer(None)._replace(peak=unchanged) for each in (before, after))
+    kept = trees.select(status <= Status.SOLVED, new, old).with_buffer(after.learner._buffer)
+    return kept._replace(progress=kept.progress._replace(status=status), peak=after.peak)
 
 
 def may_go_on(

@@ -1,6 +1,8 @@
 """Training on a JAX environment, in three compiled programs: start, chunk and evaluate."""
 
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,8 +16,9 @@ from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores, play_evaluation
+from jaxrl.core.peak import Snapshot
 from jaxrl.core.rollout import VectorEnv
-from jaxrl.core.state import Hyperparameters, State
+from jaxrl.core.state import Hyperparameters, PolicyState, State
 from jaxrl.core.step import Core, Recording
 from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, run_chunk
 from jaxrl.drivers.driver import Executables
@@ -31,7 +34,9 @@ _STATE = State(
     _NONE,
     _NONE,
     unfinished=_FIRST,
+    peak=_NONE,
 )
+_NO_BUFFER = _STATE.with_buffer(None)
 _REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD, _NONE)
 
 
@@ -60,22 +65,27 @@ class CompiledProgram:
         def start(each: Any, numbers: Hyperparameters) -> State:
             return each(core.init)(numbers)
 
-        numbers, takes = for_members(agent.own_hyperparameters), (_STATE, SHARED, SHARED)
+        def chunk(each: Any, buffer: Any, state: State, *rest: Any) -> tuple[State, Report]:
+            return run_chunk(core, members, each, state.with_buffer(buffer), *rest)
+
+        numbers = for_members(agent.own_hyperparameters)
         self.state_shapes = state = trace("start", start, (numbers,), (SHARED,), _STATE)
         self.member_shapes = jax.eval_shape(
             lambda x: trees.take(trees.without_keys(x), 0), trees.shapes_of(state)
         )
+        # Only the buffer is given up, so that the rest outlasts a chunk that raises.
         trace(
             "chunk",
-            partial(run_chunk, core, members),
-            (state, numbers, for_members(NO_LIMITS)),
-            takes,
+            chunk,
+            (state.learner._buffer, state.with_buffer(None), numbers, for_members(NO_LIMITS)),
+            (_FIRST, _NO_BUFFER, SHARED, SHARED),
             (_STATE, _REPORT),
             donate_argnums=0,
             out_shardings=(layout.shardings(_STATE), layout.everywhere),
         )
         if agent.config.evaluation.episodes:
-            given = state, numbers, for_members(np.False_)
+            policy = trees.shapes_of(state.peak.policy)
+            given, takes = (policy, numbers, for_members(np.False_)), (SHARED,) * 3
             trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
         slowest_first = {"chunk": traced["chunk"]} | traced
         self.executables = Executables(slowest_first, agent, layout)
@@ -83,7 +93,7 @@ class CompiledProgram:
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)
 
-    def _evaluate(self, each: Any, state: State, numbers: Hyperparameters, due: Array) -> Scores:
+    def _evaluate(self, each: Any, policy: Snapshot, numbers: Any, due: Array) -> Scores:
         agent, info = self.agent, self.agent.config.logging.info
         episodes = agent.config.evaluation.episodes
 
@@ -103,7 +113,7 @@ class CompiledProgram:
             nothing = partial(Scores.zeros, episodes, info, agent.scenarios)
             return jax.lax.cond(due, lambda: score(agent, now, update), nothing)
 
-        return each(play)(state.for_acting(numbers), state.progress.updates, due)
+        return each(play)(PolicyState(*policy[:3], numbers), policy.updates, due)
 
 
 class CompiledDriver:
@@ -119,17 +129,30 @@ class CompiledDriver:
         width = self._layout.members
         self._calls = [slice(first, first + width) for first in range(0, len(configs), width)]
         self._numbers = [self._layout.place(trees.stack(numbers[call])) for call in self._calls]
+        self._before: deque[list[State]] = deque(maxlen=2)
+        """Without buffers, the states that the chunks in flight began from."""
 
     def start(self) -> None:
         self.states: list[State] = list(map(self._run["start"], self._numbers))
 
     def chunk(self, limits: Limits) -> list[Report]:
-        results = self._run_each("chunk", limits)
+        self._before.append(rest := [state.with_buffer(None) for state in self.states])
+        buffers = [state.learner._buffer for state in self.states]
+        results = self._run_each("chunk", limits, buffers, rest)
         self.states = [state for state, _ in results]
         return [report for _, report in results]
 
-    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores:
-        return trees.merge_leading_axes(trees.stack(self._run_each("evaluate", due)))
+    def go_back(self, updates: Sequence[int]) -> None:
+        for states in reversed(self._before):
+            with suppress(jax.errors.JaxRuntimeError):  # It may have come from the failed chunk.
+                reached = np.concatenate([state.progress.updates for state in states])
+                if reached.tolist() == list(updates):
+                    self.states = states
+                    return
+
+    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
+        policies = [state.peak.policy if peak else state.snapshot() for state in self.states]
+        return trees.merge_leading_axes(trees.stack(self._run_each("evaluate", due, policies)))
 
     def snapshot(self) -> list[State]:
         return [
@@ -142,10 +165,10 @@ class CompiledDriver:
             placed = self._layout.place(trees.stack(states[call]), _STATE)
             self.states.append(trees.with_keys(placed, self._shapes))
 
-    def _run_each(self, name: str, by_member: Any) -> list[Any]:
+    def _run_each(self, name: str, by_member: Any, *by_call: Sequence[Any]) -> list[Any]:
         return [
-            self._run[name](state, numbers, self._layout.place(trees.take(by_member, call)))
-            for state, numbers, call in zip(self.states, self._numbers, self._calls, strict=True)
+            self._run[name](*own, numbers, self._layout.place(trees.take(by_member, call)))
+            for *own, numbers, call in zip(*by_call, self._numbers, self._calls, strict=True)
         ]
 
     def close(self) -> None:

@@ -27,7 +27,11 @@ class Driver(Protocol):
     def chunk(self, limits: Limits) -> list[Report]:
         """The reports, each of one or more members in order, may still be being computed."""
 
-    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores: ...
+    def go_back(self, updates: Sequence[int]) -> None:
+        """After a chunk has raised: return to the states that had these counts, without buffers."""
+
+    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
+        """Score each member's policy, or with `peak` that of its highest training return."""
 
     def snapshot(self) -> list[State]:
         """Each member's state on the host, with PRNG keys as plain integers."""

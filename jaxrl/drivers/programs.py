@@ -9,6 +9,7 @@ import jax
 
 from jaxrl.config.loading import flatten
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import variables_in
 from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user, uses_own_code
 from jaxrl.core.step import Recording
@@ -50,7 +51,8 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
         for key, value in flatten(config.model_dump()).items()
         if key == "logging.info" or not key.startswith(_NEVER_COMPILED)
     }
-    return json.dumps(compiled, sort_keys=True, default=repr)
+    text = json.dumps(compiled, sort_keys=True, default=repr)
+    return text + json.dumps(variables_in(text))
 
 
 def agent_for(config: Config, given: Given) -> Agent:

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from jaxrl.config.schema import SUITES, EncodingConfig, EnvConfig, split_id
+from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
 from jaxrl.envs.interface import Environment
 from jaxrl.envs.suites.gymnasium import making
@@ -73,6 +74,7 @@ def adapt(
 def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
     """How to make a Gymnasium environment, or else one with gymnax's interface."""
     require_given(config.id, given, "env")
+    config = config.model_copy(update={"params": reveal(config.params, "env.params")})
     suite, name = split_id(config.id) if given is None else (None, "")
     found: Any
     if suite == "gymnasium":
@@ -85,8 +87,8 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
         found = _find_own(_import(name) if given is None else given, config)
     if not isinstance(found, Found):
         wrappers = tuple(
-            (import_object(name, "env.wrappers"), arguments)
-            for name, arguments in config.named_wrappers()
+            (import_object(name, "env.wrappers"), reveal(arguments, f"env.wrappers.{i}.{name}"))
+            for i, (name, arguments) in enumerate(config.named_wrappers())
         )
         return Maker(found, config.params, wrappers, config.time_limit)
     for key in ("workers", "wrappers"):

@@ -88,5 +88,5 @@ def _room(agent: Agent, devices: list[Any], sinks: int) -> int:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if limit != resource.RLIM_INFINITY:
             files = limit - psutil.Process().num_fds() - _SPARE_FILES
-            room = min(room, files // (1 + _FILES_FOR_EACH_SINK * sinks))  # One is the lock.
+            room = min(room, files // (2 + _FILES_FOR_EACH_SINK * sinks))  # Folder and lock.
     return max(room, 1)

@@ -12,7 +12,6 @@ from typing import Any
 
 from jaxrl.config.loading import ConfigSource, flatten, load_config
 from jaxrl.config.schema import Config
-from jaxrl.config.secrets import HIDDEN
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError
 
@@ -113,7 +112,7 @@ def spell(value: Any) -> str:
 def _look_up(block: Any, key: str) -> Any:
     for part in key.split("."):
         if not isinstance(block, dict) or part not in block:
-            return HIDDEN  # Only a secret is missing from a plain config.
+            return block  # The mark of a secret that held this key.
         block = block[part]
     return block
 

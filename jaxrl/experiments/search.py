@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.config.writing import to_yaml
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.experiments import outcome
 from jaxrl.experiments.grid import Point
@@ -17,9 +16,8 @@ from jaxrl.experiments.study import Study
 from jaxrl.experiments.trainer import Extras, Results, StudyTrainer
 from jaxrl.imports import import_extra
 from jaxrl.messages import warn
-from jaxrl.runs.folder import write_atomically
+from jaxrl.runs.folder import WINNER
 
-WINNER = "winner.yaml"
 _FEWEST_FRESH_SEEDS = 5
 
 
@@ -36,6 +34,7 @@ def run_search(
     seeds = study.manifest["seeds"] = seeds or [config.seed]
     fresh = fresh_seeds(seeds)
     study.expect(list(space.description()), space.description())
+    study.check_winner()
     trials = max(trials, len(study.manifest["trials"]))
     with closing(StudyTrainer(study, extras, config, trials * len(seeds) + len(fresh))) as trainer:
         trainer.check(space.probes)
@@ -46,7 +45,7 @@ def run_search(
             outcome.list_failures(results)
             raise TrainingError(f"No trial in {study.path} finished with every seed.")
         winner, its_runs = results[0]
-        write_atomically(study.path / WINNER, to_yaml(winner.config))
+        study.write_winner(winner.config)
         rescored = trainer.train([replace(winner, folder=f"{winner.folder}-fresh")], fresh)
     if "console" in config.logging.sinks:
         lines = [

@@ -35,7 +35,7 @@ def read_settings(path: Path, manifest: dict[str, Any]) -> Settings:
     """Nothing that the config names is imported."""
     if not (path / CONFIG).exists():  # A run can die before it has written one.
         return Settings({}, None, {}, records_code=True)
-    config, is_ours = read_stored_config(path), manifest.get("kind") != "logger"
+    config, is_ours = read_stored_config(path, manifest), manifest.get("kind") != "logger"
     seed, encoding = config.get("seed"), _mapping(config.pop("encoding", None) if is_ours else None)
     values = flatten({key: value for key, value in config.items() if key not in _IGNORED_BLOCKS})
     if is_ours:

@@ -9,19 +9,24 @@ from typing import Any
 
 from jaxrl.config.arguments import as_text
 from jaxrl.config.loading import load_config
-from jaxrl.config.writing import to_plain
+from jaxrl.config.schema import Config
+from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.errors import InputError
 from jaxrl.experiments.grid import Point
+from jaxrl.files import digest, is_ours
 from jaxrl.runs.folder import (
     FORMAT_VERSION,
     MANIFEST,
     STUDY,
+    WINNER,
     RunFolder,
     holds_run,
     next_free_folder,
+    racing_to_start,
     refuse_if_taken,
     write_atomically,
 )
+from jaxrl.runs.migration import upgraded_study
 
 _LONGEST_GROUP = 128  # W&B's limit.
 _KINDS: dict[str, Any] = {
@@ -38,7 +43,7 @@ class Study:
     """Nothing is written before `record`. From then, or from resuming, the folder is locked."""
 
     def __init__(self, run_dir: Path | None, name: str, resume: bool) -> None:
-        self._path, self._lock = run_dir, None
+        self._path, self._lock, self._resume = run_dir, None, resume
         self.manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "id": os.urandom(8).hex(),
@@ -67,11 +72,11 @@ class Study:
     @property
     def path(self) -> Path:
         assert self._path is not None
-        return self._path
+        return self._path if self._lock is None else self._lock.path
 
     def run_dir(self, point: Point, seed: int) -> Path | None:
         """None until the study has a folder."""
-        return self._path and self._path / point.folder / f"seed-{seed}"
+        return self._path and self.path / point.folder / f"seed-{seed}"
 
     def run_name(self, point: Point, seed: int) -> str:
         return "/".join(filter(None, [self.manifest["name"], point.folder, f"seed-{seed}"]))
@@ -105,6 +110,23 @@ class Study:
         self.manifest["points"] = list(entries.values())
         write_atomically(self.path / STUDY, json.dumps(self.manifest, indent=2) + "\n")
 
+    def check_winner(self) -> None:
+        """Refuse a search that would replace a `winner.yaml` which is not its own."""
+        file = self._path and self.path / WINNER
+        if file and os.path.lexists(file) and not is_ours(file, self.manifest.get("winners", ())):
+            raise InputError(
+                f"The search would overwrite {file}, which is not as jaxrl wrote it. Move it away."
+            )
+
+    def write_winner(self, config: Config) -> None:
+        self.check_winner()
+        text = to_yaml(config)
+        self.manifest["winners"] = sorted(
+            {*self.manifest.get("winners", ()), digest(text.encode())}
+        )
+        self.record([])
+        write_atomically(self.path / WINNER, text)
+
     def close(self) -> None:
         if self._lock is None:
             return
@@ -121,7 +143,8 @@ class Study:
             raise InputError(f"Cannot write in {path}: {error.strerror or error}.") from error
         lock = RunFolder(path)
         try:
-            refuse_if_taken(path)  # Another process may have got there before the lock.
+            with racing_to_start(path, self._resume):
+                refuse_if_taken(path)  # Another process may have got there before the lock.
         except InputError:
             lock.close()
             raise
@@ -147,7 +170,7 @@ def read_study(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path / STUDY}: it is damaged.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path / STUDY}: {error}.") from None
-    return manifest
+    return upgraded_study(manifest) | {"format_version": FORMAT_VERSION}
 
 
 def stored_points(manifest: dict[str, Any], overrides: dict[str, Any]) -> list[Point]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.analysis.run import Run
 from jaxrl.config.schema import Config
+from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError, Terminated
 from jaxrl.experiments.grid import MOST_RUNS, Point
 from jaxrl.experiments.progress import StudyProgress
@@ -17,8 +18,9 @@ from jaxrl.experiments.study import Study
 from jaxrl.imports import Given
 from jaxrl.messages import say, warn
 from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken, refuse_links
+from jaxrl.runs.sync import send_run
 from jaxrl.telemetry.sink import Sink
-from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name, sync_command, with_sweeps_sink
 from jaxrl.training.callbacks import gather_callbacks
 from jaxrl.training.fit import Plan
 from jaxrl.training.timing import Stopwatch
@@ -26,6 +28,8 @@ from jaxrl.training.timing import Stopwatch
 if TYPE_CHECKING:
     from jaxrl.core.agent import Agent
     from jaxrl.experiments.batches import Batcher
+    from jaxrl.signals import Signals
+    from jaxrl.training.member import Member
 
 MOST_LIVE_RUNS = 32
 
@@ -67,7 +71,7 @@ class StudyTrainer:
 
     def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
         """Train every point with every seed, unless that is already done. Failures are kept."""
-        sinks = max(len(self._sinks(point.config)) for point in points)
+        sinks = self._is_live * max(len(self._sinks(point.config)) for point in points)
         for point in points:
             gather_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
         wanted = [(point, config) for point in points for config in self._configs(point, seeds)]
@@ -78,7 +82,7 @@ class StudyTrainer:
         record = partial(self._study.record, points)
         if not (batches and self._study.resumed):  # Otherwise a refusal could still leave a mark.
             record()
-        self._introduce(points)
+        self._introduce()
         self.progress.skip(len(wanted) - len(work))
         try:
             for agent, indices in batches:
@@ -119,10 +123,30 @@ class StudyTrainer:
         return config
 
     def _sinks(self, config: Config) -> list[Sink]:
-        if self._runs > MOST_LIVE_RUNS:
-            return []
         logging = config.logging.model_copy(update={"sinks": _beyond_console(config)})
-        return prepare_sinks(logging, [make() for make in self._extras.sinks])
+        return prepare_sinks(with_sweeps_sink(logging), [make() for make in self._extras.sinks])
+
+    @property
+    def _is_live(self) -> bool:
+        """Whether sinks follow the runs as they train. Each takes a thread and some open files."""
+        return self._runs <= MOST_LIVE_RUNS
+
+    def _send(self, members: Sequence["Member"], signals: "Signals") -> None:
+        """Give sinks that were not live the runs that have trained, one run after another."""
+        for member in members:
+            if not (sinks := self._sinks(member.config)):
+                continue
+            stored = to_plain(member.config)["logging"]
+            commands = [sync_command(self._study.path, sink_name(sink), stored) for sink in sinks]
+            try:
+                signals.raise_if_received()
+                for loss in send_run(member.folder.path, sinks):
+                    warn(loss)
+            except InputError as error:
+                warn(str(error))
+            except (KeyboardInterrupt, Terminated):
+                say(f"The sinks lack some runs. To send them: {'; '.join(commands)}")
+                raise
 
     def _check_source(self, config: Config) -> None:
         if config.init_from is not None and not self._study.resumed:
@@ -151,16 +175,13 @@ class StudyTrainer:
             self._say_once(f"{key} changes from {old} to {new}.")
         return True
 
-    def _introduce(self, points: Sequence[Point]) -> None:
+    def _introduce(self) -> None:
         path, runs = self._study.path, f"{self._runs:,} run{'s' * (self._runs > 1)}"
         if not self._quiet:
             self._say_once(f"{'Resuming' if self._study.resumed else 'Starting'} {runs} in {path}.")
-        names = list(dict.fromkeys(name for p in points for name in _beyond_console(p.config)))
-        if self._runs > MOST_LIVE_RUNS and (names or self._extras.sinks):
-            command = shlex.join(["jaxrl", "sync", str(path), "--to", [*names, "SINK"][0]])
+        if not (self._quiet or self._is_live):
             self._say_once(
-                f"Above {MOST_LIVE_RUNS} runs, only the run folders are written, and no sink. "
-                f"To send them later: {command}"
+                f"Above {MOST_LIVE_RUNS} runs, the sinks get each batch once it has trained."
             )
 
     def _plan(self, point: Point, config: Config) -> Plan:
@@ -169,7 +190,7 @@ class StudyTrainer:
             config,
             study.run_dir(point, config.seed),
             study.run_name(point, config.seed),
-            self._sinks(config),
+            self._sinks(config) if self._is_live else (),
             gather_callbacks(config.callbacks, extras.on_episode, extras.on_step),
             study.group(point),
         )
@@ -191,12 +212,14 @@ class StudyTrainer:
                 warn(f"After a batch had finished: {error}")
         finally:
             self.progress.end_batch(session.members)
+        if not self._is_live:
+            self._send(session.members, session.signals)
         session.signals.raise_if_received()
 
     def _run(self, point: Point, seed: int) -> Run:
         path = self._study.run_dir(point, seed)
         assert path is not None
-        return Run(path, self._extras.given, allow_imports=True)
+        return Run(path, self._extras.given, allow_imports=True, trained_with=point.config)
 
     def _warn_once(self, line: str) -> None:
         self._say_once(f"warning: {line}")

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.envs.spaces import Percept, as_mask, entry
-from jaxrl.errors import InputError
 from jaxrl.policy.acting import act_greedily
 from jaxrl.policy.onnx import to_onnx
 from jaxrl.policy.trained import Trained
+from jaxrl.runs.outputs import write_output
 
 
 def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
@@ -37,12 +37,7 @@ def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
         return *jax.tree.leaves(action), *jax.tree.leaves(after["policy"] if by_head else after)
 
     outputs = list(_named({"action": agent.actions.env_shapes(), "next_state": state}))
-    model = to_onnx(act, inputs, outputs)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(model.SerializeToString())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+    write_output(path, to_onnx(act, inputs, outputs).SerializeToString())
     return list(inputs), outputs
 
 

@@ -11,6 +11,7 @@ from jaxrl.envs.encoding import misreadings
 from jaxrl.envs.registry import make_env
 from jaxrl.errors import InputError
 from jaxrl.imports import Given
+from jaxrl.policy.transfer import source_folder
 from jaxrl.runs.folder import CONFIG, holds_run
 from jaxrl.runs.stored_config import stored_config
 
@@ -24,7 +25,7 @@ def inherit_encoding(config: Config, given: Given, resumed: Path | None) -> tupl
         return _as_stored(config, stored_config(resumed)), ""
     if config.init_from is not None:
         try:
-            return _as_source(config, given, stored_config(Path(config.init_from).expanduser())), ""
+            return _as_source(config, given, stored_config(source_folder(config))), ""
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
     fresh = config.model_copy(update={"encoding": EncodingConfig()})

@@ -9,8 +9,9 @@ import optax
 
 from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpack
 from jaxrl.algorithms.parts.replay import Rings, filled_part
+from jaxrl.core.peak import Peak, Snapshot
 from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
-from jaxrl.core.stopping import StopScore
+from jaxrl.core.stopping import Cohorts, StopScore
 from jaxrl.envs.spaces import Percept
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
@@ -37,7 +38,21 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "status": "status",
         "stop_score": "standing",
     },
-    StopScore: {"score": "score", "counts": "counts", "sums": "sums"},
+    StopScore: {
+        "score": "score",
+        "counts": "counts",
+        "sums": "sums",
+        "weight": "weight",
+        "waiting": "waiting",
+    },
+    Cohorts: {"counts": "counts", "sums": "sums", "waited": "waited"},
+    Peak: {"score": "score", "episodes": "episodes", "policy": "policy", "awaiting": "awaiting"},
+    Snapshot: {
+        "params": "params",
+        "normalizers": "normalizers",
+        "steps": "steps",
+        "updates": "updates",
+    },
     Unfinished: {"observers": "observers", "sums": "tally"},
     Observers: {
         "env_state": "env_state",
@@ -65,7 +80,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
 
 def to_arrays(state: State) -> dict[str, np.ndarray]:
     parts = {stored: getattr(state.learner, field) for field, stored in _LEARNER.items()}
-    parts |= {"normalizers": state.normalizers, "progress": state.progress}
+    parts |= {"normalizers": state.normalizers, "progress": state.progress, "peak": state.peak}
     if state.learner._buffer is not None:
         parts[BUFFER] = filled_part(state.learner._buffer)
     return {
@@ -75,13 +90,26 @@ def to_arrays(state: State) -> dict[str, np.ndarray]:
     }
 
 
+def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
+    """All that a checkpoint needs for acting."""
+    parts = {"params": _unpacked(policy.params), "normalizers": policy.normalizers}
+    parts["progress"] = {"steps": policy.steps, "updates": policy.updates}
+    return {
+        k: np.asarray(x) for at, part in parts.items() for k, x in _named_leaves(at, part).items()
+    }
+
+
 def from_arrays(arrays: Arrays, fresh: State) -> State:
-    """Fill a state with the shapes of `fresh`. Unfinished episodes that do not fit become None."""
+    """Fill a state with the shapes of `fresh`. What must start afresh is None."""
+    if "peak/score" not in arrays:
+        arrays = _from_format_1(arrays, fresh)
     learner = {
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()
     }
-    if (rings := fresh.learner._buffer) is not None:
+    if (rings := fresh.learner._buffer) is not None and f"{BUFFER}/added" not in arrays:
+        warn("The replay buffer was lost when the run failed, so it starts empty.")
+    elif rings is not None:
         whole = {
             name: _padded(arrays[name], like)
             for name, like in _named_leaves(BUFFER, rings).items()
@@ -91,14 +119,32 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
     normalizers = read_part(arrays, "normalizers", fresh.normalizers)
     progress = read_part(arrays, "progress", fresh.progress)
     try:
-        # The first checkpoints had no remainder.
-        like = fresh.unfinished.sums.remainder
-        arrays = {"rollout/tally/remainder": np.zeros(like.shape, like.dtype), **arrays}
         unfinished: Any = read_part(arrays, "rollout", fresh.unfinished)
     except InputError:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
         unfinished = None
-    return State(Learner(**learner), normalizers, progress, unfinished)
+    peak = read_part(arrays, "peak", fresh.peak)
+    return State(Learner(**learner), normalizers, progress, unfinished, peak)
+
+
+def _from_format_1(arrays: Arrays, fresh: State) -> Arrays:
+    """It had no peak and no cohorts, and at first no remainder of the returns."""
+    found, standing = dict(arrays), "progress/standing"
+    if fresh.progress.stop_score.weight is not None and f"{standing}/sums" in found:
+        found[f"{standing}/weight"] = found.pop(f"{standing}/sums").reshape(())
+        del found[f"{standing}/counts"]
+    newer = _named_leaves(standing, fresh.progress.stop_score)
+    newer["rollout/tally/remainder"] = fresh.unfinished.sums.remainder
+    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in newer.items()}
+    found = (
+        zeros | found | {"peak/score": np.array(-np.inf, "f4"), "peak/episodes": np.array(0, "i4")}
+    )
+    for name, array in arrays.items():
+        if name.startswith(("params/", "normalizers/", "progress/steps", "progress/updates")):
+            found[f"peak/policy/{name.removeprefix('progress/')}"] = array
+            if fresh.peak.awaiting is not None:
+                found[f"peak/awaiting/{name.removeprefix('progress/')}"] = array
+    return found
 
 
 def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:

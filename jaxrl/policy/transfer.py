@@ -7,6 +7,8 @@ import jax
 
 from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import is_withheld, reveal
+from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import Hyperparameters, State
 from jaxrl.errors import InputError
@@ -50,9 +52,13 @@ def load_source(config: Config, agent: Agent) -> Source | None:
     if config.init_from is None:
         return None
     try:
-        return _load(Path(config.init_from).expanduser(), config, agent)
+        return _load(source_folder(config), config, agent)
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
+
+
+def source_folder(config: Config) -> Path:
+    return Path(reveal(config.init_from, "init_from")).expanduser()
 
 
 def _load(path: Path, config: Config, agent: Agent) -> Source:
@@ -86,5 +92,10 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     )
     notice = f"Starting from {path} at its step {steps:,}."
     notice += f" It has no {' or '.join(fresh)}, so they start afresh." if fresh else ""
-    record = {"path": str(path), "id": read_manifest(path)["id"], "step": steps}
+    named = to_plain(config)["init_from"]
+    record = {
+        "path": named if is_withheld(named) else str(path),
+        "id": read_manifest(path)["id"],
+        "step": steps,
+    }
     return Source(params, normalizers, record, notice)

@@ -5,15 +5,15 @@ import os
 import threading
 import zipfile
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl.errors import InputError
+from jaxrl.files import publish, write_draft
 from jaxrl.messages import warn
 from jaxrl.runs.folder import MANIFEST, read_manifest
 from jaxrl.telemetry.logbook import writing
@@ -34,32 +34,25 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-def stage(run: Path, checkpoint: Checkpoint) -> Path:
+def stage(run: Path, checkpoint: Checkpoint) -> str:
     """Write a checkpoint under a name that no reader looks for. `commit` finishes the job."""
     names = sorted(checkpoint.arrays)
     notes = json.dumps(checkpoint.notes | {"arrays": names}).encode()
     members: dict[str, Any] = {_NOTES: np.frombuffer(notes, np.uint8), **checkpoint.arrays}
-    partial = run / FOLDER / ".partial"
-    with _removed_on_failure(partial, run / FOLDER / _name(checkpoint.notes["steps"])):
-        partial.parent.mkdir(exist_ok=True)
-        with partial.open("wb") as file:
-            np.savez(file, **members)
-    return partial
+    with writing(run / FOLDER / _name(checkpoint.notes["steps"])):
+        (run / FOLDER).mkdir(exist_ok=True)
+        return write_draft(run / FOLDER, lambda file: np.savez(file, **members)).name
 
 
-def commit(partial: Path, steps: int, keep: int) -> None:
-    _rename(partial, _name(steps))
-    with writing(partial.parent):
-        for old in _newest_first(partial.parents[1])[keep:]:
+def commit(run: Path, draft: str, steps: int, keep: int) -> None:
+    _publish(run, draft, _name(steps))
+    with writing(run / FOLDER):
+        for old in _newest_first(run)[keep:]:
             old.unlink()
 
 
-def save_latest(run: Path, checkpoint: Checkpoint, keep: int) -> None:
-    commit(stage(run, checkpoint), checkpoint.notes["steps"], keep)
-
-
 def save_best(run: Path, checkpoint: Checkpoint) -> None:
-    _rename(stage(run, checkpoint), BEST)
+    _publish(run, stage(run, checkpoint), BEST)
 
 
 def without_buffer(checkpoint: Checkpoint) -> Checkpoint:
@@ -69,16 +62,23 @@ def without_buffer(checkpoint: Checkpoint) -> Checkpoint:
 
 def load_best(run: Path) -> Checkpoint:
     if not (run / FOLDER / BEST).exists():
-        raise InputError(f"{run} has no best checkpoint, as it was never evaluated. Use the last.")
+        raise InputError(
+            f"{run} has no best checkpoint, as no policy has a score yet. Use the last."
+        )
     return _read(run / FOLDER / BEST, with_buffer=False)
 
 
 def load_latest(run: Path, with_buffer: bool = False) -> Checkpoint | None:
-    """The newest sound checkpoint, or None if the run never saved one."""
+    """The newest sound checkpoint, or None if the run never saved one.
+
+    `with_buffer` prefers an older one to one whose replay buffer was lost in a failure.
+    """
     files = _newest_first(run)
     for file in files:
         try:
-            return _read(file, with_buffer)
+            checkpoint = _read(file, with_buffer)
+            if not (with_buffer and checkpoint.notes.get("lost_buffer")) or file == files[-1]:
+                return checkpoint
         except DamagedCheckpoint as damage:
             if not os.path.lexists(file):  # The run is still going, and has replaced it.
                 return load_latest(run, with_buffer)
@@ -88,6 +88,28 @@ def load_latest(run: Path, with_buffer: bool = False) -> Checkpoint | None:
                 ) from None
             warn(f"{damage} Falling back to the one before.")
     return None
+
+
+def kept_steps(run: Path) -> list[int]:
+    """Oldest first, the best one's included."""
+    steps = set(map(_steps, _newest_first(run)))
+    if (run / FOLDER / BEST).exists():
+        steps.add(load_best(run).notes["steps"])
+    return sorted(steps)
+
+
+def load(run: Path, which: str | int) -> Checkpoint:
+    """`which` is "last", "best" or a step."""
+    if isinstance(which, str):
+        if (checkpoint := load_best(run) if which == "best" else load_latest(run)) is None:
+            raise InputError(f"{run} has no checkpoint yet.")
+        return checkpoint
+    if run / FOLDER / _name(which) in _newest_first(run):
+        return _read(run / FOLDER / _name(which), with_buffer=False)
+    if which in (kept := kept_steps(run)):
+        return load_best(run)
+    listing = f"It has those of steps {', '.join(map(str, kept))}." if kept else "It has none yet."
+    raise InputError(f"{run} has no checkpoint of step {which}. {listing}")
 
 
 def latest_step(run: Path) -> int | None:
@@ -103,8 +125,12 @@ def set_aside_newer(run: Path, steps: int) -> None:
 
 
 def _newest_first(run: Path) -> list[Path]:
+    """A copy that the user keeps under another name is none of ours."""
     files = (run / FOLDER).glob("step-*.npz")
-    return sorted((file for file in files if file.stem[5:].isdigit()), key=_steps, reverse=True)
+    ours = (
+        file for file in files if file.stem[5:].isdecimal() and file.name == _name(_steps(file))
+    )
+    return sorted(ours, key=_steps, reverse=True)
 
 
 def _steps(file: Path) -> int:
@@ -119,22 +145,9 @@ def _is_buffer(name: str) -> bool:
     return name.startswith(f"{BUFFER}/")
 
 
-def _rename(partial: Path, name: str) -> None:
-    with _removed_on_failure(partial, partial.with_name(name)):
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(partial.with_name(name))
-
-
-@contextmanager
-def _removed_on_failure(partial: Path, blamed: Path) -> Iterator[None]:
-    with writing(blamed):
-        try:
-            yield
-        except OSError:
-            with suppress(OSError):
-                partial.unlink()
-            raise
+def _publish(run: Path, draft: str, name: str) -> None:
+    with writing(run / FOLDER / name):
+        publish(run / FOLDER / draft, run / FOLDER / name)
 
 
 def _read(path: Path, with_buffer: bool) -> Checkpoint:

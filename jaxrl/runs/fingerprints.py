@@ -24,8 +24,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxrl.config.schema import Config, split_id
-from jaxrl.config.secrets import is_secret, redact
 from jaxrl.imports import KEYS, Given, import_object
+from jaxrl.redaction import is_secret, note_held_text
 from jaxrl.runs.stored_config import named_code
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
@@ -37,7 +37,7 @@ _described: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def code_of(agent: Any) -> dict[str, Any]:
-    """For `run.json`: a fingerprint for each part that is the user's, and its plain fields."""
+    """For `run.json`: a fingerprint for each part that is the user's, and its numeric fields."""
     # Once for all the runs of a study. An agent with the user's code is never used for another.
     if agent not in _described:
         _described[agent] = _describe(agent.config, agent._given)
@@ -90,17 +90,19 @@ def _registered(env_id: str) -> dict[str, Any]:
 
 
 def _plain_fields(thing: Any) -> Iterator[tuple[str, Any]]:
-    """These let a report name a group `width=64`, and not by its fingerprint."""
+    """These let a report name a group `width=64`. Text is left out, as it could be a secret."""
     for each in thing if type(thing) is tuple else [thing]:
         if isinstance(each, type | FunctionType):
             continue
+        note_held_text(each)
+        note_held_text(getattr(each, "unwrapped", None))
         fields = each.keywords if isinstance(each, partial) else getattr(each, "__dict__", {})
         for name, value in fields.items():
             items = value if isinstance(value, list | tuple) else [value]
-            is_plain = all(type(item) in (bool, int, float, str) for item in items)
+            is_plain = all(type(item) in (bool, int, float) for item in items)
             if not is_plain or name[0] == "_" or is_secret(name, value):
                 continue
-            if len(text := repr(value)) <= 60 and redact(text) == text:
+            if len(repr(value)) <= 60:
                 yield name, value
 
 

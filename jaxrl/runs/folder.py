@@ -13,20 +13,23 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxrl.errors import InputError, TrainingError
+from jaxrl.files import Location, write_file
 from jaxrl.messages import say
+from jaxrl.runs.migration import upgraded_manifest, upgraded_plain_config
 from jaxrl.runs.provenance import provenance
 from jaxrl.runs.quick_yaml import load_yaml
-from jaxrl.telemetry.logbook import LOGS
+from jaxrl.telemetry.logbook import LOGS, writing
 from jaxrl.telemetry.sink import RunInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
 STUDY = "study.json"
+WINNER = "winner.yaml"
 # A new run would replace or prune these, so a folder with one of them is not free.
-_RUN_FILES = (CONFIG, "episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints")
+_RUN_FILES = (CONFIG, *LOGS, "checkpoints")
 _FOLDERS = ("checkpoints", "media", "tensorboard", "profile")
-_HIDDEN = (".lock", ".lease", *(f".{name}.partial" for name in (MANIFEST, CONFIG, STUDY)))
+_HIDDEN = (".lock", ".lease")
 _MANIFEST_KINDS = {
     "id": str,
     "name": str,
@@ -40,22 +43,32 @@ _LEASE_SECONDS = 20.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, 524)
 
 
+class Taken(InputError):
+    """The folder holds a run or a study."""
+
+
 class RunFolder:
     """A run folder that this process alone may write, until `close`."""
 
     def __init__(self, path: Path) -> None:
         from filelock import Timeout
 
-        self.path = path
         self.manifest: dict[str, Any] = {}
         self._updating = threading.Lock()
-        refuse_links(path, [entry.name for entry in path.glob(".*") if entry.name in _HIDDEN])
+        self._config = ""
+        refuse_links(path, _HIDDEN)
         self._made_lock_file = not (path / ".lock").exists()
         with _claiming(path):
             try:
                 self._lock = _lock_folder(path)
             except Timeout:
                 raise InputError(f"{path} is in use by another process that is running.") from None
+            self.location = Location(path)
+
+    @property
+    def path(self) -> Path:
+        """It follows the folder if that is moved."""
+        return self.location.path
 
     @classmethod
     def create(cls, run_dir: Path | None, name: str, **fields: Any) -> Self:
@@ -95,6 +108,15 @@ class RunFolder:
 
     def write_config(self, text: str) -> None:
         write_atomically(self.path / CONFIG, text)
+        self._config = text
+
+    def make_again(self) -> None:
+        """Start afresh beside a folder that has gone, in whose place may be another run."""
+        origin = self.location.origin
+        with writing(origin):
+            self.location.move_to(next_free_folder(f"{origin.name}-rescued", origin.parent))
+        self.update(checkpoint_step=None)
+        self.write_config(self._config)
 
     def update(self, **fields: Any) -> None:
         """Set fields of `run.json`."""
@@ -113,6 +135,7 @@ class RunFolder:
             with suppress(OSError):
                 (self.path / ".lock").unlink()
         self._lock.release()
+        self.location.close()
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -161,11 +184,10 @@ def was_killed(path: Path) -> bool:
     return True
 
 
-def next_free_folder(name: str) -> Path:
+def next_free_folder(name: str, runs: Path = Path("runs")) -> Path:
     """Make and return `runs/<name>-NNN`, numbered after the highest there."""
-    runs = Path("runs")
     with _claiming(runs):
-        runs.mkdir(exist_ok=True)
+        runs.mkdir(parents=True, exist_ok=True)
         matches = (re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name) for path in runs.iterdir())
         number = max((int(match[1]) for match in matches if match), default=0)
         while True:
@@ -205,7 +227,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
     for key, kind in _MANIFEST_KINDS.items():
         if not isinstance(manifest.get(key, ...), kind):  # type: ignore[arg-type]
             raise InputError(f"{path / MANIFEST} has no proper {key!r}. Put back a sound copy.")
-    return manifest
+    if not re.fullmatch(r"[\w-]{0,64}", manifest["id"]):  # Sinks name files after it.
+        raise InputError(f"{path / MANIFEST} has no proper 'id'. Put back a sound copy.")
+    return upgraded_manifest(manifest)
 
 
 def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> RunInfo:
@@ -222,8 +246,8 @@ def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> Ru
     )
 
 
-def read_stored_config(path: Path) -> dict[str, Any]:
-    """The run's `config.yaml` as plain data. Nothing that it names is imported."""
+def read_stored_config(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The run's `config.yaml` as plain data, with no secret. Nothing that it names is imported."""
     from ruamel.yaml import YAMLError
 
     file = Path(path) / CONFIG
@@ -233,37 +257,54 @@ def read_stored_config(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {file}: {error}") from None
     if not isinstance(config, dict):
         raise InputError(f"{file} does not hold a config.")
-    return config
+    return upgraded_plain_config(config, manifest)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader, or a resume after a kill or a power cut, finds either the old text or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())  # Or the new name could reach the disk before the text.
-        partial.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise TrainingError(f"Cannot write {path}: {error.strerror or error}.") from error
+    with writing(path):
+        write_file(path, text.encode())
 
 
 def refuse_if_taken(path: Path) -> None:
     if holds_run(path) or (path / STUDY).exists():
         kind = "run" if holds_run(path) else "study"
-        raise InputError(
+        raise Taken(
             f"{path} already holds a {kind}. Continue it with --resume, or choose another folder."
         )
-    for name in _RUN_FILES:
-        if os.path.lexists(path / name):
-            raise InputError(
-                f"A run would overwrite {path / name}. Choose another folder or, to go on with the "
-                f"run that it belongs to, put back that run's {MANIFEST}."
-            )
     refuse_links(path)
+    ours = [path / name for name in (*_RUN_FILES, STUDY, "wandb/id.txt")]
+    ours += path.glob("tensorboard/events.out.tfevents.*.jaxrl")
+    ours += (path / name for name in (*_FOLDERS, "wandb") if (path / name).is_file())
+    for entry in filter(os.path.lexists, ours):
+        raise InputError(
+            f"A run would overwrite {entry}. Choose another folder or, to go on with the "
+            f"run that it belongs to, put back that run's {MANIFEST}."
+        )
+
+
+@contextmanager
+def racing_to_start(path: Path | None, resume: bool) -> Iterator[None]:
+    """Around claiming a folder that held nothing a moment ago."""
+    try:
+        yield
+    except Taken:
+        if not resume:
+            raise
+        raise InputError(
+            f"Another process started training in {path} meanwhile. If that one does not finish, "
+            "repeat this command."
+        ) from None
+
+
+def part_of_run(file: Path) -> Path | None:
+    """The run or study that keeps, or may come to keep, a file of its own at this path."""
+    file = file.parent.resolve() / file.name
+    ours = {MANIFEST, STUDY, WINNER, *_RUN_FILES, *_HIDDEN, *_FOLDERS, "wandb"}
+    for folder in file.parents:
+        is_ours = file.relative_to(folder).parts[0].lower() in ours
+        if is_ours and (holds_run(folder) or (folder / STUDY).is_file()):
+            return folder
+    return None
 
 
 def refuse_links(path: Path, names: Iterable[str] | None = None) -> None:

@@ -21,16 +21,17 @@ from ruamel.yaml import YAML
 
 from jaxrl.config.loading import config_name, load_config
 from jaxrl.config.raw import flatten
-from jaxrl.config.secrets import is_secret, redact
+from jaxrl.config.secrets import USERS_DATA, without_secrets
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError, Terminated
 from jaxrl.messages import say, warn
+from jaxrl.redaction import scrub
 from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.sink import Sink
-from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
 
 if TYPE_CHECKING:
     from jaxtyping import UInt8
@@ -78,10 +79,11 @@ class Logger:
         if sinks is not None:
             names = tuple(sink for sink in sinks if isinstance(sink, str))
             logging = logging.model_copy(update={"sinks": names})
-        self._sinks = prepare_sinks(logging, [s for s in sinks or () if not isinstance(s, str)])
+        instances = [sink for sink in sinks or () if not isinstance(sink, str)]
+        self._sinks = prepare_sinks(with_sweeps_sink(logging), instances)
         self._run_dir = None if run_dir is None else Path(run_dir)
         self._name = name
-        self._config = storable(config or {})
+        self._config = without_secrets(storable(config or {}), USERS_DATA)
         self._total_steps = None if total_steps is None else int(total_steps)
         self._pending: PendingRows | None = None
         self._step = self._updates = 0
@@ -96,14 +98,14 @@ class Logger:
             folder = RunFolder.create(self._run_dir, config_name(f"{self._name}.yaml"))
             stack.callback(folder.close)
             # The script may change its working folder.
-            self.path = folder.path = folder.path.absolute()
+            self.path = folder.path.absolute()
             self._started = time.monotonic()
             stack.callback(self._record_end, folder)
             self._describe_run(folder, devices)
-            self._logbook = logbook = Logbook(self.path)
+            self._logbook = logbook = Logbook(folder.location)
 
             info = run_info(self.path, folder.manifest, self._config)
-            dispatcher = Dispatcher(self._sinks, info, logbook)
+            dispatcher = Dispatcher(self._sinks, info, logbook, folder.manifest["logging"])
             dispatcher.start()
             stack.callback(self._close_sinks, dispatcher)
 
@@ -346,16 +348,16 @@ def _number(value: Any) -> float:
 
 
 def storable(value: Any) -> Any:
-    """Plain data without secrets."""
+    """Plain data."""
     if isinstance(value, Mapping):
-        return {str(k): storable(v) for k, v in value.items() if not is_secret(str(k), v)}
+        return {str(k): storable(v) for k, v in value.items()}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return storable(value.tolist()) if value.dtype.kind in "biuf" else str(value)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [storable(item) for item in value]
     if isinstance(value, int | float | None):
         return json.loads(json.dumps(value))  # Drops a subclass, which YAML would refuse.
-    return redact(str(value))
+    return scrub(str(value)) if hasattr(value, "__dict__") else str(value)
 
 
 def yaml_text(plain: Mapping[str, Any]) -> str:

@@ -1,37 +1,48 @@
-"""A run's own config, and the modules that using it would import."""
+"""A run's own config, and what using it would import, contact or write. A folder is only data."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from os import environ
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.loading import load_config
+from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config, split_id
+from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import GIVEN
 from jaxrl.runs.folder import CONFIG, read_manifest
+from jaxrl.runs.migration import upgraded_config
+from jaxrl.telemetry.sinks.registry import options_to_name
 
 _SEED = re.compile(rb"(?m)^seed: ([0-9]{1,9})$")
-_latest: dict[tuple[bytes, bytes], Config] = {}
+_latest: dict[tuple[Any, ...], Config] = {}
 
 
-def stored_config(run: Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Nothing that it names is imported."""
+def stored_config(run: Path) -> Config:
+    """Nothing that it names is imported, and no variable is read."""
     # The manifest first: a newer format is refused as such, not for the keys that it added.
-    if read_manifest(run).get("kind") == "logger":
+    manifest = read_manifest(run)
+    if manifest.get("kind") == "logger":
         raise InputError(f"{run} was written by jaxrl.Logger: it has logs, but no agent.")
     try:
         rest, *seed = _SEED.split((run / CONFIG).read_bytes(), maxsplit=1)
     except OSError:
         seed = []
-    if overrides or not seed:
-        return load_config(run / CONFIG, overrides, imports=False)
+    if not seed:
+        return _load(run, manifest)
     # Parsing is most of the cost of diagnosing a study, whose seeds differ in only that line.
-    if (config := _latest.get((rest, seed[1]))) is None:
-        config = load_config(run / CONFIG, imports=False)
+    key = rest, seed[1], manifest["format_version"], str(manifest.get("command"))
+    if (config := _latest.get(key)) is None:
+        config = _load(run, manifest)
         _latest.clear()
-        _latest[rest, seed[1]] = config
+        _latest[key] = config
     return config.model_copy(update={"seed": int(seed[0])}, deep=True)
+
+
+def _load(run: Path, manifest: dict[str, Any]) -> Config:
+    return load_config(run / CONFIG, imports=False, upgrade=lambda x: upgraded_config(x, manifest))
 
 
 def named_code(config: Config) -> dict[str, str]:
@@ -53,3 +64,48 @@ def named_code(config: Config) -> dict[str, str]:
         for name in names
         if ":" in name and not name.startswith(GIVEN)
     }
+
+
+def refuse_unnamed(stored: Config, overrides: Mapping[str, Any], remedy: str) -> None:
+    """Refuse to train from a stored config that reaches outside its folder.
+
+    A key that `overrides` sets is the user's own choice.
+    """
+    named = flatten(overrides)
+    for key, name in named_code(stored).items():
+        if key not in named:
+            raise InputError(
+                f"This run's {key} is {name!r}, and importing a module runs its code. "
+                f"If you trust it, {remedy}."
+            )
+    logging = load_config(stored, overrides, imports=False).logging
+    if "logging.sinks" not in named and (outside := list(_sinks_outside(logging))):
+        raise InputError(
+            f"This run's logging.sinks has {outside[0]!r}, and jaxrl sends a run only where you "
+            f"say. If you trust the run, {remedy}. To go on without it, add logging.sinks=console."
+        )
+    refuse_unnamed_options(stored.logging, logging.sinks, named)
+
+
+def refuse_unnamed_options(
+    stored: LoggingConfig, sinks: Sequence[str], named: Collection[str]
+) -> None:
+    options = stored.model_dump()
+    wanted = {k: x for sink in sinks for k, x in options_to_name(sink, options).items()}
+    if missing := [f"{key}={value}" for key, value in wanted.items() if key not in named]:
+        raise InputError(
+            "A sink takes no address, path or secret from a run's folder. To say what it is to use, "
+            f"add {shlex.join(missing)}"
+        )
+
+
+def _sinks_outside(logging: LoggingConfig) -> Iterator[str]:
+    """Those that leave the folder for a place that the user's own variables have not chosen."""
+    is_offline = (logging.wandb.mode or environ.get("WANDB_MODE")) == "offline"
+    allowed = {
+        "console": True,
+        "tensorboard": True,
+        "wandb": is_offline or environ.get("WANDB_SWEEP_ID"),
+        "mlflow": environ.get("MLFLOW_TRACKING_URI"),
+    }
+    return (name for name in logging.sinks if not allowed.get(name))

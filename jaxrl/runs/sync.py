@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
-from jaxrl.config.secrets import redact
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError
 from jaxrl.runs.folder import (
@@ -22,9 +21,11 @@ from jaxrl.runs.folder import (
     run_info,
 )
 from jaxrl.runs.integrity import refuse_incomplete_logs, refuse_unreadable_logs
+from jaxrl.runs.stored_config import refuse_unnamed_options
 from jaxrl.telemetry.dispatcher import SinkWorker, describe_loss
 from jaxrl.telemetry.logbook import EPISODES, measure_logs
-from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -41,9 +42,15 @@ def sync_run(
     path: Path, sinks: Sequence[str], overrides: Mapping[str, Any] | None = None
 ) -> list[str]:
     """Send a run to the named sinks, however long they take, and say what any of them missed."""
-    manifest, config = read_manifest(path), read_stored_config(path)
+    manifest = read_manifest(path)
+    config = read_stored_config(path, manifest)
     stored = manifest.get("logging") or config.get("logging") or {}  # A Logger's is in run.json.
-    prepared = prepare_sinks(_options(stored, sinks, overrides or {}))
+    return send_run(path, prepare_sinks(_options(stored, sinks, overrides or {})))
+
+
+def send_run(path: Path, sinks: Sequence[Sink]) -> list[str]:
+    manifest = read_manifest(path)
+    config = read_stored_config(path, manifest)
     with ExitStack() as stack:
         status = manifest.get("status", "failed")
         if status == "running":  # Either it is, and the lock refuses us, or it was killed.
@@ -51,7 +58,7 @@ def sync_run(
             status = "interrupted"
         refuse_links(path)
         refuse_unreadable_logs(path)
-        if "tensorboard" in sinks:
+        if "tensorboard" in map(sink_name, sinks):
             refuse_unless_writable(path)
             if any(path.glob("tensorboard/*")):  # They are replaced, and may be all that is left.
                 refuse_incomplete_logs(path)
@@ -59,14 +66,18 @@ def sync_run(
         if not lengths[EPISODES]:
             raise InputError(f"{path} cannot be sent: its {EPISODES} is missing or empty.")
         info = run_info(path, manifest, config)
-        workers = [SinkWorker(sink, info, lambda: lengths, lengths) for sink in prepared]
+        stored = manifest.get("logging")
+        workers = [
+            SinkWorker(sink, info, lambda: lengths, lengths, stored_options=stored)
+            for sink in sinks
+        ]
         for worker in workers:
             stack.callback(worker.abandon)
             worker.finish(status)
             worker.thread.start()
         for worker in workers:
             worker.thread.join()
-    return [report for worker in workers if (report := describe_loss(worker, info))]
+    return [report for worker in workers if (report := describe_loss(worker))]
 
 
 def _options(
@@ -79,14 +90,9 @@ def _options(
     blocks = {key: dict(stored[key]) for key in (*sinks, "options") if key in stored}
     # A run made offline is now to be sent.
     blocks.get("wandb", {}).pop("mode", None)
-    uri = blocks.get("mlflow", {}).pop("tracking_uri", None)
-    if uri and not os.environ.get("MLFLOW_TRACKING_URI"):
-        # The run may be someone else's, and the user's MLflow credentials go to the server.
-        if not uri.startswith("sqlite:///") and "logging.mlflow.tracking_uri" not in given:
-            raise InputError(
-                "sync contacts only a server that you name. To use the one in this run's config,"
-                f" add logging.mlflow.tracking_uri={redact(uri)}"
-            )
-        blocks["mlflow"]["tracking_uri"] = uri
-    logging = load_config({"logging": blocks}, overrides).logging
+    if os.environ.get("MLFLOW_TRACKING_URI"):
+        blocks.get("mlflow", {}).pop("tracking_uri", None)
+    own = load_config({"logging": blocks}, imports=False)
+    refuse_unnamed_options(own.logging, sinks, given)
+    logging = load_config(own, overrides).logging
     return logging.model_copy(update={"sinks": tuple(sinks)})

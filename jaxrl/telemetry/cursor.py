@@ -12,6 +12,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Cursor:
 
     def __init__(
         self,
-        path: Path,
+        path: PathLike[str],
         episodes_per_second: float | None,
         initial_lengths: Mapping[str, int],
         received: Mapping[str, int] | None = None,
@@ -65,8 +66,8 @@ class Cursor:
         self.offsets = dict.fromkeys(LOGS, 0)
         self.bookmark = dict.fromkeys(BOOKMARK_KEYS, 0)
         self._path = path
-        self._logs = {log: LogReader(path / log) for log in _JSON_LOGS}
-        self._episodes = EpisodeReader(path / EPISODES)
+        self._logs = {log: LogReader(path, log) for log in _JSON_LOGS}
+        self._episodes = EpisodeReader(path, EPISODES)
         self._initial_lengths = initial_lengths
         self._received = received
         self._on_skip = on_skip
@@ -118,10 +119,10 @@ class Cursor:
             edges, counts = np.array(row["edges"]), np.array(row["counts"])
             return Histogram(row["step"], row["name"], edges, counts)
         if row["kind"] == "image":
-            file = self._path / "media" / Path(row["file"]).name
+            file = Path(self._path, "media", Path(row["file"]).name)
             # In a run from someone else, a link could send one of the user's own files.
             if file.is_file() and not file.is_symlink():
-                return Image(row["step"], row["name"], file)
+                return Image(int(row["step"]), row["name"], file)
         return None
 
     def _taper(self, series: str, points: int) -> int:
@@ -176,9 +177,9 @@ def _numbers(row: dict[str, Any]) -> dict[str, float]:
 
 
 class EpisodeReader(LogReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        with path.open("rb") as file:
+    def __init__(self, *parts: PathLike[str] | str) -> None:
+        super().__init__(*parts)
+        with self.path.open("rb") as file:
             header = file.readline()
         self.header_length = len(header)
         names = next(csv.reader([header.decode()]))

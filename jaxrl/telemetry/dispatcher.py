@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import shlex
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from jaxrl.messages import say, warn
+from jaxrl.redaction import scrubbed_error
 from jaxrl.telemetry.cursor import Cursor
 from jaxrl.telemetry.logbook import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Logbook, LogReader
-from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import LiveSink, Metrics, RunInfo, Sink
 from jaxrl.telemetry.sinks.dashboard import Dashboard
-from jaxrl.telemetry.sinks.registry import sink_name
+from jaxrl.telemetry.sinks.registry import sink_name, sync_command
 
 _BACKLOG_PATIENCES = 3  # A backlog may take this many times a sink's `patience_seconds`.
 _HURRY_SECONDS = 0.4
@@ -32,12 +33,25 @@ class Dispatcher:
     To close many dispatchers at once, call `finish` on each and then `close` on each.
     """
 
-    def __init__(self, sinks: Sequence[Sink], info: RunInfo, logbook: Logbook) -> None:
+    def __init__(
+        self,
+        sinks: Sequence[Sink],
+        info: RunInfo,
+        logbook: Logbook,
+        stored_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`stored_options` is the run's `logging` block, if that is not in `info.config`."""
         self._info = info
         self._logbook = logbook
         self._workers = [
             SinkWorker(
-                sink, info, logbook.lengths, logbook.initial_lengths, lambda: logbook.preview
+                sink,
+                info,
+                logbook.lengths,
+                logbook.initial_lengths,
+                lambda: logbook.preview,
+                logbook.folder,
+                stored_options,
             )
             for sink in sinks
         ]
@@ -80,7 +94,7 @@ class Dispatcher:
             # Interrupted during start-up, so there is nothing new to miss. A sink that had begun
             # to replay the earlier steps may have lost those, though.
             workers = [each for each in workers if each.error or (each.has_records and reached)]
-        return [report for each in workers if (report := describe_loss(each, self._info))]
+        return [report for each in workers if (report := describe_loss(each))]
 
     def _warn_of_slow_sinks(self) -> None:
         for worker in self._workers:
@@ -124,7 +138,7 @@ def _is_hung(worker: SinkWorker) -> bool:
     return started is not None and time.monotonic() - started > worker.sink.patience_seconds
 
 
-def describe_loss(worker: SinkWorker, info: RunInfo) -> str | None:
+def describe_loss(worker: SinkWorker) -> str | None:
     """A sentence on what a sink missed and how to send it, if it missed anything."""
     loss = "may lack its last records"
     with suppress(OSError):
@@ -136,7 +150,7 @@ def describe_loss(worker: SinkWorker, info: RunInfo) -> str | None:
     # A class that only the running script defines has no name that the command could import.
     is_named = "__main__:" not in worker.name and "<locals>" not in worker.name
     target = worker.name if is_named else "my_module:" + type(worker.sink).__name__
-    command = shlex.join(["jaxrl", "sync", str(info.path), "--to", target])
+    command = sync_command(worker.folder, target, worker.stored_options)
     return f"Sink {worker.name} {cause} and {loss}. To send the run: {command}"
 
 
@@ -153,8 +167,13 @@ class SinkWorker:
         lengths: Callable[[], Mapping[str, int]],
         initial_lengths: Mapping[str, int],
         preview: Callable[[], Metrics | None] = lambda: None,
+        folder: os.PathLike[str] | None = None,
+        stored_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.sink = sink
+        self.folder = folder or info.path
+        """It follows a run that is moved."""
+        self.stored_options = stored_options or info.config.get("logging") or {}
         self.name = sink_name(sink)
         self.thread = threading.Thread(target=self._run, name=f"sink {self.name}", daemon=True)
         self.call_started: float | None = None
@@ -190,12 +209,12 @@ class SinkWorker:
         """Phrases for what has not reached the sink."""
         lengths, delivered, phrases = self._lengths(), self._delivered, []
         for log, noun in _ROW_NAMES.items():
-            blocks = LogReader(self._info.path / log).blocks(delivered[log], lengths[log])
+            blocks = LogReader(Path(self.folder, log)).blocks(delivered[log], lengths[log])
             if count := sum(block.count(b"\n") for block in blocks):
                 phrases.append(f"{count:,} {noun}{'s' * (count > 1)}")
         rate = self.sink.episodes_per_second
         if rate is None or (rate and delivered[METRICS] < lengths[METRICS]):
-            episodes = LogReader(self._info.path / EPISODES)
+            episodes = LogReader(Path(self.folder, EPISODES))
             if line := episodes.line_after(max(0, delivered[EPISODES] - 1), lengths[EPISODES])[1]:
                 phrases.append(f"the episodes from step {int(line.partition(b',')[0]):,} on")
         return phrases
@@ -212,7 +231,7 @@ class SinkWorker:
         try:
             work()
         except BaseException as error:  # Even sys.exit() in a sink ends only that sink.
-            self.error = self.error or describe_error(error)
+            self.error = self.error or scrubbed_error(error)
             self.warn_once(f"failed ({self.error})")
             return False
         finally:
@@ -221,7 +240,7 @@ class SinkWorker:
 
     def _follow(self) -> None:
         sink = self.sink
-        place = self._info.path, sink.episodes_per_second, self._initial_lengths
+        place = self.folder, sink.episodes_per_second, self._initial_lengths
         if isinstance(sink, Dashboard):
             cursor = Cursor(*place, self._call(sink.load_bookmark), sink.note, sink.tapers)
         else:

@@ -10,6 +10,7 @@ import os
 import re
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.errors import InputError, TrainingError
+from jaxrl.files import open_to_append, sync_file, write_file
 from jaxrl.messages import warn
 from jaxrl.telemetry.csv_text import format_rows
 from jaxrl.telemetry.sink import Metrics
@@ -53,10 +55,15 @@ _FRAME_MILLISECONDS = 40
 class LogReader:
     """Reads an append-only file of lines by byte offset, and keeps it open only while reading."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, *parts: os.PathLike[str] | str) -> None:
+        self._parts = parts
         self._block = b""
         self._block_start = 0
+
+    @property
+    def path(self) -> Path:
+        """Joined at each use, as the folder may have been moved."""
+        return Path(*self._parts)
 
     def whole_length(self) -> int:
         """The length without a last line that was cut short."""
@@ -139,12 +146,16 @@ class Logbook:
 
     def __init__(
         self,
-        path: Path,
+        folder: os.PathLike[str],
         lengths: Mapping[str, int] | None = None,
         info_columns: Sequence[str] = (),
         crcs: Mapping[str, int] | None = None,
     ) -> None:
-        self.path = Path(path)
+        self.folder = folder
+        self.holds_back = False
+        """Keep lines that cannot be written, and set `error`, where it would be raised."""
+        self.error: TrainingError | None = None
+        self._unwritten: deque[tuple[str, bytes]] = deque()
         self.on_write: Callable[[], None] = lambda: None
         self.preview: Metrics | None = None
         """The latest metrics from within a long window, for a `LiveSink`. Never written."""
@@ -165,6 +176,10 @@ class Logbook:
             csv.writer(header, lineterminator="\n").writerow(names)
             self._append(EPISODES, header.getvalue().encode())
         self.initial_lengths = self.lengths()
+
+    @property
+    def path(self) -> Path:
+        return Path(self.folder)
 
     def add_episodes(self, columns: Mapping[str, Shaped[np.ndarray, " episodes"]]) -> None:
         arrays = [np.asarray(columns[name], dtype) for name, dtype in self._columns.items()]
@@ -193,10 +208,10 @@ class Logbook:
         stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:100].strip('-') or 'image'}-{step}"
         with self._lock, writing(self.path / "media"):
             file, copies = f"media/{stem}{suffix}", 1
-            while (self.path / file).exists():
+            while os.path.lexists(self.path / file):
                 copies += 1
                 file = f"media/{stem}-{copies}{suffix}"
-            (self.path / file).write_bytes(data)
+            write_file(self.path / file, data, durable=False)
             self._unsynced.add(file)
         row = {"kind": "image", "name": name, "step": int(step), "file": Path(file).name}
         self._append(MEDIA, _json_lines([row]))
@@ -205,39 +220,68 @@ class Logbook:
         """The bytes in each log, which always end on a whole line."""
         return self._lengths.copy()
 
-    def notes(self) -> dict[str, dict[str, int]]:
-        """For a checkpoint: each log's length, and the CRC-32 that shows it is still the same."""
+    def notes(self) -> dict[str, Any]:
+        """For a checkpoint: each log's length, and the CRC-32 that shows it is still the same.
+
+        Lines that could not be written go into the checkpoint too, for `add_unwritten`.
+        """
         with self._lock:
-            return {"logs": self._lengths.copy(), "crcs": self._crcs.copy()}
+            unwritten = [(log, lines.decode()) for log, lines in self._unwritten]
+            return {"logs": self._lengths.copy(), "crcs": self._crcs.copy(), "unwritten": unwritten}
+
+    def add_unwritten(self, notes: Mapping[str, Any]) -> None:
+        for log, lines in notes.get("unwritten", ()):
+            if log in LOGS:  # The checkpoint may be someone else's.
+                self._append(log, lines.encode())
 
     def fsync(self) -> None:
         """Make all that was added so far survive a power cut."""
         with self._lock:
             names, self._unsynced = self._unsynced, set()
         for name in names:
-            with writing(self.path / name), (self.path / name).open("r+b") as file:
-                os.fsync(file.fileno())
+            try:
+                with writing(self.path / name):
+                    sync_file(self.path / name)
+            except TrainingError:
+                if self.error is None:  # A log that has failed must not cost the checkpoint too.
+                    raise
 
     def _append(self, log: str, lines: bytes) -> None:
         if not lines:
             return
-        path = self.path / log
-        with self._lock, writing(path):
+        with self._lock:
+            self._unwritten.append((log, lines))
             try:
-                with path.open("ab") as file:
-                    file.write(lines)
-                self._crcs[log] = zlib.crc32(lines, self._crcs[log])
-                self._lengths[log] += len(lines)
+                while self._unwritten:  # In order, so that no window comes before its episodes.
+                    self._write(*self._unwritten[0])
+                    self._unwritten.popleft()
+                self.error = None
+            except BaseException as error:
+                if not (self.holds_back and isinstance(error, TrainingError)):
+                    self._unwritten.pop()
+                    raise
+                self.error = error
+        self.on_write()
+
+    def _write(self, log: str, lines: bytes) -> None:
+        path = self.path / log
+        with writing(path), open_to_append(path, buffering=0) as file:
+            if file.tell() != self._lengths[log]:
+                raise OSError("another program has changed it")
+            try:
+                while left := self._lengths[log] + len(lines) - file.tell():
+                    file.write(lines[-left:])
             except BaseException:  # A full disk or Ctrl-C must not leave half a line.
                 with suppress(OSError):
-                    os.truncate(path, self._lengths[log])
+                    file.truncate(self._lengths[log])
                 raise
-            self._unsynced.add(log)
-        self.on_write()
+        self._crcs[log] = zlib.crc32(lines, self._crcs[log])
+        self._lengths[log] += len(lines)
+        self._unsynced.add(log)
 
     def _cut(self, log: str, length: int) -> int:
         path = self.path / log
-        with path.open("ab") as file:
+        with open_to_append(path) as file:
             size = file.tell()
             if size < length:
                 warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap.")

@@ -4,25 +4,33 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxrl.config.schema import EvaluationConfig
 from jaxrl.core.evaluation import Scores
+
+_SHARE_OF_STEPS = 0.04
+"""An evaluation that takes no more of the run's steps than this needs no other reason."""
+_CLEAR = 3
+"""Standard errors by which one score must pass another to be clearly higher."""
 
 
 class Evaluations:
     def __init__(self, notes: Mapping[str, Any], config: EvaluationConfig) -> None:
         self.scores: dict[str, Any] = notes.get("evaluation", {})
         """As `run.json` has them, once there has been an evaluation."""
-        self.latest_step: int = notes.get("evaluated_at", 0)
-        self.best_is_unsaved = False
-        self._best_by = config.best_by
+        self.latest_step: int | None = notes.get("evaluated_at")
+        self.unsaved_best: Literal["last", "peak"] | None = None
+        """Which policy is the best, if `best.npz` does not hold it yet."""
+        self._config = config
         changes = json.dumps(config.model_dump()["scenarios"].get(config.best_by), sort_keys=True)
         # A digest, as the changes may hold a secret.
         self._scenario = config.best_by and zlib.crc32(changes.encode())
         self._scenario_of_best = notes.get("scenario_of_best")
+        self._latest: Scores | None = None
 
     def notes(self) -> dict[str, Any]:
         notes = {"evaluation": self.scores, "evaluated_at": self.latest_step}
@@ -34,27 +42,68 @@ class Evaluations:
         for name, own in scores.scenarios.items():
             metrics |= _metrics(f"eval/{name}", own)
             means[name] = metrics[f"eval/{name}/return_mean"]
-        final = metrics["eval/return_mean"]
-        score = final if self._best_by is None else means[self._best_by]
         best = {key: value for key, value in self.scores.items() if key.startswith("best")}
-        # A resumed run may be judged by another scenario, whose scores do not compare.
-        comparable = self._scenario == self._scenario_of_best
-        # Of equal scores the later wins: it has trained for longer.
-        self.best_is_unsaved = not comparable or score >= best.get("best", -math.inf)
-        if self.best_is_unsaved:
-            best, self._scenario_of_best = {"best": score, "best_step": step}, self._scenario
-            best |= {} if self._best_by is None else {"best_by": self._best_by}
-        self.latest_step = step
-        self.scores = {"final": final} | best | ({"scenarios": means} if means else {})
+        self.scores = {"final": metrics["eval/return_mean"]} | best
+        if self._is_new_best(scores, step):
+            self.unsaved_best = "last"
+        self.scores |= {"scenarios": means} if means else {}
+        self.latest_step, self._latest = step, scores
         return metrics
 
-    def summary(self, is_finished: bool) -> dict[str, Any]:
-        """For `run.json`. Only a finished run's latest scores are final."""
-        return {key: x for key, x in self.scores.items() if key.startswith("best") or is_finished}
+    def wants_peak(self, score: float, episodes: int, step: int) -> bool:
+        """At a run's end: whether to evaluate the policy that had the highest training return."""
+        if self._latest is None or step in (self.latest_step, self.scores.get("best_step")):
+            return False
+        if not math.isfinite(score) or not math.isfinite(self.scores["final"]):
+            return math.isfinite(score)
+        error = _returns(self._latest).std() / math.sqrt(episodes)
+        if self._config.every_steps:  # Those evaluations are the measure, unless they missed it.
+            best = self.scores.get("best", -math.inf)
+            return self._config.best_by is None and score > best + _CLEAR * error
+        every = [self._latest, *self._latest.scenarios.values()]
+        cost = sum(np.sum(each.lengths, dtype=np.int64) for each in every)
+        is_cheap = cost <= _SHARE_OF_STEPS * (self.latest_step or 0)
+        return bool(is_cheap or score > self.scores["final"] + _CLEAR * error)
+
+    def add_peak(self, scores: Scores, step: int) -> None:
+        if self._is_new_best(scores, step):
+            self.unsaved_best = "peak"
+
+    @property
+    def last_is_clearly_worse(self) -> bool:
+        if self._latest is None or "best" not in self.scores:
+            return False
+        last, best = _returns(self._judged(self._latest)), self.scores["best"]
+        error = last.std() * math.sqrt(2 / len(last))
+        return not best - last.mean() <= max(_CLEAR * error, 0.02 * abs(best))
+
+    def summary(self, is_last: bool) -> dict[str, Any]:
+        """For `run.json`. The latest scores are final only if they are the last policy's."""
+        return {key: x for key, x in self.scores.items() if key.startswith("best") or is_last}
+
+    def _judged(self, scores: Scores) -> Scores:
+        return scores if self._config.best_by is None else scores.scenarios[self._config.best_by]
+
+    def _is_new_best(self, scores: Scores, step: int) -> bool:
+        score = float(_returns(self._judged(scores)).mean())
+        # A resumed run may be judged by another scenario, whose scores do not compare.
+        rival = self.scores if self._scenario == self._scenario_of_best else {}
+        # Of equal scores the later wins: it has trained for longer.
+        if not (score, step) >= (rival.get("best", -math.inf), rival.get("best_step", 0)):
+            return False
+        self.scores = {key: value for key, value in self.scores.items() if key != "best_by"}
+        self.scores |= {"best": score, "best_step": step}
+        self.scores |= {} if self._config.best_by is None else {"best_by": self._config.best_by}
+        self._scenario_of_best = self._scenario
+        return True
+
+
+def _returns(scores: Scores) -> Float[np.ndarray, " episode"]:
+    return np.asarray(scores.returns, np.float64)
 
 
 def _metrics(prefix: str, scores: Scores) -> dict[str, float]:
-    returns = np.asarray(scores.returns, np.float64)
+    returns = _returns(scores)
     means = {"length": scores.lengths} | {f"info/{name}": x for name, x in scores.info.items()}
     metrics = {"return_mean": returns.mean(), "return_std": returns.std()}
     metrics |= {f"{name}_mean": np.mean(column, dtype=np.float64) for name, column in means.items()}

@@ -19,7 +19,7 @@ from jaxrl.imports import Given
 from jaxrl.messages import say, warn
 from jaxrl.runs.folder import refuse_if_taken
 from jaxrl.telemetry.sink import Sink
-from jaxrl.telemetry.sinks.registry import prepare_sinks
+from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
 from jaxrl.training.callbacks import Callbacks, Function, gather_callbacks
 from jaxrl.training.timing import Stopwatch
 
@@ -73,7 +73,7 @@ def fit(
         loaded,
         checked_run_dir(run_dir, resume),
         config_name(config),
-        prepare_sinks(loaded.logging, sinks),
+        prepare_sinks(with_sweeps_sink(loaded.logging), sinks),
         gather_callbacks(loaded.callbacks, on_episode, on_step),
     )
     quiet = "console" not in loaded.logging.sinks
@@ -109,17 +109,21 @@ def train_one(
     session.train()
     if not session.members:
         assert plan.run_dir is not None
-        return Run(plan.run_dir, given, allow_imports=True)
+        return Run(plan.run_dir, given, allow_imports=True, trained_with=plan.config)
     (member,) = session.members
     if member.status != "finished":
-        say("\n".join([*(_findings(member) if member.diverged else ()), _unfinished(member)]))
-    elif not quiet:
+        findings = _findings(member) if member.diverged else []
+        say("\n".join([*findings, _unfinished(member), *_better_policy(member)]))
+    elif quiet:
+        for line in _better_policy(member):
+            warn(line)
+    else:
         with suppress(BrokenPipeError):  # The run is done, whether or not anyone is reading.
             print(*session.closing_lines, *_result(member), sep="\n", flush=True)
     if member.error is not None:
         raise member.error
     session.signals.raise_if_received()
-    return Run(member.folder.path, given, allow_imports=True)
+    return Run(member.folder.path, given, allow_imports=True, trained_with=plan.config)
 
 
 def _result(member: "Member") -> list[str]:
@@ -145,10 +149,22 @@ def _result(member: "Member") -> list[str]:
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
         for name, mean in member.evaluations.scores.get("scenarios", {}).items():
             lines.append(f"Scenario {name}: mean return {mean:.5g}.")
-    lines.append(f"Run: {path}")
+    lines += [*_better_policy(member), f"Run: {path}"]
     if "tensorboard" in config.logging.sinks:
         lines.append(_how_to_view(path / "tensorboard"))
     return lines
+
+
+def _better_policy(member: "Member") -> list[str]:
+    if not member.evaluations.last_is_clearly_worse:
+        return []
+    scores = member.evaluations.scores
+    last = scores["scenarios"][scores["best_by"]] if "best_by" in scores else scores["final"]
+    return [
+        f"The last policy scored {last:.5g}, clearly below the {scores['best']:.5g} of the best, "
+        f"from step {scores['best_step']:,}. Use that one with --checkpoint best, or with "
+        "run.policy_at('best')."
+    ]
 
 
 def _findings(member: "Member") -> list[str]:
@@ -172,6 +188,6 @@ def _unfinished(member: "Member") -> str:
             return f"Failed {where}, with no checkpoint."
         return f"Failed {where}, with its last good checkpoint at step {saved:,}."
     return (
-        f"Interrupted {where}.\nOpen it with jaxrl.load_run({path!r}), or go on with "
+        f"Interrupted {where}.\nOpen it with jaxrl.load_run({path!r}), or go on by adding "
         f"--run-dir {shlex.quote(path)} --resume (in Python, run_dir={path!r}, resume=True)."
     )

@@ -4,7 +4,7 @@ import math
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxrl import trees
 from jaxrl.core.agent import Agent
-from jaxrl.core.state import to_words
+from jaxrl.core.evaluation import Scores
+from jaxrl.core.state import from_words, to_words
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.driver import Driver
 from jaxrl.errors import TrainingError
@@ -23,7 +24,7 @@ from jaxrl.runs.checkpoints import Saver
 from jaxrl.signals import Abandoned, Signals
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.member import Member
-from jaxrl.training.timing import Stopwatch
+from jaxrl.training.timing import Profiler, Stopwatch
 
 CHUNK_SECONDS = 0.15
 """Two chunks are in flight when Ctrl-C comes, and it must be obeyed within a second."""
@@ -48,6 +49,9 @@ class Loop:
     stopwatch: Stopwatch
     after_chunk: Callable[[], None]
     before_last_save: Callable[[Member, Any], None]
+    explain: Callable[[Exception], Exception]
+    """Words an error of the device for the user."""
+    profiler: Profiler | None = None
     _chunk_steps: int = field(default=1, init=False)
     _next_save: float = field(default=0.0, init=False)
     _next_forecast: float = field(default=0.0, init=False)
@@ -59,6 +63,8 @@ class Loop:
         self._next_forecast = self.stopwatch.now() + _FORECAST_SECONDS
         while self._active:
             self._run_chunks()
+            if self.profiler:  # No chunk is in flight: starting or stopping a trace must race none.
+                self.profiler.between_chunks()
             heard = self.signals.received is not None
             self._evaluate_and_save()
             if self.signals.received:
@@ -88,7 +94,7 @@ class Loop:
         self.driver.start()
         fresh = self.driver.snapshot()
         states = [member.starting_state(fresh.pop(0), self.agent) for member in self.members]
-        if any(member.position.updates or member.plan.source for member in self.members):
+        if not all(member.starts_afresh for member in self.members):
             self.driver.restore(states)
 
     def _run_chunks(self) -> None:
@@ -102,8 +108,7 @@ class Loop:
             chunk: Chunk | None = submit(self.driver.chunk, self._limits())
             while chunk:
                 ahead = None if self._must_pause() else submit(self.driver.chunk, self._limits())
-                self._absorb(chunk.result, ahead)
-                chunk = ahead
+                chunk = ahead if self._absorb(chunk.result, ahead) else None
 
     def _must_pause(self) -> bool:
         # Members with buffers that share a call cannot go on while one of them waits.
@@ -111,6 +116,7 @@ class Loop:
         return (
             self.signals.received is not None
             or self._timed_save_due
+            or (self.profiler is not None and self.profiler.is_due_after_next)
             or any(member.is_over for member in active)
             or enough(member.position.steps >= member.pause_at for member in active)
         )
@@ -121,21 +127,32 @@ class Loop:
 
     @contextmanager
     def _failing_members_on_error(self) -> Iterator[None]:
-        """An environment that raises fails the members. Their state is sound, and is saved."""
+        """Whatever goes wrong fails the members. Their state is sound, and is saved."""
         try:
             yield
         except Abandoned:
             pass
-        except TrainingError as error:
+        except Exception as error:
+            if not self._active:
+                raise
             for member in self._active:
-                member.fail(error)
+                member.fail(self.explain(error))
 
-    def _absorb(self, result: Callable[[], list[Report]], ahead: Chunk | None) -> None:
+    def _absorb(self, result: Callable[[], list[Report]], ahead: Chunk | None) -> bool:
+        """False if the chunk raised, and so the one ahead of it does not count either."""
         reports = []
         with self._failing_members_on_error():
-            reports = jax.device_get(result())
+            try:
+                reports = jax.device_get(result())
+            except Exception as error:
+                if not isinstance(error, TrainingError):  # That one leaves the states as they are.
+                    wait([ahead] if ahead else [])
+                    self.driver.go_back([member.position.updates for member in self.members])
+                raise
         if not reports:
-            return
+            return False
+        if self.profiler:
+            self.profiler.chunks += 1
         taken, began, received = _most_steps(reports), self._device_free, self.stopwatch.now()
         ended = received
         if ahead and _is_ready(ahead):
@@ -148,10 +165,11 @@ class Loop:
                 member.absorb(report, self.agent, began, ended)
             if member.take_interruption():
                 self.signals.note(signal.SIGINT)
-        self.monitor.check()
-        self.saver.check()
-        self._forecast_disk()
-        self.after_chunk()
+        with self._failing_members_on_error():
+            self.monitor.check()
+            self.saver.check()
+            self._forecast_disk()
+            self.after_chunk()
         if ahead is None or _is_ready(ahead):
             self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
         if taken:
@@ -159,6 +177,7 @@ class Loop:
             growth = 2 if any(member.plan.callbacks for member in self.members) else 8
             paced = taken * min(growth, self._chunk_seconds / max(ended - began, 1e-6))
             self._chunk_steps = int(min(max(paced, 1), 2**30))
+        return True
 
     def _forecast_disk(self) -> None:
         """Warn once if the episode logs will outgrow the disk at their present pace."""
@@ -178,32 +197,39 @@ class Loop:
 
     def _evaluate_and_save(self) -> None:
         active = self._active
-        due = np.array([member in active and member.evaluation_due for member in self.members])
-        if due.any() and not self.signals.received:
-            scores = None
-            with self._failing_members_on_error(), self.stopwatch.during("evaluating"):
-                scores = self.driver.evaluate(due)
-            if scores is not None:
-                for index in np.flatnonzero(due).tolist():
-                    self.members[index].add_evaluation(trees.take(scores, index))
-
+        for member, scores in self._evaluate([each for each in active if each.evaluation_due]):
+            member.add_evaluation(scores)
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:
             return
         began = self.stopwatch.now()
         states = dict(zip(self.members, self.driver.snapshot(), strict=True))
+        doubtful = [member for member in saving if member.wants_peak(states[member])]
+        for member, scores in self._evaluate(doubtful, peak=True):
+            member.evaluations.add_peak(scores, from_words(states[member].peak.policy.steps))
         for member in saving:
             if member.is_over and not member.error and not self.signals.received:
                 self.before_last_save(member, states[member])
-        if self.signals.received or all(member.is_over for member in active):
-            self.monitor.stop()
-        else:
-            self.monitor.flush()
+        with self._failing_members_on_error():
+            if self.signals.received or all(member.is_over for member in active):
+                self.monitor.stop()
+            else:
+                self.monitor.flush()
         for member in saving:
-            member.save(states[member], self.saver)
+            try:
+                member.save(states[member], self.saver, self.agent.has_buffer)
+            except TrainingError as error:  # The others may yet be saved.
+                member.fail(error)
         if saves_all:
             self._schedule_save(last_took=self.stopwatch.now() - began)
+
+    def _evaluate(self, due: list[Member], peak: bool = False) -> list[tuple[Member, Scores]]:
+        if due and not self.signals.received:
+            with self._failing_members_on_error(), self.stopwatch.during("evaluating"):
+                scores = self.driver.evaluate(np.array([x in due for x in self.members]), peak)
+                return [(x, trees.take(scores, self.members.index(x))) for x in due]
+        return []
 
 
 def _most_steps(reports: list[Report]) -> int:

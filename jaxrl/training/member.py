@@ -1,6 +1,7 @@
 """The host's side of one run: how far it is, what is due, and how it ends."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,18 +9,19 @@ import jax
 import numpy as np
 
 from jaxrl import trees
-from jaxrl.config.secrets import redact
+from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
-from jaxrl.core.state import State, Status
+from jaxrl.core.state import State, Status, from_words
 from jaxrl.core.step import NO_STRAY
 from jaxrl.drivers.chunk import Report
 from jaxrl.errors import StopTraining, TrainingError
-from jaxrl.policy.stored_state import to_arrays
+from jaxrl.policy.stored_state import policy_arrays, to_arrays
+from jaxrl.redaction import scrubbed_error
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, Saver
-from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.folder import FORMAT_VERSION, RunFolder
 from jaxrl.telemetry.logbook import EPISODES, Logbook
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery
@@ -44,6 +46,7 @@ class Member:
         """`state` is the checkpoint's, if there is one."""
         self.plan, self.config, self.folder = plan, plan.config, folder
         self._stored_state, self._stopwatch = state, stopwatch
+        self.starts_afresh = state is None and plan.source is None
         notes = checkpoint.notes if checkpoint else {}
         self._was_solved = notes.get("solved_with_target") == [self.config.stop_at_return]
         episodes = checkpoint.arrays["episodes"] if checkpoint else None
@@ -58,14 +61,15 @@ class Member:
         self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
         self.error: BaseException | None = None
         self.diverged = self.concluded = self._interrupted = False
-        logbook = Logbook(
-            folder.path, notes.get("logs"), self.config.logging.info, notes.get("crcs")
-        )
+        self.can_evaluate = True
+        self._spoilt_ticks = 0
+        self._peak: dict[str, Any] | None = notes.get("peak")
+        logbook = self._open_logs(notes)
         self.journal = Journal(logbook, self.config, notes)
         self._pace_since = self.position.steps, logbook.lengths()[EPISODES]
         self._delivery: Delivery | None = None
         self._training_since = 0.0
-        self.watcher = Watcher(folder.path, self.config, stopwatch)
+        self.watcher = Watcher(folder.location, self.config, stopwatch)
 
     def time(self, moment: float | None = None) -> float:
         """Seconds of running, at a reading of the stopwatch or now."""
@@ -80,11 +84,12 @@ class Member:
             state, self._stored_state = self._stored_state, None
             if state.unfinished is None:
                 state = state._replace(unfinished=fresh.unfinished)
+            if state.learner._buffer is None:
+                state = state.with_buffer(fresh.learner._buffer)
             if self._was_solved:
                 self.solved_at_step = self.position.steps
             else:
-                running: Any = np.int32(Status.RUNNING)
-                state = state._replace(progress=state.progress._replace(status=running))
+                state = _running(state)
             self.folder.update(**self._facts("running"))  # Drops how an earlier attempt ended.
         if self.plan.callbacks:
             lengths = np.asarray(state.unfinished.sums.length)
@@ -111,14 +116,14 @@ class Member:
     @property
     def evaluation_due(self) -> bool:
         steps, latest = self.position.steps, self.evaluations.latest_step
-        if self.error or not self.config.evaluation.episodes or steps == latest:
+        if not (self.can_evaluate and self.config.evaluation.episodes) or steps == latest:
             return False
         return self.is_over or steps >= self._next_evaluation
 
     @property
     def save_due(self) -> bool:
         is_time = self.position.steps >= self._next_save
-        return self.is_over or self.evaluations.best_is_unsaved or is_time
+        return self.is_over or self.evaluations.unsaved_best is not None or is_time
 
     @property
     def status(self) -> str:
@@ -128,7 +133,7 @@ class Member:
     def _next_evaluation(self) -> int:
         config = self.config.evaluation
         every = config.every_steps if config.episodes else None
-        return _next_multiple(self.evaluations.latest_step, every)
+        return _next_multiple(self.evaluations.latest_step or 0, every)
 
     @property
     def _next_save(self) -> int:
@@ -147,7 +152,7 @@ class Member:
                 except KeyboardInterrupt:
                     self._interrupted, self._delivery = True, None
                 except BaseException as error:
-                    self.error = error
+                    self.fail(error, can_evaluate=isinstance(error, Exception))
                 self._stopwatch.callback_seconds += self.time() - called
             self.journal.add_chunk(log, extras, self.time(began), self.time(ended))
             self.position, self.score = log.after, float(log.score[-1])
@@ -155,14 +160,16 @@ class Member:
         if status == Status.SOLVED:
             self.solved_at_step = self.position.steps
         elif status != Status.RUNNING and not self.diverged:
-            self.diverged = True
+            self.diverged, self._spoilt_ticks = True, agent.ticks
             update, cause = self.position.updates + 1, status.name.lower()
             met = f"a NaN or an infinity in the {cause}"
             for name, stray in report.strays.items() if status == Status.CATEGORY else ():
                 if stray != NO_STRAY and (known := agent.env.spaces.fields[name].categories):
                     space = f"its Discrete space of {known[0]} to {known[-1]}"
                     met = f"the {name} {stray}, which is outside {space}"
-            self.fail(TrainingError(f"Update {update:,} met {met}."))
+            self.fail(TrainingError(f"Update {update:,} met {met}."), can_evaluate=True)
+        if unwritten := self.journal.logbook.error:
+            self.fail(unwritten)
         if self.is_over:
             self.journal.close_last_window(self.position, self.time(ended))
         if not self.evaluation_due:
@@ -176,9 +183,10 @@ class Member:
         (steps, length), self._pace_since = self._pace_since, now
         return (now[1] - length) / max(now[0] - steps, 1) * (self.config.total_steps - now[0])
 
-    def fail(self, error: BaseException) -> None:
-        """Of several errors, the first is the cause."""
+    def fail(self, error: BaseException, can_evaluate: bool = False) -> None:
+        """Of several errors, the first is the cause. A failed run is scored if it still can be."""
         self.error = self.error or error
+        self.can_evaluate &= can_evaluate
 
     def take_interruption(self) -> bool:
         """Whether a callback has just raised `KeyboardInterrupt`, which counts as Ctrl-C."""
@@ -190,55 +198,110 @@ class Member:
         self.journal.add_evaluation(self.position, self.time(), metrics)
         self.journal.flush()
 
-    def save(self, state: State, saver: Saver) -> None:
+    def wants_peak(self, state: State) -> bool:
+        peak = state.peak
+        found = float(peak.score), int(peak.episodes), from_words(peak.policy.steps)
+        is_scored = self.evaluations.latest_step == self.position.steps
+        return (
+            self.is_over and self.can_evaluate and is_scored and self.evaluations.wants_peak(*found)
+        )
+
+    def save(self, state: State, saver: Saver, has_buffer: bool) -> None:
         """Queue a checkpoint of the state at `position`; a run that is over is then concluded."""
         if not self.evaluation_due:  # Otherwise its row waits for the scores, in the checkpoint.
             self.journal.flush()
         self.concluded = self.is_over and not self.evaluation_due
-        if self.diverged or not self.position.updates:
+        if not (self.position.updates or self.diverged):
             return
+        folder = self.folder
+        if folder.location.is_lost:
+            self._leave_lost_folder()
+        elif unwritten := self.journal.logbook.error:
+            self.fail(unwritten)
+            self.concluded = True
+        buffer = state.learner._buffer
+        if self.diverged:  # It is saved as it was before that update.
+            state = _running(state).with_buffer(buffer and rewound(buffer, self._spoilt_ticks))
+        earlier, peak = self._peak, state.peak
+        if np.isfinite(peak.score):
+            self._peak = {"step": from_words(peak.policy.steps), "return": float(peak.score)}
+        notes = self._notes() | {"lost_buffer": has_buffer and buffer is None}
+        checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
+        keep, steps = self.config.checkpoint.keep, self.position.steps
+        facts = self._facts(self.status if self.concluded else "running")
+        small, staged = checkpoints.without_buffer(checkpoint), None
+        best, unscored = self.evaluations.unsaved_best, "best" not in self.evaluations.scores
+        if best == "peak" or (unscored and self._peak != earlier):
+            own = {key: notes[key] for key in ("format_version", "run_id", "config")}
+            own |= {"steps": from_words(peak.policy.steps), "updates": int(peak.policy.updates)}
+            kept = Checkpoint(policy_arrays(peak.policy), own)
+            saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, kept))
+        elif best == "last":
+            saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, small))
+        if buffer is not None:
+            # Training waits for this write, because a copy of the buffer would double the memory.
+            saver.wait()
+            staged = checkpoints.stage(folder.path, checkpoint)
+
+        def save_latest() -> None:
+            self.journal.logbook.fsync()  # A checkpoint must never outlast the lines it counts.
+            draft = staged or checkpoints.stage(folder.path, small)
+            checkpoints.commit(folder.path, draft, steps, keep)
+            folder.update(**facts, checkpoint_step=steps)
+
+        saver.submit(folder, keep, save_latest)
+        self._saved_at, self.evaluations.unsaved_best = self.position.steps, None
+
+    def _leave_lost_folder(self) -> None:
+        gone = self.folder.location.origin
+        self.folder.make_again()
+        self.journal.logbook, self._peak = self._open_logs({}), None
+        self.concluded = True
+        self.error = TrainingError(
+            f"{gone} was deleted, or moved to another disk, while the run trained. Its last "
+            f"checkpoint is in {self.folder.path}, without the logs."
+        )
+
+    def _notes(self) -> dict[str, Any]:
         solved = self.solved_at_step is not None
-        notes = {
+        return {
             **self.journal.notes(),
             **self.evaluations.notes(),
+            "format_version": FORMAT_VERSION,
             "run_id": self.folder.manifest["id"],
             "config": to_plain(self.config),
             "steps": self.position.steps,
             "updates": self.position.updates,
             "seconds": self.time(),
             "score": self.score,
+            "peak": self._peak,
             "solved_with_target": [self.config.stop_at_return] if solved else [],
             "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
         }
-        checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
-        path, keep, steps = self.folder.path, self.config.checkpoint.keep, self.position.steps
-        facts = self._facts(self.status if self.concluded else "running")
-        small, staged = checkpoints.without_buffer(checkpoint), None
-        if self.evaluations.best_is_unsaved:
-            saver.submit((path, "best"), 1, lambda: checkpoints.save_best(path, small))
-        if state.learner._buffer is not None:
-            # Training waits for this write, because a copy of the buffer would double the memory.
-            saver.wait()
-            staged = checkpoints.stage(path, checkpoint)
-
-        def save_latest() -> None:
-            self.journal.logbook.fsync()  # A checkpoint must never outlast the lines it counts.
-            checkpoints.commit(staged or checkpoints.stage(path, small), steps, keep)
-            self.folder.update(**facts, checkpoint_step=steps)
-
-        saver.submit(path, keep, save_latest)
-        self._saved_at, self.evaluations.best_is_unsaved = self.position.steps, False
 
     def close(self) -> None:
         """Complete the logs and `run.json`. A resume cuts off what this adds to the logs."""
         try:
             self.journal.close_last_window(self.position, self.time())
             self.journal.flush()
+            if unwritten := self.journal.logbook.error:
+                raise unwritten
             self.folder.update(**self._facts(self.status))
         except TrainingError as error:
             self.fail(error)
             with suppress(TrainingError):
                 self.folder.update(**self._facts(self.status))
+
+    def _open_logs(self, notes: Mapping[str, Any]) -> Logbook:
+        info = self.config.logging.info
+        logbook = Logbook(self.folder.location, notes.get("logs"), info, notes.get("crcs"))
+        logbook.add_unwritten(notes)
+        logbook.holds_back = True  # So that training can stop in order, and be saved.
+        return logbook
+
+    def _is_scored(self, status: str) -> bool:
+        is_latest = self.evaluations.latest_step == self.position.steps
+        return status == "finished" or (status == "failed" and is_latest)
 
     def _facts(self, status: str) -> dict[str, Any]:
         spent, training = (
@@ -252,9 +315,15 @@ class Member:
             "updates": self.position.updates,
             "solved_at_step": self.solved_at_step,
             "seconds": round(self.time(), 3),
-            "evaluation": self.evaluations.summary(status == "finished"),
-            "error": self.error and redact(f"{type(self.error).__name__}: {self.error}"),
+            "evaluation": self.evaluations.summary(self._is_scored(status)),
+            "peak": self._peak,
+            "error": self.error and scrubbed_error(self.error),
         } | ({"callbacks": callbacks} if self.plan.callbacks else {})
+
+
+def _running(state: State) -> State:
+    status: Any = np.int32(Status.RUNNING)
+    return state._replace(progress=state.progress._replace(status=status))
 
 
 def _next_multiple(steps: int, every: int | None) -> int:

@@ -5,24 +5,36 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
+from jaxrl.config.secrets import is_withheld
 from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State
 from jaxrl.drivers.layout import Layout
 from jaxrl.errors import InputError
+from jaxrl.files import discard_drafts
+from jaxrl.messages import warn
 from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import load_source
+from jaxrl.redaction import is_secret
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
 from jaxrl.runs.fingerprints import code_changes, code_of
-from jaxrl.runs.folder import CONFIG, RunFolder, holds_run, refuse_unless_writable, run_info
+from jaxrl.runs.folder import (
+    CONFIG,
+    FORMAT_VERSION,
+    RunFolder,
+    holds_run,
+    refuse_unless_writable,
+    run_info,
+)
 from jaxrl.runs.integrity import refuse_changed_logs
+from jaxrl.runs.migration import upgraded_config
+from jaxrl.runs.provenance import suite_changes, versions
 from jaxrl.runs.stored_config import stored_config
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import LOGS
@@ -114,8 +126,7 @@ def examine(folder: RunFolder, config: Config, with_buffer: bool = False) -> Res
                 "Put it back, or copy the config that the run was started with to that name."
             )
         return ResumePoint(folder, None, {})  # It was killed while being made.
-    stored_config(path)  # Refuses a Logger's run.
-    point = ResumePoint(folder, None, _changes(path / CONFIG, config, path))
+    point = ResumePoint(folder, None, _changes(stored_config(path), config, folder))
     if point.why_finished(config):
         return point
     refuse_unless_writable(path)
@@ -131,17 +142,18 @@ def examine(folder: RunFolder, config: Config, with_buffer: bool = False) -> Res
             )
         return point
     if "config" in checkpoint.notes:  # config.yaml may have been edited, or be another run's.
-        _changes(checkpoint.notes["config"], config, path)
+        saved = {"format_version": checkpoint.notes.get("format_version", 1)}
+        plain = upgraded_config(checkpoint.notes["config"], saved)
+        _changes(load_config(plain, imports=False), config, folder)
     refuse_changed_logs(path, checkpoint)
     return replace(point, checkpoint=checkpoint)
 
 
-def _changes(source: Any, config: Config, path: Path) -> dict[str, tuple[Any, Any]]:
+def _changes(stored: Config, config: Config, folder: RunFolder) -> dict[str, tuple[Any, Any]]:
     """From the run's stored config to this one. Those that resuming cannot allow are refused."""
-    stored = load_config(source, imports=False)
     if stored.algorithm.name == config.algorithm.name:  # Its class knows the defaults of new keys.
         name = AlgorithmName(config.algorithm.name, type(config.algorithm))
-        stored = load_config(source, {"algorithm.name": name})
+        stored = load_config(stored, {"algorithm.name": name})
     old, new = (flatten(to_plain(each)) for each in (stored, config))
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
@@ -151,12 +163,33 @@ def _changes(source: Any, config: Config, path: Path) -> dict[str, tuple[Any, An
         *(f"algorithm.{key}" for each in (stored, config) for key in each.algorithm.traced()),
     }
     for key, (before, after) in changes.items():
-        if key in _FIXED or not (key in free or key.startswith(_FREE_BLOCKS)):
+        if key not in _FIXED and (key in free or key.startswith(_FREE_BLOCKS)):
+            continue
+        if not _differ_only_in_secrets(key, old, new):
             raise InputError(
-                f"{key} cannot change when resuming: {path} has {before}, and this config has "
-                f"{after}. Change it back, or start a new run in another folder."
+                f"{key} cannot change when resuming: {folder.path} has {before}, and this config "
+                f"has {after}. Change it back, or start a new run in another folder."
             )
     return changes
+
+
+def _differ_only_in_secrets(key: str, old: Any, new: Any) -> bool:
+    """A secret may be replaced, but never dropped."""
+    if key not in new:
+        return any(name.startswith(f"{key}.") for name in new) and is_withheld(old[key])
+    if key not in old:  # Format 1 dropped secrets with no mark.
+        return any(is_secret(part) for part in key.split("."))
+
+    def agree(one: Any, other: Any) -> bool:
+        if isinstance(one, dict) and isinstance(other, dict):
+            return one.keys() <= other.keys() and all(
+                agree(one[name], x) if name in one else is_secret(name) for name, x in other.items()
+            )
+        if isinstance(one, list) and isinstance(other, list):
+            return len(one) == len(other) and all(map(agree, one, other))
+        return one == other or is_withheld(one) or is_withheld(other)
+
+    return agree(old[key], new[key])
 
 
 _UNTRAINED: dict[str, Any] = {
@@ -165,6 +198,7 @@ _UNTRAINED: dict[str, Any] = {
     "solved_at_step": None,
     "seconds": 0.0,
     "evaluation": {},
+    "peak": None,
     "error": None,
     "checkpoint_step": None,
 }
@@ -183,7 +217,7 @@ def unfinished(
     announce: Callable[[str], None],
     cleanup: ExitStack,
 ) -> list[tuple[Plan, ResumePoint | None]]:
-    """The plans that have training left to do. ResumePoint runs are locked, but not changed."""
+    """The plans that have training left to do. Runs to resume are locked, but not changed."""
     work = []
     for plan in plans:
         plan = replace(plan, config=resolved(plan.config, agent))
@@ -225,12 +259,20 @@ def open_member(
     else:
         folder = earlier.folder
         edits = code_changes(folder.manifest.get("code"), code_of(agent))
+        for name, (old, new) in suite_changes(folder.manifest, plan.config.env.id).items():
+            warn(f"{folder.path} was trained with {name} {old}, and the task may differ in {new}.")
+            edits[f"versions.{name}"] = old, new
+        fields["versions"] = versions()
         changes = [
             {"step": earlier.steps, "key": key, "from": old, "to": new}
             for key, (old, new) in (earlier.changes | edits).items()
         ]
         folder.update(**fields, changes=folder.manifest.get("changes", []) + changes)
+        for inner in (folder.path, folder.path / checkpoints.FOLDER):
+            discard_drafts(inner)
     folder.write_config(to_yaml(plan.config))
+    if folder.manifest["format_version"] < FORMAT_VERSION:  # Only now is the config of this one.
+        folder.update(format_version=FORMAT_VERSION)
     member = Member(plan, folder, checkpoint, earlier.state if earlier else None, stopwatch)
     checkpoints.set_aside_newer(folder.path, member.position.steps)
     return member

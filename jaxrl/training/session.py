@@ -23,6 +23,7 @@ from jaxrl.messages import say, warn
 from jaxrl.policy.evaluation import check_filmable, film
 from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Saver
+from jaxrl.runs.folder import racing_to_start
 from jaxrl.signals import Abandoned, Signals
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
@@ -133,7 +134,8 @@ class Session:
                 self.announce(line)
         if plan.source is not None:
             self.announce(plan.source.notice)
-        member = open_member(plan, self.agent, earlier, layout, self.stopwatch, cleanup)
+        with racing_to_start(plan.run_dir, self.resume):
+            member = open_member(plan, self.agent, earlier, layout, self.stopwatch, cleanup)
         self.members.append(member)
         self._dispatchers[member] = dispatcher_for(member, resumed=earlier is not None)
         self._dispatchers[member].start()
@@ -159,19 +161,25 @@ class Session:
         def after_chunk() -> None:
             release_concluded(self._dispatchers, released)
             self.on_progress(self.members)
-            if profiler:
-                profiler.after_chunk()
 
-        parts = (monitor, saver, self.signals, self.stopwatch, after_chunk, self._film)
+        def explain(error: Exception) -> Exception:
+            if not isinstance(error, jax.errors.JaxRuntimeError):
+                return error
+            if "RESOURCE_EXHAUSTED" in str(error):
+                found = TrainingError("The device ran out of memory. Lower num_observers.")
+            elif leader is not None:
+                found = leader.lost(error)
+            else:
+                return error
+            found.__cause__ = error
+            return found
+
+        parts = (monitor, saver, self.signals, self.stopwatch, after_chunk, self._film, explain)
         try:
             with self.stopwatch.during("training"):
-                Loop(self.agent, driver, self.members, *parts).run()
+                Loop(self.agent, driver, self.members, *parts, profiler).run()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise TrainingError("The device ran out of memory. Lower num_observers.") from error
-            if leader is not None:
-                raise leader.lost(error) from error
-            raise
+            raise explain(error)  # noqa: B904 (It has its cause.)
 
     def _film(self, member: Member, state: State) -> None:
         if member.config.evaluation.gif:
@@ -180,7 +188,7 @@ class Session:
             with self.stopwatch.during("evaluating"), suppress(Abandoned):
                 try:
                     frames = np.stack(list(film(trained)))
-                except TrainingError as error:  # A picture is not worth the last checkpoint.
+                except Exception as error:  # A picture is not worth the last checkpoint.
                     warn(f"evaluation.gif: {error}")
                 else:
                     member.journal.logbook.add_image("eval/episode", steps, frames)
@@ -203,7 +211,7 @@ def release_concluded(dispatchers: Mapping[Member, Dispatcher], released: set[Me
     for member, dispatcher in dispatchers.items():
         if member.concluded and member not in released:
             released.add(member)
-            if member.diverged:  # It saves nothing, and saving is what updates `run.json`.
+            if member.error and not member.position.updates:  # It may have saved nothing.
                 member.close()
             dispatcher.finish(member.status)
 

@@ -51,20 +51,25 @@ class Profiler:
 
     def __init__(self, run: Path) -> None:
         self._folder = run / "profile"
-        self._chunks = 0
+        self.chunks = 0
+        """How many have ended."""
         self._tracing = False
 
-    def after_chunk(self) -> None:
+    @property
+    def is_due_after_next(self) -> bool:
+        return self.chunks + 1 in (_SKIPPED, _SKIPPED + _TRACED)
+
+    def between_chunks(self) -> None:
+        """Call it only while the device is idle. On a GPU, a race with a chunk can crash."""
         import jax
 
-        self._chunks += 1
-        if self._chunks == _SKIPPED:
+        if self.chunks >= _SKIPPED + _TRACED:
+            self.close()
+        elif self.chunks >= _SKIPPED and not self._tracing:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # It would slow the host enough to distort the trace.
             jax.profiler.start_trace(self._folder, profiler_options=options)
             self._tracing = True
-        elif self._chunks == _SKIPPED + _TRACED:
-            self.close()
 
     def close(self) -> None:
         import jax
@@ -73,5 +78,5 @@ class Profiler:
             self._tracing = False
             jax.profiler.stop_trace()
             say(f"Wrote a profile to {self._folder}; open it with XProf or Perfetto.")
-        if self._chunks < _SKIPPED + _TRACED:
+        if self.chunks < _SKIPPED + _TRACED:
             warn("The run ended too soon for a whole profile. Raise total_steps.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ _SHARE_OF_TIME = 0.004
 
 
 class Watcher:
-    def __init__(self, folder: Path, config: Config, stopwatch: Stopwatch) -> None:
+    def __init__(self, folder: PathLike[str], config: Config, stopwatch: Stopwatch) -> None:
         self._folder, self._config, self._stopwatch = folder, config, stopwatch
         self._said: set[str] = set()
         self._next_look = math.inf
@@ -43,7 +44,7 @@ class Watcher:
             from jaxrl.experiments.diagnosis import History, examine
 
             imported = self._stopwatch.now()  # Later looks will not pay for that.
-            findings = examine(History(self._folder, self._config, summary))
+            findings = examine(History(Path(self._folder), self._config, summary))
         except Exception as error:
             self._has_failed, self._next_look = True, math.inf
             warn(f"The run cannot be diagnosed, which does it no harm: {describe_error(error)}")

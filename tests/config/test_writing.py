@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -6,9 +7,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.secrets import redact
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.errors import InputError
+from jaxrl.redaction import redact
 
 AWKWARD = st.sampled_from(["no", "null", "None", "a: b", "a #b", "007", "inf", "😀\t", "\xa0", ""])
 VALUES = st.recursive(
@@ -39,10 +40,10 @@ def test_no_secret_is_stored():
         "url": "postgresql://me:hun/t@er2@db.example/runs?sslmode=on&password=hunter2",
     }
     config = load_config({"env.params": params})
-    assert to_plain(config)["env"]["params"] == {
-        "db": [{"port": 1}],
-        "headers": {},
-        "url": "postgresql://db.example/runs?sslmode=on&password=***",
+    stored = json.loads(re.sub(r"\$\{left_out:\w{4}\}", "?", json.dumps(to_plain(config))))
+    assert stored["env"]["params"] == dict.fromkeys(params, "?") | {
+        "db": [{"password": "?", "accessToken": "?", "port": 1}],
+        "headers": {"Authorization": "?"},
     }
     assert "hun" not in to_yaml(config)
 
@@ -50,6 +51,11 @@ def test_no_secret_is_stored():
 def test_innocent_keys_are_stored():
     params = {"num_tokens": 5, "key_reward": 1.0, "key": "gold", "door_key": "red", "secret": [1]}
     params |= {"eos_token": "</s>", "token": 3, "url": "http://db.example:5000/a@b"}
+    params |= {"observation_key": "achieved_goal", "quote_token": "ETH", "row": "S00010001000100G0"}
+    params |= {
+        "commit": "ff4f569a0b1c2d3e4f5a6b7c8d9e0f1a2b3c4d5e",
+        "data": "https://a.example/x.csv",
+    }
     assert to_plain(load_config({"env.params": params}))["env"]["params"] == params
 
 

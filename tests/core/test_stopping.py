@@ -7,36 +7,52 @@ from hypothesis import strategies as st
 from jaxrl.core import stopping
 from jaxrl.reductions import WholeBatch
 
-after_update = jax.jit(stopping.after_update, static_argnums=(1, 4))
+after_update = jax.jit(stopping.after_update, static_argnums=5)
 
 
 def standings(rule, updates, whole_episodes=True):
-    """Each update is [row, observer] returns, with NaN where no episode ended."""
-    standing = stopping.initial_score(rule, np.shape(updates[0])[1], whole_episodes)
+    """Each update is [row, observer] returns, with NaN where no episode ended. All last a step."""
+    shape = np.shape(updates[0])
+    standing = stopping.initial_score(rule, shape[1], whole_episodes)
     for returns in np.array(updates, "f4"):
-        standing = after_update(standing, rule, returns, ~np.isnan(returns), WholeBatch())
+        given = returns, np.ones(shape, "i4"), ~np.isnan(returns), np.zeros(shape[1], "i4")
+        standing, _ = after_update(standing, *given, WholeBatch())
         yield standing
 
 
 def first_solved(rule, updates, target):
-    solved = [stopping.is_solved(standing, rule, target) for standing in standings(rule, updates)]
+    solved = [stopping.is_solved(standing, target) for standing in standings(rule, updates)]
     return next((update for update, yes in enumerate(solved, 1) if yes), None)
 
 
-@given(st.lists(st.sampled_from([0, 0.01, 0.2, 1]), min_size=1, max_size=30))
-def test_mean_is_over_the_fewest_whole_updates_that_hold_100_episodes(shares_ended):
-    random = np.random.default_rng(0)
-    updates = [
-        np.where(random.random((8, 16)) < share, random.normal(index, 1, (8, 16)), np.nan)
-        for index, share in enumerate(shares_ended)
-    ]
-    for done, standing in enumerate(standings("mean", updates, whole_episodes=False), 1):
-        window = []
-        for returns in reversed(updates[:done]):
-            if len(window) < 100:
-                window += returns[~np.isnan(returns)].tolist()
-        expected = np.mean(window) if len(window) >= 100 else np.nan
-        assert float(standing.score) == pytest.approx(expected, abs=1e-4, nan_ok=True)
+@given(st.sampled_from([1, 8]), st.sampled_from([0.03, 0.3, 1]), st.integers(0, 99))
+def test_the_mean_is_over_all_the_episodes_that_began_in_some_span(ticks, chance, seed):
+    """So it cannot favour short ones, whose returns here are their lengths."""
+    random, lengths = np.random.default_rng(seed), np.zeros(16, "i4")
+    standing, ended = stopping.initial_score("mean", 16, False), []
+    for update in range(1, 480 // ticks + 1):
+        rows = []
+        for tick in range((update - 1) * ticks, update * ticks):
+            lengths = lengths + 1
+            done = (random.random(16) < chance) | (lengths == 40)
+            ended += [((tick + 1 - length) // ticks, length) for length in lengths[done].tolist()]
+            rows.append((lengths, done))
+            lengths = np.where(done, 0, lengths)
+        so_far, dones = map(np.array, zip(*rows, strict=True))
+        standing, _ = after_update(
+            standing, np.float32(so_far), so_far, dones, lengths, WholeBatch()
+        )
+    # The updates in which only episodes that have since ended began.
+    complete = (update * ticks - lengths.max()) // ticks
+    counts, sums = np.zeros((2, complete + 1))
+    for began, length in ended:
+        if began < complete:
+            counts[began + 1 :] += 1
+            sums[began + 1 :] += length
+    mean, count = stopping.recent_mean(standing)
+    assert count >= 100 and mean == standing.score
+    matches = (counts[:, None] - counts == count) & np.isclose(sums[:, None] - sums, mean * count)
+    assert matches[-1 - 48 // ticks :].any()  # And the span is recent.
 
 
 def test_one_episode_an_update_is_remembered_for_100_updates():
@@ -53,18 +69,18 @@ def test_solved_is_not_judged_on_the_last_episodes_to_finish():
     update = [[200] * 924 + [500] * 100]
     (standing,) = standings("mean", [update])
     assert float(standing.score) == pytest.approx((924 * 200 + 100 * 500) / 1024)
-    assert not stopping.is_solved(standing, "mean", 475)
+    assert not stopping.is_solved(standing, 475)
 
 
 def test_with_many_observers_the_window_holds_an_episode_for_each():
     quick = [[500] * 200 + [np.nan] * 824]
     (standing,) = standings("mean", [quick], whole_episodes=False)
-    assert not stopping.is_solved(standing, "mean", 475)
+    assert not stopping.is_solved(standing, 475)
 
 
 def test_running_reward_follows_the_worst_episode_of_each_update_that_ended_one():
     updates = [[[100, 20]], [[np.nan, np.nan]], [[np.nan, 40]]]
-    scores = [float(standing.score) for standing in standings("smoothed_worst", updates)]
+    scores = [float(standing.score) for standing in standings("smoothed_worst", updates, False)]
     assert scores == pytest.approx([1, 1, 0.05 * 40 + 0.95 * 1])
 
 

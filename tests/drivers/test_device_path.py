@@ -73,12 +73,13 @@ def test_joined_columns_come_back_exactly():
         assert np.asarray(stored[name]).tobytes() == column.tobytes()
 
 
-@pytest.mark.parametrize("program", ["rollouts", "whole_episodes"])
-def test_the_state_is_donated(program, request):
-    driver = ruler_training(request.getfixturevalue(program)).driver
-    before = [leaf for leaf in jax.tree.leaves(driver.states) if leaf.size]
+def test_the_buffer_alone_is_donated():
+    keys = {"algorithm": {"name": "dqn", "buffer_size": 64, "batch_size": 4}, "num_observers": 2}
+    driver = Training(make_program(keys)).driver
+    (before,) = driver.states
     jax.block_until_ready(driver.chunk(limits(100)))
-    assert all(leaf.is_deleted() for leaf in before)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.learner._buffer))
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(before.with_buffer(None)))
 
 
 def test_steady_training_neither_transfers_implicitly_nor_compiles(whole_episodes, caplog):

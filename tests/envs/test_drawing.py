@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from jaxrl.envs.drawing import frame_rate, painter_for, write_gif
+from jaxrl.envs.drawing import encode_gif, frame_rate, painter_for
 from jaxrl.envs.drawing.canvas import BLUE, CYAN, GREEN, ORANGE, PAPER
 from jaxrl.errors import InputError
 
@@ -122,10 +122,8 @@ def test_an_environment_that_cannot_be_drawn_says_so():
 
 def test_a_gif_reads_back_with_its_frames_and_pace(tmp_path):
     frames = [draw("CartPole-v1", x=x, theta=0.1) for x in (-1, 0, 1)]
-    write_gif(tmp_path / "new" / "a.gif", iter(frames), frame_rate("CartPole-v1"))
-    with Image.open(tmp_path / "new" / "a.gif") as gif:
+    (tmp_path / "a.gif").write_bytes(encode_gif(iter(frames), frame_rate("CartPole-v1")))
+    with Image.open(tmp_path / "a.gif") as gif:
         assert gif.info["duration"] == 20  # CartPole's step is 0.02 s.
         for image, frame in zip(ImageSequence.Iterator(gif), frames, strict=True):
             assert abs(np.asarray(image.convert("RGB"), int) - frame).max() < 32
-    with pytest.raises(InputError, match="Cannot write"):
-        write_gif(tmp_path, frames, 10)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import flax.linen as nn
 import pytest
+import yaml
 
 import jaxrl
 from jaxrl.config.loading import flatten
 from jaxrl.experiments.report.grouping import group_runs
 from jaxrl.experiments.report.notes import problems
 from jaxrl.experiments.report.reading import read_run
-from jaxrl.runs.folder import read_stored_config
 from tests.small_runs import SMALL
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
@@ -51,7 +51,10 @@ def test_a_released_run_joins_the_same_config_today_unless_it_misread(
 ):
     monkeypatch.syspath_prepend(STORED.parent)
     old = STORED / name / "run"
-    config = flatten(read_stored_config(old)) | {"seed": 5, "monitor.enabled": False}
+    config = flatten(yaml.safe_load((old / "config.yaml").read_text())) | {
+        "seed": 5,
+        "monitor.enabled": False,
+    }
     for unset in ("network.channels", "network.initial_std", "network.memory"):
         del config[unset]
     groups = groups_of(old, jaxrl.fit(config, run_dir=tmp_path).path)

@@ -188,14 +188,21 @@ def test_nothing_starts_unless_every_point_can(tmp_path, options, cause):
     assert not (tmp_path / "study").exists()
 
 
-def test_above_32_runs_only_folders_are_written_for_sync_to_send(tmp_path, capsys):
+def test_above_32_runs_every_sink_still_gets_every_run(tmp_path):
+    got = {}
+
+    class Counter(jaxrl.Sink):
+        def open(self, info):
+            self.episodes = got[info.path] = []
+
+        def write(self, record):
+            if isinstance(record, jaxrl.Episodes):
+                self.episodes += record.columns["return"].tolist()
+
     changes = {"logging.sinks": ["tensorboard"], "total_steps": 1}
-    runs = jaxrl.sweep(TINY, changes, seeds=range(34), run_dir=tmp_path)
-    assert [run.summary["status"] for run in runs] == ["finished"] * 34
-    assert f"jaxrl sync {tmp_path} --to tensorboard" in capsys.readouterr().err
-    assert not list(tmp_path.glob("*/tensorboard"))
-    assert main(["sync", str(tmp_path), "--to", "tensorboard"]) == 0
-    assert len(list(tmp_path.glob("*/tensorboard"))) == 34
+    runs = jaxrl.sweep(TINY, changes, seeds=range(34), run_dir=tmp_path, sinks=[Counter])
+    assert got == {run.path: pytest.approx(run.episodes["return"].tolist()) for run in runs}
+    assert len(list(tmp_path.glob("*/tensorboard/*"))) == 34
 
 
 def test_a_search_rescores_its_winner_on_fresh_seeds_and_resumes(tmp_path, tiny_file, capsys):

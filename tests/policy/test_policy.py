@@ -21,6 +21,7 @@ from jaxrl.policy.trained import Trained
 from jaxrl.runs import checkpoints
 from tests.core.harness import make_agent
 from tests.envs.jax_envs import Counting
+from tests.small_runs import save_checkpoint
 from tests.training.scripted import Countdown, json_lines
 
 PENDULUM = {
@@ -60,7 +61,7 @@ def test_the_stored_normaliser_and_the_bounds_are_in_both_policies(pendulum, tmp
     arrays["normalizers/observations/mean"] = np.full(3, 100, "f4")
     arrays["normalizers/observations/variance"] = np.full(3, 10**2, "f4")
     arrays |= {name: 2 * noise(*a.shape) for name, a in arrays.items() if name[:7] == "params/"}
-    checkpoints.save_latest(folder, checkpoints.Checkpoint(arrays, notes), 1)
+    save_checkpoint(folder, checkpoints.Checkpoint(arrays, notes), 1)
 
     standard = noise(50, 3)
     torque = np.tanh(standard @ (2 * noise(3, 5)) + 2 * noise(5)) @ (2 * noise(5, 1)) + 2 * noise(1)

@@ -4,11 +4,12 @@ import pytest
 from jaxrl import InputError
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint
+from tests.small_runs import save_checkpoint
 
 
 def save(folder, steps, keep=3):
     arrays = {"params/a": np.arange(3, dtype="f4") + steps, "params/b": np.int32([steps])}
-    checkpoints.save_latest(folder, Checkpoint(arrays, {"steps": steps}), keep)
+    save_checkpoint(folder, Checkpoint(arrays, {"steps": steps}), keep)
     return folder / "checkpoints" / f"step-{steps:015}.npz"
 
 
@@ -39,7 +40,7 @@ def test_no_flipped_byte_or_cut_goes_unnoticed(tmp_path, capsys):
 
 def test_a_pickle_is_not_loaded(tmp_path):
     arrays = {"params/a": np.array([{}], object)}
-    checkpoints.save_latest(tmp_path, Checkpoint(arrays, {"steps": 1}), 1)
+    save_checkpoint(tmp_path, Checkpoint(arrays, {"steps": 1}), 1)
     with pytest.raises(InputError, match="no older checkpoint"):
         checkpoints.load_latest(tmp_path)
 

@@ -225,7 +225,7 @@ def test_a_checkpoint_that_does_not_fit_leaves_no_mark(study, tmp_path):
 
 
 def test_a_new_run_writes_through_no_link(tmp_path):
-    for name in ("episodes.csv", "tensorboard", ".run.json.partial"):
+    for name in ("episodes.csv", "tensorboard", ".lock"):
         (folder := tmp_path / name / "run").mkdir(parents=True)
         (folder / name).symlink_to(tmp_path / "elsewhere")
         with pytest.raises(jaxrl.InputError, match=name):

@@ -34,11 +34,11 @@ def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
     reopened.close()
     manifest = reopened.manifest
     assert manifest == folder.manifest == json.loads((folder.path / "run.json").read_text())
-    assert (manifest["format_version"], manifest["status"]) == (1, "running")
+    assert (manifest["format_version"], manifest["status"]) == (2, "running")
     assert (manifest["steps"], manifest["evaluation"]) == (2**40, {"final": None})
     assert manifest["versions"]["numpy"] == np.__version__
     assert manifest["command"] == "jaxrl train 'a.api_key=***'"
-    assert read_stored_config(folder.path) == {"seed": 3}
+    assert read_stored_config(folder.path, manifest) == {"seed": 3}
 
 
 def test_a_file_is_whole_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_file_is_no_run_folder(tmp_path):
         (None, "no run.json"),
         ("{", "Cannot read"),
         ("[]", "not a run"),
-        ('{"format_version": 2}', "newer"),
+        ('{"format_version": 3}', "newer"),
     ],
 )
 def test_what_is_not_a_readable_run_is_refused(tmp_path, text, message):

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxrl
-from jaxrl.runs.folder import RunFolder, read_manifest, read_stored_config
+from jaxrl.runs.folder import RunFolder, read_manifest
 from jaxrl.runs.sync import sync_run
 from jaxrl.telemetry.sink import Histogram, Image, SystemSample
 from tests.telemetry.recording import PICTURE, Recorder
@@ -40,7 +40,7 @@ def test_a_script_gets_a_run_folder_sinks_and_the_monitor(tmp_path, monkeypatch)
     assert len(sink.of(SystemSample)) >= 2
     assert (sink.of(Histogram)[0].counts.sum(), len(sink.of(Image))) == (6, 1)
     stored = {"rate": 0.5, "layers": [4, 8], "data": str(tmp_path)}
-    assert read_stored_config(path) == sink.info.config == stored
+    assert jaxrl.load_run(path).config == sink.info.config == stored
     assert read_manifest(path)["steps"] == 2
     assert sync_run(path, ["tensorboard"]) == []
 

@@ -12,6 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.runs import checkpoints
+from tests.small_runs import save_checkpoint
 
 STORED = Path(__file__).parent / "version_1" / "cartpole"
 
@@ -58,7 +59,7 @@ def test_it_resumes_in_mid_episode_with_a_profile(folder, capsys):
 def test_episodes_that_no_longer_fit_start_again(folder, capsys):
     arrays, notes = checkpoints.load_latest(folder)
     arrays["rollout/from_another_release"] = arrays.pop("rollout/tally/length")
-    checkpoints.save_latest(folder, checkpoints.Checkpoint(arrays, notes), 1)
+    save_checkpoint(folder, checkpoints.Checkpoint(arrays, notes), 1)
     arguments = ["--run-dir", folder, "--resume", "total_steps=1088", "--profile"]
     status, _, err = command(capsys, "train", *arguments)
     assert status == 0 and "they start again" in err
@@ -119,11 +120,11 @@ def test_missing_checkpoints_are_explained(folder, capsys):
 
 
 def test_a_newer_format_is_refused(folder, capsys):
-    (folder / "run.json").write_text('{"format_version": 2}')
+    (folder / "run.json").write_text('{"format_version": 3}')
     for arguments in (["evaluate", folder], ["train", "--resume", "--run-dir", folder]):
         status, _, err = command(capsys, *arguments)
         assert status == 2 and "Upgrade jaxrl" in err
-    with pytest.raises(jaxrl.InputError, match="format version 2"):
+    with pytest.raises(jaxrl.InputError, match="format version 3"):
         jaxrl.load_run(folder)
 
 

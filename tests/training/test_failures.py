@@ -1,12 +1,15 @@
+import errno
 import math
-from pathlib import Path
+import os
 
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl import files
 from jaxrl.drivers.driver import Executables
 from jaxrl.runs import checkpoints
+from jaxrl.telemetry import logbook
 from tests.training import scripted
 from tests.training.scripted import after, train
 
@@ -44,8 +47,8 @@ def test_a_non_finite_value_stops_the_run(clean, tmp_path, capsys, name, value, 
     sound = [row for row in scripted.episodes(folder) if row["update"] < update]
     assert scripted.episodes(tmp_path) == sound
     arrays, notes = checkpoints.load_latest(tmp_path)
-    assert summary["steps"] - 20 < notes["steps"] <= summary["steps"]
-    assert all(np.isfinite(arrays[name]).all() for name in arrays if "standing" not in name)
+    assert notes["steps"] == summary["steps"]
+    assert all(np.isfinite(arrays[name]).all() for name in arrays if not name.endswith("/score"))
     assert f"last good checkpoint at step {notes['steps']:,}" in capsys.readouterr().err
 
 
@@ -61,26 +64,30 @@ def test_an_infinite_loss_is_named_and_spoils_nothing(tmp_path):
     assert scripted.outcome(tmp_path) == scripted.outcome(whole.path)
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-@pytest.mark.parametrize(
-    "file", ["episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints/.partial"]
-)
-def test_a_full_disk_stops_the_run_which_can_then_go_on(tmp_path, file):
+@pytest.mark.parametrize("file", ["episodes.csv", "metrics.jsonl", "system.jsonl", "checkpoints"])
+def test_a_full_disk_stops_the_run_which_can_then_go_on(tmp_path, monkeypatch, file):
     folder, overrides = tmp_path / "run", {"checkpoint.every_steps": 100, "monitor.enabled": True}
     with pytest.raises(KeyboardInterrupt):
         train("fixed", folder, overrides, on_episode=after(9, scripted.raising(KeyboardInterrupt)))
-    path, aside = folder / file, tmp_path / "aside"
+
+    def unless_full(write):
+        def attempt(path, *arguments, **options):
+            if path.name == file:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return write(path, *arguments, **options)
+
+        return attempt
 
     def fill():
-        if path.exists():
-            path.rename(aside)
-        path.symlink_to("/dev/full")
+        monkeypatch.setattr(logbook, "open_to_append", unless_full(files.open_to_append))
+        monkeypatch.setattr(checkpoints, "write_draft", unless_full(files.write_draft))
 
     with pytest.raises(jaxrl.TrainingError, match=r"Cannot write .*No space left on device"):
         train("fixed", folder, overrides, resume=True, on_episode=after(1, fill))
-    assert scripted.manifest(folder)["status"] == "failed"
-    if aside.exists():
-        aside.replace(path)
+    summary = scripted.manifest(folder)
+    assert summary["status"] == "failed"
+    assert file == "checkpoints" or summary["checkpoint_step"] == summary["steps"]
+    monkeypatch.undo()
     train("fixed", folder, overrides, resume=True)
     assert scripted.outcome(folder) == scripted.outcome(train("fixed", tmp_path / "whole").path)
 

@@ -236,7 +236,7 @@ def test_the_latest_few_and_the_best_are_kept(whole):
 
 def test_saving_by_seconds(tmp_path):
     train("whole", tmp_path, {"checkpoint.every_seconds": 1e-6, "checkpoint.keep": 2})
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 2
 
 
 def test_resuming_needs_a_folder():

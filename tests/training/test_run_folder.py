@@ -20,6 +20,7 @@ from jaxrl.runs import checkpoints
 from jaxrl.telemetry.sinks import console
 from jaxrl.training import journal, loop
 from jaxrl.training.timing import Stopwatch
+from tests.small_runs import save_checkpoint
 from tests.telemetry.recording import Recorder
 from tests.training import scripted
 from tests.training.scripted import LIMIT, OBSERVERS, TICKS, train
@@ -62,7 +63,7 @@ def test_episodes_are_numbered_and_ordered_as_they_were_played(trained):
     assert len({row["step"] for row in rows}) < len(rows), "no two episodes ended together"
     summary = scripted.manifest(folder)
     assert (summary["steps"], summary["updates"]) == (edges[-1], len(edges))
-    assert (summary["format_version"], summary["status"]) == (1, "finished")
+    assert (summary["format_version"], summary["status"]) == (2, "finished")
     assert summary["solved_at_step"] is None
     assert {"versions", "devices", "command", "git_commit"} <= summary.keys()
 
@@ -183,7 +184,7 @@ def test_steps_do_not_wrap_in_any_log(tmp_path, edge):
     start, end = edge - 60, edge + 60
     arrays["progress/steps"] = np.array(divmod(start, 2**32), np.uint32)
     notes["steps"] = notes["window"]["start_step"] = start
-    checkpoints.save_latest(tmp_path, checkpoints.Checkpoint(arrays, notes), keep=1)
+    save_checkpoint(tmp_path, checkpoints.Checkpoint(arrays, notes), keep=1)
 
     run = train("fixed", tmp_path, common | {"total_steps": end}, resume=True)
     later = run.episodes.query("update > 2")
@@ -250,10 +251,12 @@ def test_the_console_is_live_within_a_window_that_is_logged_as_one_row(tmp_path,
     assert mean in {f"{value:.5g}" for value in latest_first.expanding().mean()[3::OBSERVERS]}
 
 
-def test_solving_stops_at_the_first_update_with_enough_episodes(tmp_path):
+def test_solving_stops_soon_after_enough_episodes_have_ended(tmp_path):
     run = train("fixed", tmp_path, {"stop_at_return": 1})
-    step = 12 * run.episodes["update"][99]
-    assert run.summary["solved_at_step"] == run.summary["steps"] == step
+    hundredth, summary = run.episodes["update"][99], run.summary
+    assert summary["solved_at_step"] == summary["steps"] == 12 * summary["updates"]
+    # It may wait for its cohort to close and then to end, each at most two updates of 3 ticks.
+    assert hundredth <= summary["updates"] <= hundredth + 4
 
 
 @pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PyTree, UInt32
 
 from jaxrl.algorithms.parts.context import Context
@@ -190,6 +191,19 @@ def _read(ring: Any, observer: Array, rows: Array) -> Any:
     return jax.tree.map(
         lambda leaf: leaf.at[observer, rows % leaf.shape[1]].get(mode="promise_in_bounds"), ring
     )
+
+
+def rewound(rings: Rings, ticks: int) -> Rings:
+    """On the host: the rings without their latest `ticks` steps, which met a NaN or an infinity."""
+
+    def finite(leaf: Any) -> Any:
+        is_spoilt = leaf.dtype.kind == "f" and not np.isfinite(leaf.sum())
+        return np.nan_to_num(leaf, posinf=0, neginf=0) if is_spoilt else leaf
+
+    added, frame = rings.added - ticks, rings.steps["frame"]
+    latest = frame[np.arange(len(frame)), (added - 1) % frame.shape[1]]
+    counts: Any = added, rings.held - ticks, np.where(added > 0, latest + 1, 0).astype(np.uint32)
+    return Rings(*jax.tree.map(finite, rings[:2]), *counts)
 
 
 def filled_part(rings: Rings) -> Rings:

@@ -17,9 +17,9 @@ from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.layout import Layout, choose_devices
 from jaxrl.drivers.programs import agent_for
 from jaxrl.imports import Given
+from jaxrl.redaction import scrubbed_error
 from jaxrl.signals import Signals
 from jaxrl.telemetry.monitor import Monitor
-from jaxrl.telemetry.redaction import describe_error
 
 
 class FollowerProcess:
@@ -59,7 +59,7 @@ class FollowerProcess:
                 try:
                     self._prepare(order)
                 except Exception as error:  # Such as a module that this machine lacks.
-                    self._error = describe_error(error)
+                    self._error = scrubbed_error(error)
             case "start":
                 self._driver.start()
                 return self._driver.states
@@ -68,7 +68,7 @@ class FollowerProcess:
                 limits: Any = np.array(steps, np.int32), np.array(pause_at, np.uint32)
                 return self._driver.chunk(Limits(*limits))
             case "evaluate":
-                self._driver.evaluate(np.array(order["due"]))
+                self._driver.evaluate(np.array(order["due"]), order["peak"])
             case "snapshot":
                 self._driver.snapshot()
             case "restore":

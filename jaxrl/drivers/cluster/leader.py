@@ -86,9 +86,13 @@ class LeadingDriver:
             reports = self._leader.in_flight = self._driver.chunk(limits)
         return reports
 
-    def evaluate(self, due: np.ndarray) -> Scores:
-        with self._leader.announced("evaluate", due=due.tolist()):
-            return self._driver.evaluate(due)
+    def go_back(self, updates: Sequence[int]) -> None:
+        """Saving takes every process, and one of them has failed."""
+        self._leader.in_step = False
+
+    def evaluate(self, due: np.ndarray, peak: bool = False) -> Scores:
+        with self._leader.announced("evaluate", due=due.tolist(), peak=peak):
+            return self._driver.evaluate(due, peak)
 
     def snapshot(self) -> list[State]:
         with self._leader.announced("snapshot"):

@@ -18,7 +18,15 @@ from jaxrl.core.evaluation import Scores
 from jaxrl.core.rollout import to_steps, until_done, zero_padding
 from jaxrl.core.state import Hyperparameters, PolicyState, State
 from jaxrl.core.step import Core, Recording
-from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, add_update, empty_report, may_go_on
+from jaxrl.drivers.chunk import (
+    NO_LIMITS,
+    Limits,
+    Report,
+    add_update,
+    empty_report,
+    keep_sound,
+    may_go_on,
+)
 from jaxrl.drivers.driver import Executables
 from jaxrl.drivers.host.player import (
     ObserverGroup,
@@ -82,7 +90,8 @@ class HostProgram:
             return report, may_go_on(progress, report, limits, len(result.ended), core.whole)
 
         def update(state: State, report: Report, numbers: Any, limits: Limits, played: Any) -> Any:
-            state, result = learn(state, numbers, played)
+            after, result = learn(state, numbers, played)
+            state = keep_sound(state, after)
             report = add_update(report, state.progress, result, True)
             going = may_go_on(state.progress, report, limits, len(result.ended), core.whole)
             return state, report, going
@@ -153,6 +162,8 @@ class _MemberState:
     numbers: Hyperparameters
     state: Any = None
     group: ObserverGroup | None = None
+    before: Any = None
+    """On the host and without its buffer: the state that the latest chunk began from."""
 
     @property
     def updates(self) -> int:
@@ -189,17 +200,25 @@ class HostDriver:
         """Updates that came before a failure are reported, and the next call raises it."""
         if self._failure:
             raise self._failure
+        for member in self._members:
+            member.before = self._program.layout.fetch_state(member.state.with_buffer(None))
         reports = [self._train(*each) for each in enumerate(trees.unstack(limits))]
         return trees.take(jax.device_get(reports), None)
 
-    def evaluate(self, due: Bool[np.ndarray, " member"]) -> Scores:
+    def go_back(self, updates: Sequence[int]) -> None:
+        for member in self._members:
+            like = self._program.state_shapes.with_buffer(None)
+            member.state = trees.with_keys(self._place(member.before), like)
+
+    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
         if self._failure:
             raise self._failure
         episodes, info = self._agent.config.evaluation.episodes, self._agent.config.logging.info
 
         def play(member: _MemberState) -> Scores:
-            now = member.state.for_acting(member.numbers)
-            given = (now, member.seed, member.updates, episodes)
+            policy = member.state.peak.policy if peak else member.state.snapshot()
+            now = PolicyState(policy.params, policy.normalizers, policy.steps, member.numbers)
+            given = (now, member.seed, int(np.array(policy.updates)), episodes)
             others = {name: player.evaluate(*given) for name, player in self._scenarios.items()}
             return self._evaluator.evaluate(*given)._replace(scenarios=others)
 

@@ -2,8 +2,6 @@
 
 import io
 from collections.abc import Iterable
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +37,7 @@ def as_frame(rendered: Any, first: Frame | None = None) -> Frame:
     return np.asarray(image if first is None else image.resize(first.shape[1::-1]))
 
 
-def write_gif(path: str | PathLike[str], frames: Iterable[Frame], frames_per_second: float) -> None:
+def encode_gif(frames: Iterable[Frame], frames_per_second: float) -> bytes:
     """Give a generator for a long episode: each frame is then held only as a byte a pixel."""
     images = [Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames]
     if not images:
@@ -50,8 +48,4 @@ def write_gif(path: str | PathLike[str], frames: Iterable[Frame], frames_per_sec
     images[0].save(
         encoded, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0
     )
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(encoded.getvalue())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return encoded.getvalue()

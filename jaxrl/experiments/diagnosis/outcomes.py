@@ -43,11 +43,7 @@ def score_collapsed(run: History) -> Finding | None:
     changes = [run.change("learning_rate", run.setting("learning_rate") / 3)]
     if run.config.algorithm.schedule == "constant":
         changes.append("Set algorithm.schedule to linear")
-    keep = (
-        ""
-        if run.config.evaluation.every_steps
-        else " Set evaluation.every_steps to keep the best policy."
-    )
+    keep = " The best checkpoint is from before the fall." * bool(run.summary.get("peak"))
     return Finding(
         "score_collapsed",
         run.steps * end // 20,

@@ -16,15 +16,17 @@ from jaxrl.errors import InputError
 from jaxrl.experiments.report.formats import groups_csv, runs_csv, to_latex, to_markdown
 from jaxrl.experiments.report.grouping import Group, group_runs
 from jaxrl.experiments.report.notes import cautions, findings, problems
-from jaxrl.experiments.report.page import body_of, figures_in, to_html
-from jaxrl.experiments.report.plots import PLOT_NAMES, draw_plots
+from jaxrl.experiments.report.page import body_of, to_html
+from jaxrl.experiments.report.plots import draw_plots
 from jaxrl.experiments.report.reading import read_run
 from jaxrl.experiments.report.tables import score_tables, settings_table
 from jaxrl.experiments.report.text import for_markdown, printable
 from jaxrl.messages import warn
 from jaxrl.runs.finding import find_runs
+from jaxrl.runs.outputs import replace_outputs
 
 PAGE = "report.html"
+_RECORD = ".jaxrl-report.json"
 _DPI = 200
 _WARNINGS_SHOWN = 10
 
@@ -78,19 +80,8 @@ def _folders(runs: Any) -> list[Path]:
 
 
 def _write(groups: list[Group], metrics: Sequence[str], folder: Path) -> Report:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        files = _render(groups, metrics)
-        if (folder / PAGE).exists():  # Its figures must not pass for this report's.
-            for name in (*PLOT_NAMES, *figures_in((folder / PAGE).read_text("utf-8", "replace"))):
-                (folder / f"{name}.png").unlink(missing_ok=True)
-                (folder / f"{name}.pdf").unlink(missing_ok=True)
-        for name, content in files.items():
-            (folder / name).unlink(missing_ok=True)  # A link there would be written through.
-            (folder / name).write_bytes(content)
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"Cannot write the report to {folder}: {cause}.") from error
+    files = _render(groups, metrics)
+    replace_outputs(folder, files, _RECORD)
     return Report(folder, groups, files[PAGE].decode())
 
 

@@ -15,11 +15,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from jaxrl.config.secrets import redact
 from jaxrl.config.telemetry import MlflowConfig
 from jaxrl.errors import InputError
 from jaxrl.imports import import_extra, missing_extra
-from jaxrl.telemetry.redaction import hide_secrets
+from jaxrl.redaction import redact, scrub
 from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, UniqueKeys, Values, flat_settings, start_time
 
@@ -213,7 +212,7 @@ def _require_access(uri: str) -> None:
     if response.status_code not in (401, 403):
         return
     words = re.sub(r"<[^>]*>|[\x00-\x1f\x7f-\x9f]", " ", response.text[:10_000]).split()
-    reason = hide_secrets(" ".join(words))[:_LONGEST_REASON] or response.reason
+    reason = scrub(" ".join(words))[:_LONGEST_REASON] or response.reason
     advice = (
         "Start the server with this address in its --allowed-hosts."
         if "Host header" in reason

@@ -1,16 +1,19 @@
 """Find sinks by name."""
 
 import os
-from collections.abc import Sequence
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.config.raw import flatten
+from jaxrl.config.secrets import is_reference, is_withheld, reveal, reveal_section, texts_in
 from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import import_object
-from jaxrl.messages import warn
-from jaxrl.telemetry.redaction import describe_error
+from jaxrl.redaction import note_held_text, scrubbed_error
 from jaxrl.telemetry.sink import Sink
 
 if TYPE_CHECKING:
@@ -37,8 +40,7 @@ def prepare_sinks(logging: LoggingConfig, extra: Sequence[Sink] = ()) -> list[Si
                 f"sinks: {sink!r} is not an instance of jaxrl.Sink. Pass instances, as in"
                 " sinks=[MySink()], and put names in the config's logging.sinks."
             )
-    if os.environ.get("WANDB_SWEEP_ID") and "wandb" not in logging.sinks:
-        _warn_of_unheard_sweep()
+        note_held_text(sink)
     return [*(_make_sink(name, logging) for name in dict.fromkeys(logging.sinks)), *extra]
 
 
@@ -49,24 +51,64 @@ def sink_name(sink: Sink) -> str:
     return module if package == __package__ else f"{kind.__module__}:{kind.__qualname__}"
 
 
-@cache
-def _warn_of_unheard_sweep() -> None:
-    warn("This is a trial of a W&B sweep, which gets no metrics unless logging.sinks has wandb.")
+def with_sweeps_sink(logging: LoggingConfig) -> LoggingConfig:
+    """A W&B sweep waits for its trial's metrics, unless the user's script runs the trial itself."""
+    is_taken = getattr(sys.modules.get("wandb"), "run", None) is not None
+    if os.environ.get("WANDB_SWEEP_ID") and not is_taken:
+        return logging.model_copy(update={"sinks": (*logging.sinks, "wandb")})
+    return logging
+
+
+def options_to_name(sink: str, stored: Mapping[str, Any]) -> dict[str, str]:
+    """The stored `logging` keys that a sink may have only from the user, each with an example.
+
+    The run may be someone else's. Text could send the user's credentials to their server, or have
+    a file written anywhere, and a dashboard would be sent the value of a variable.
+    """
+    found = {}
+    if sink in BUILT_IN:
+        for key, value in (stored.get(sink) or {}).items():
+            is_address = key == "tracking_uri" and value != os.environ.get("MLFLOW_TRACKING_URI")
+            if (is_address and value) or any(map(is_withheld, texts_in(value))):
+                found[f"logging.{sink}.{key}"] = value
+    else:
+        options = stored.get("options") or {}
+        name = sink if sink in options else _class_name(sink)
+        for key, value in flatten(options.get(name) or {}).items():
+            if not all(map(is_reference, texts_in(value))):
+                found[f"logging.options.{name}.{key}"] = value
+    return {key: _example(value) for key, value in found.items()}
+
+
+def sync_command(path: os.PathLike[str], sink: str, stored: Mapping[str, Any]) -> str:
+    """The command that sends a run to a sink. `stored` is the run's `logging` block."""
+    options = [f"{key}={value}" for key, value in options_to_name(sink, stored).items()]
+    return shlex.join(["jaxrl", "sync", os.fspath(path), "--to", sink, *options])
+
+
+def _example(value: Any) -> str:
+    return value if isinstance(value, str) and not value.startswith("${left_out") else "VALUE"
+
+
+def _class_name(sink: str) -> str:
+    entry = None if ":" in sink else _registered().get(sink)
+    return (entry.value if entry else sink).rpartition(":")[2].rpartition(".")[2]
 
 
 def _make_sink(name: str, logging: LoggingConfig) -> Sink:
     if name in BUILT_IN:
         module = import_module(f"{__package__}.{name}")
-        return getattr(module, BUILT_IN[name])(getattr(logging, name))
+        return getattr(module, BUILT_IN[name])(reveal_section(logging[name], f"logging.{name}"))
     kind = import_object(name, "logging.sinks") if ":" in name else _load_registered(name)
     if not (isinstance(kind, type) and issubclass(kind, Sink)):
         raise InputError(f"logging.sinks: {name!r} is not a subclass of jaxrl.Sink.")
     key = name if name in logging.options else kind.__name__
+    options = reveal(logging.options.get(key, {}), f"logging.options.{key}")
     try:
-        return kind(**logging.options.get(key, {}))
+        return kind(**options)
     except Exception as error:
         raise InputError(
-            f"logging.sinks: cannot create {name!r} ({describe_error(error)})."
+            f"logging.sinks: cannot create {name!r} ({scrubbed_error(error)})."
             f" Its arguments go in logging.options.{key}."
         ) from error
 
@@ -78,7 +120,7 @@ def _load_registered(name: str) -> Any:
     try:
         return _registered()[name].load()
     except Exception as error:
-        cause = describe_error(error)
+        cause = scrubbed_error(error)
         raise InputError(f"logging.sinks: cannot load {name!r} ({cause}).") from error
 
 

@@ -18,6 +18,7 @@ from importlib import import_module
 from typing import Any
 
 from jaxrl.config.telemetry import DashboardConfig
+from jaxrl.files import Location, open_to_append, write_file
 from jaxrl.messages import warn
 from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, flat_settings, start_time
@@ -54,10 +55,11 @@ class TensorBoardSink(Dashboard):
             match for file in folder.iterdir() if (match := _EVENT_FILE.fullmatch(file.name))
         ]
         # They stay until there are records to replace them, in case start-up is interrupted.
-        self._stale = [folder / match[0] for match in earlier]
+        self._stale = [match[0] for match in earlier]
         # The Python loader moves on only to a later name, and this machine's clock may be behind.
         stamp = max([time.time(), *(float(match[1]) + 1 for match in earlier)])
-        self._path = folder / f"events.out.tfevents.{stamp:.6f}.jaxrl"
+        self._name = f"events.out.tfevents.{stamp:.6f}.jaxrl"
+        self._folder = Location(folder)
         self._started = start_time(info)
 
         from google_crc32c import value as crc32c
@@ -116,11 +118,13 @@ class TensorBoardSink(Dashboard):
     def flush(self) -> None:
         while self._stale:
             # Leave an empty file: the Python loader would wait for a missing one for ever.
-            (file := self._stale.pop()).unlink(missing_ok=True)
-            file.touch()
-        with self._path.open("ab") as events:
+            write_file(self._folder.path / self._stale.pop(), b"", durable=False)
+        with open_to_append(self._folder.path / self._name) as events:
             events.write(self._buffer)
         self._buffer.clear()
+
+    def close(self, status: str) -> None:
+        self._folder.close()
 
     def _add_tied_episodes(self) -> None:
         """Give each of the episodes that ended on one tick a step of its own.

@@ -5,7 +5,6 @@ not used: it resumes whichever run has the same name, takes over SIGTERM, stores
 line, and turns a failed write into a warning.
 """
 
-import shutil
 import threading
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from typing import Any
 
 from jaxrl.config.telemetry import TrackioConfig
 from jaxrl.errors import InputError
+from jaxrl.files import write_file
 from jaxrl.imports import import_extra, missing_extra
 from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, start_time
@@ -73,7 +73,7 @@ class TrackioSink(Dashboard):
     def add_image(self, key: str, image: Image) -> None:
         trackio = self._trackio
         folder = trackio.get_project_media_path(self._project, self._info.id, image.step)
-        file = shutil.copyfile(image.path, folder / image.path.name)
+        write_file(file := folder / image.path.name, image.path.read_bytes(), durable=False)
         path = str(file.relative_to(trackio.utils.MEDIA_DIR))
         value = {"_type": trackio.Image.TYPE, "file_path": path, "caption": None}
         self._add("media", image.step, {key: value})

@@ -14,11 +14,12 @@ from urllib.parse import urlsplit
 
 from jaxrl.config.telemetry import WandbConfig
 from jaxrl.errors import InputError
+from jaxrl.files import write_file
 from jaxrl.imports import import_extra, missing_extra
 from jaxrl.messages import warn
+from jaxrl.redaction import scrubbed_error
 from jaxrl.telemetry.cursor import BOOKMARK_KEYS
 from jaxrl.telemetry.logbook import METRICS
-from jaxrl.telemetry.redaction import describe_error
 from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
 
@@ -45,6 +46,7 @@ class WandbSink(Dashboard):
     def __init__(self, options: WandbConfig) -> None:
         if find_spec("wandb") is None:
             raise missing_extra("wandb", "wandb")
+        _refuse_runs_settings()
         _require_login(options.mode)
         _check_options(options)
         super().__init__(options.episodes_per_second)
@@ -64,8 +66,7 @@ class WandbSink(Dashboard):
             self._run = run = self._start(info, known_id)
         if run.id != known_id and not run.disabled:
             id_file.parent.mkdir(exist_ok=True)
-            id_file.unlink(missing_ok=True)  # It could be a link.
-            id_file.write_text(f"{run.id}\n")
+            write_file(id_file, f"{run.id}\n".encode())
         run.define_metric("step", hidden=True)
         run.define_metric("time", hidden=True)
         run.define_metric("*", step_metric="step", step_sync=False)
@@ -237,6 +238,16 @@ def _without_sweep(shared: Any) -> Iterator[None]:
         shared.sweep_id, shared.launch = before
 
 
+def _refuse_runs_settings() -> None:
+    """W&B takes its server from the current folder, and the run may be someone else's."""
+    here = Path(os.environ.get("WANDB_DIR") or ".")
+    if any((here / name).exists() for name in ("run.json", "study.json")):
+        for file in here.glob("*wandb/settings"):
+            raise InputError(
+                f"W&B would obey {file}, which is inside a run. Work from another folder."
+            )
+
+
 def _check_options(options: WandbConfig) -> None:
     if options.project or options.tags:
         wandb = import_extra("wandb", "wandb")
@@ -254,7 +265,7 @@ def _require_login(mode: str | None) -> None:
     try:
         settings = wandb.setup().settings
     except Exception as error:
-        raise InputError(f"W&B cannot start ({describe_error(error)}).") from error
+        raise InputError(f"W&B cannot start ({scrubbed_error(error)}).") from error
     if (
         (mode or settings.mode) in _OFFLINE_MODES
         or settings.api_key

@@ -336,11 +336,12 @@ def test_a_trial_that_the_script_started_itself_is_left_to_it(tmp_path, trial_id
     assert (own.id, records_of(tmp_path / "run", "run")[0].run_id) == (trial_id, "abc123")
 
 
-def test_a_sweep_without_the_sink_draws_one_warning(tmp_path, monkeypatch, capsys):
+def test_a_sweep_gets_its_trial_whatever_the_sinks(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
-    for _ in range(2):
-        start(tmp_path, [])[1].close("finished")
-    assert capsys.readouterr().err.count("unless logging.sinks has wandb") == 1
+    monkeypatch.setenv("WANDB_RUN_ID", "trial7")
+    run = jaxrl.fit(SMALL, run_dir=tmp_path / "run")
+    assert records_of(run.path, "run")[0].run_id == "trial7"
+    assert series(run.path, "episode/count")[-1][0] == run.summary["steps"]
 
 
 def test_more_rows_than_wandb_advises_are_all_sent_with_a_warning(tmp_path, monkeypatch, capsys):

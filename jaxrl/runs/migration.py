@@ -1,0 +1,84 @@
+"""Reading what a run of format 1 stored as format 2 states it. The files are left as they are."""
+
+import re
+from typing import Any
+
+from jaxrl.config.secrets import LEFT_OUT, USERS_DATA, without_secrets
+from jaxrl.config.writing import to_yaml
+from jaxrl.files import digest
+from jaxrl.redaction import HIDDEN, scrub
+
+# Format 1 dropped a secret from the config with no mark, but the stored command shows where.
+_DROPPED = re.compile(r"\benv\.params\.(\w+)=\*\*\*")
+
+
+def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the text that a user's object held, and errors as they were raised."""
+    if manifest["format_version"] > 1:
+        return manifest
+    changes: dict[str, Any] = {}
+    if isinstance(code := manifest.get("code"), dict):
+        changes["code"] = {key: x for key, x in code.items() if "." not in key or _is_numeric(x)}
+    if isinstance(error := manifest.get("error"), str):
+        changes["error"] = scrub(error)
+    if isinstance(command := manifest.get("command"), str):
+        changes["command"] = " ".join(map(_without_sinks_text, scrub(command).split(" ")))
+    if isinstance(logging := manifest.get("logging"), dict):  # A Logger's.
+        changes["logging"] = without_secrets(logging, ("logging",))
+    if isinstance(history := manifest.get("changes"), list):
+        changes["changes"] = list(map(_change_without_secrets, history))
+    return manifest | changes
+
+
+def upgraded_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
+    """`config` is plain data, from a run or a study with this manifest."""
+    if manifest["format_version"] > 1 or manifest.get("kind") == "logger":
+        return config
+    config = {"encoding": {"version": 1}} | _escaped(config)
+    env = config.get("env")
+    if isinstance(env, dict) and isinstance(env.get("params"), dict):
+        dropped = _DROPPED.findall(str(manifest.get("command")))
+        env["params"] = dict.fromkeys(dropped, LEFT_OUT) | env["params"]
+    return config
+
+
+def upgraded_plain_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
+    """For showing and sending. Format 1 knew fewer secrets."""
+    if manifest["format_version"] > 1:
+        return config
+    path = USERS_DATA if manifest.get("kind") == "logger" else ()
+    return without_secrets(upgraded_config(config, manifest), path)
+
+
+def upgraded_study(study: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept no digest of `winner.yaml`, which was the config of one of its points."""
+    if study["format_version"] > 1:
+        return study
+    texts = [to_yaml(point["config"]) for point in study["points"] if study["search"]]
+    points = [x | {"config": upgraded_config(x["config"], study)} for x in study["points"]]
+    return study | {"points": points, "winners": [digest(text.encode()) for text in texts]}
+
+
+def _without_sinks_text(word: str) -> str:
+    return re.sub(r"(logging\.options[\w.]*=).*", rf"\1{HIDDEN}", word)
+
+
+def _change_without_secrets(change: Any) -> Any:
+    if not isinstance(change, dict):
+        return change
+    path = tuple(str(change.get("key")).split("."))
+    return change | {end: without_secrets(change.get(end), path) for end in ("from", "to")}
+
+
+def _escaped(value: Any) -> Any:
+    """In format 1, `${env:NAME}` was plain text."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    is_affected = isinstance(value, str) and "${env:" in value
+    return value.replace("${env:", "$${env:") if is_affected else value
+
+
+def _is_numeric(value: Any) -> bool:
+    return not any(isinstance(x, str) for x in (value if isinstance(value, list) else [value]))
