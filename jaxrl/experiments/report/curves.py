@@ -29,7 +29,7 @@ def learning_curve(curves: Sequence[Curve]) -> MeanCurve:
     x = _grid(curves, max(curve.x[0] for curve in curves))
     values = np.stack([np.interp(x, curve.x, curve.y) for curve in curves])
     band = statistics.mean_band(values) if len(curves) > 1 else None
-    return MeanCurve(x, statistics.mean(values), band)
+    return MeanCurve(x, values.mean(axis=0), band)
 
 
 def device_curve(curves: Sequence[Curve]) -> MeanCurve:

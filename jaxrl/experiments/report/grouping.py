@@ -49,11 +49,7 @@ class Group:
     def scores(self) -> dict[str, Score]:
         found = {name: [r.scores[name] for r in self.runs if name in r.scores] for name in SCORES}
         return {
-            name: Score(
-                len(values),
-                statistics.estimate(values),
-                statistics.estimate(values, statistics.interquartile_mean),
-            )
+            name: Score(len(values), statistics.mean(values), statistics.interquartile_mean(values))
             for name, values in found.items()
             if values
         }

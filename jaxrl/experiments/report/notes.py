@@ -9,8 +9,6 @@ from jaxrl.experiments.report.reading import RunResult
 from jaxrl.experiments.settings import show_value
 from jaxrl.imports import KEYS
 
-_FEW_SEEDS = 10
-
 
 def problems(groups: Sequence[Group]) -> list[str]:
     """A sentence for each run that did not finish, cannot be read in full or repeats a seed."""
@@ -66,8 +64,6 @@ def cautions(groups: Sequence[Group]) -> list[str]:
     found = []
     if 1 in sizes:
         found.append("A group with one seed has no interval.")
-    if any(1 < size < _FEW_SEEDS for size in sizes):
-        found.append(f"With fewer than {_FEW_SEEDS} seeds, bootstrap intervals run too narrow.")
     if not any("final" in group.scores for group in groups):
         found.append("No run was evaluated, so there are no final or best evaluation scores.")
     return found

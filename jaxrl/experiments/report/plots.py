@@ -20,7 +20,7 @@ _MARKS: dict[str, Style] = {
     "Seed failed": {"marker": "x", "markersize": 6, "markeredgewidth": 1.5, "linestyle": ""},
 }
 _BAND = (
-    "Lines are means across seeds, with 95% bootstrap intervals. A seed that stopped or failed "
+    "Lines are means across seeds, with 95% Student's t intervals. A seed that stopped or failed "
     "keeps its last value."
 )
 _LEARNING = {

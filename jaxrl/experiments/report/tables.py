@@ -18,7 +18,7 @@ _MEANINGS = {
     "best": "Mean return, which luck inflates, in each seed's best evaluation",
     "training": f"Mean return of each seed's last {LAST_EPISODES} or more training episodes",
 }
-_INTERVALS = "Brackets hold 95% bootstrap intervals across seeds. IQM is the interquartile mean."
+_INTERVALS = "Brackets hold 95% intervals across seeds. IQM is the interquartile mean."
 _SOLVING = "Steps to solve is the median over all seeds, so it needs more than half to solve."
 
 

@@ -1,4 +1,6 @@
 import numpy as np
+import pytest
+from scipy import stats
 
 from jaxrl.experiments.report.curves import device_curve, learning_curve
 from jaxrl.experiments.report.grouping import group_runs
@@ -22,7 +24,8 @@ def first_figure(paths):
 def test_the_mean_does_not_fall_when_the_best_seed_stops():
     result = learning_curve([curve({10: 0, 20: 500}), curve({10: 0, 50: 200})])
     assert points(result) == {10: 0, 20: (500 + 50) / 2, 50: (500 + 200) / 2}
-    assert result.band[:, -1].tolist() == [200, 500]
+    interval = stats.ttest_1samp([200, 500], 0).confidence_interval()
+    assert result.band[:, -1].tolist() == pytest.approx(interval)
 
 
 def test_a_curve_starts_once_every_seed_has_a_value():

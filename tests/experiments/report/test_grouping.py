@@ -106,8 +106,13 @@ def test_a_failed_seed_counts_with_what_it_has_and_final_stays_apart_from_best(g
         {"returns": {10: 10}, "status": "failed", "error": "NaN in the loss."},
     )
     final, best, training = (table.rows[0] for table in score_tables(groups))
-    assert final[1:3] + final[4:] == ["2 of 3 (1 failed)", "150.0 [100.0, 200.0]", "2/3", "5,000"]
-    assert best[2] == "400.0 [300.0, 500.0]"
+    assert final[1:3] + final[4:] == [
+        "2 of 3 (1 failed)",
+        "150.0 [\N{MINUS SIGN}485.3, 785.3]",
+        "2/3",
+        "5,000",
+    ]
+    assert best[2] == "400.0 [\N{MINUS SIGN}870.6, 1670.6]"
     assert training[1] == "3 (1 failed)" and training[2].startswith("270.0 [")
     assert "failed at step 10: NaN in the loss. It counts" in problems(groups)[0]
 
