@@ -2,12 +2,23 @@
 
 import shlex
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jaxrl.analysis.run import Run
+from jaxrl.errors import InputError
 from jaxrl.experiments.grid import spell
+from jaxrl.experiments.scores import (
+    STAND_INS,
+    RunScores,
+    SeedScore,
+    lowest_return,
+    number,
+    read_scores,
+)
 from jaxrl.experiments.statistics import median_steps_to_solve
 from jaxrl.experiments.trainer import MOST_LIVE_RUNS, Results
 from jaxrl.messages import say
@@ -18,17 +29,18 @@ from jaxrl.training.watching import Watcher
 def final_scores(summaries: Sequence[dict[str, Any]]) -> list[float]:
     """The final evaluations of those runs that finished with one."""
     finals = (s.get("evaluation", {}).get("final") for s in summaries if s["status"] == "finished")
-    return [score for score in finals if score is not None]
+    return [score for score in map(number, finals) if score is not None]
 
 
 def table(results: Results) -> list[str]:
     keys = list(results[0][0].settings)
-    header = [*keys, "finished", "failed", "final return", "sd", "solved", "median steps to solve"]
-    rows = []
-    for point, runs in results:
+    header = [*keys, "finished", "failed", "stand-ins", "final return", "sd", "solved"]
+    header.append("median steps to solve")
+    rows, counted = [], _counted_scores(results)
+    for (point, runs), seeds in zip(results, counted, strict=True):
         summaries = [run.summary for run in runs]
         statuses = [summary["status"] for summary in summaries]
-        scores = final_scores(summaries)
+        scores = [seed.value for seed in seeds]
         steps = [summary["solved_at_step"] for summary in summaries]
         solved, median = len(steps) - steps.count(None), median_steps_to_solve(steps)
         rows.append(
@@ -36,6 +48,7 @@ def table(results: Results) -> list[str]:
                 *(_cell(point.settings[key]) for key in keys),
                 f"{statuses.count('finished')}/{len(runs)}",
                 str(statuses.count("failed") or ""),
+                str(sum(seed.stand_in is not None for seed in seeds) or ""),
                 f"{statistics.mean(scores):.5g}" if scores else "",
                 f"{statistics.stdev(scores):.3g}" if len(scores) > 1 else "",
                 f"{solved}/{len(runs)}" if point.config.stop_at_return is not None else "",
@@ -44,7 +57,35 @@ def table(results: Results) -> list[str]:
         )
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[(c or "-").rjust(max(map(len, column))) for c in column] for column in columns]
-    return ["  ".join(line) for line in zip(*padded, strict=True)]
+    lines = ["  ".join(line) for line in zip(*padded, strict=True)]
+    has_stand_ins = any(seed.stand_in for seeds in counted for seed in seeds)
+    return lines + [STAND_INS] * has_stand_ins
+
+
+def _counted_scores(results: Results) -> list[list[SeedScore]]:
+    """For each point that evaluates, the final score of every seed, as a report counts it."""
+    evaluating = [runs if point.config.evaluation.episodes else [] for point, runs in results]
+    finals = [final_scores([run.summary for run in runs]) for runs in evaluating]
+    if list(map(len, finals)) == list(map(len, evaluating)):  # So no log need be read.
+        return [list(map(SeedScore, scores)) for scores in finals]
+    read = {run: _read_scores(run) for _, runs in results for run in runs}
+    by_env: dict[str, list[RunScores]] = defaultdict(list)
+    for point, runs in results:
+        by_env[point.config.env.id] += [read[run] for run in runs]
+    floors = {env: lowest_return(scores) for env, scores in by_env.items()}
+    return [
+        [seed for run in runs if (seed := read[run].counted("final", floors[point.config.env.id]))]
+        for (point, _), runs in zip(results, evaluating, strict=True)
+    ]
+
+
+def _read_scores(run: Run) -> RunScores:
+    import pandas as pd
+
+    try:
+        return read_scores(run.summary, run.metrics)
+    except InputError:  # A full disk may have failed the run and damaged its log.
+        return read_scores(run.summary, pd.DataFrame())
 
 
 def findings(results: Results) -> list[str]:

@@ -83,8 +83,8 @@ def test_the_csv_has_the_statistics_as_numbers_and_text_as_text(reported):
     good, failed = table.loc["reinforce"], table.loc[f"'{ODD}"]
     assert (good["final_mean"], good["best_mean"]) == (362.5, 1000)
     assert good["final_iqm"] == stats.trim_mean(FINALS, 0.25)
-    assert failed[["seeds", "failed", "final_seeds", "training_mean"]].tolist() == [1, 1, 0, -5]
-    assert failed[["final_mean", "training_mean_low", "solved"]].isna().all()
+    assert failed[["seeds", "failed", "final_stand_ins", "final_mean"]].tolist() == [1, 1, 1, -5]
+    assert failed[["training_mean_low", "solved"]].isna().all()
     runs = list(csv.DictReader((output / "runs.csv").read_text().splitlines()))
     assert [run["error"] for run in runs] == [f"'{ODD}", "", "", "", ""]
 
@@ -93,7 +93,8 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(reported):
     page = Page(reported[0] / "report.html")
     assert len(page.links) == 5 and all(link.startswith("data:image/png") for link in page.links)
     assert "script" not in page.tags
-    assert {ODD, "Final evaluation", "Best evaluation", "0 of 1 (1 failed)"} <= set(page.texts)
+    seeds = "1 (1 failed, 1 by stand-in)"
+    assert {ODD, "Final evaluation", "Best evaluation", seeds} <= set(page.texts)
 
 
 def test_a_table_names_its_environment(reported):

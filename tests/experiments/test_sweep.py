@@ -98,8 +98,10 @@ def test_each_member_stops_and_fails_on_its_own_account(tmp_path, tiny_file, cap
         assert jaxrl.load_run(bad).summary["status"] == "failed"
         assert f"{bad}: TrainingError: Update" in err
     rows = [line.split() for line in out.splitlines()]
-    assert rows[3] == ["4000", "1e+38", "0/1", "1", "-"]
-    assert rows[4] == ["4000", "0.01", "1/1", "-", f"{good['evaluation']['final']:.5g}"]
+    assert rows[3][:4] == ["4000", "1e+38", "0/1", "1"]
+    assert 1 < float(rows[3][-1]) <= 30  # A failed seed has a score too.
+    assert rows[4][:4] == ["4000", "0.01", "1/1", "-"]
+    assert rows[4][-1] == f"{good['evaluation']['final']:.5g}"
     assert "4/4 runs  100%  2 failed" in err
     assert "steps/s" not in err  # No member has a console of its own.
 

@@ -7,9 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl.experiments import statistics
-from jaxrl.experiments.report.reading import Curve
+from jaxrl.experiments.report.grouping import Group
+from jaxrl.experiments.report.reading import Curve, RunResult
 
 _POINTS = 200
+_RETURNS = {"episode/return_mean": "steps", "eval/return_mean": "evaluation"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,31 @@ class MeanCurve:
     x: Float[np.ndarray, " point"]
     mean: Float[np.ndarray, " point"]
     band: Float[np.ndarray, "2 point"] | None = None
+    extremes: Float[np.ndarray, "2 point"] | None = None
+    """The lowest and the highest seed."""
+
+
+def return_curves(group: Group, axis: str) -> dict[RunResult, Curve]:
+    """Each seed's curve. One that lacks it has a stand-in, so that the mean is of them all."""
+    if axis == "evaluation" and not group.evaluates:
+        return {}
+    found = {}
+    for run in group.runs:
+        curve = run.curves.get(axis) or (run.curves.get("steps") if axis == "evaluation" else None)
+        if curve := curve or _level(group.floor):
+            found[run] = curve
+    return found
+
+
+def metric_curves(group: Group, peers: Sequence[Group], name: str) -> dict[RunResult, Curve]:
+    """Only a return has a stand-in: for other metrics, nothing says which way is worse."""
+    if axis := _RETURNS.get(name):
+        return return_curves(group, axis)
+    own = {run: run.metrics[name] for run in group.runs if name in run.metrics}
+    if not (own and name.endswith("/return_mean")):
+        return own
+    lowest = min(r.metrics[name].y.min() for g in peers for r in g.runs if name in r.metrics)
+    return {run: curve for run in group.runs if (curve := own.get(run) or _level(lowest))}
 
 
 def learning_curve(curves: Sequence[Curve]) -> MeanCurve:
@@ -28,8 +55,10 @@ def learning_curve(curves: Sequence[Curve]) -> MeanCurve:
     """
     x = _grid(curves, max(curve.x[0] for curve in curves))
     values = np.stack([np.interp(x, curve.x, curve.y) for curve in curves])
-    band = statistics.mean_band(values) if len(curves) > 1 else None
-    return MeanCurve(x, values.mean(axis=0), band)
+    if len(curves) == 1:
+        return MeanCurve(x, values[0])
+    extremes = np.stack([values.min(axis=0), values.max(axis=0)])
+    return MeanCurve(x, values.mean(axis=0), statistics.mean_band(values), extremes)
 
 
 def device_curve(curves: Sequence[Curve]) -> MeanCurve:
@@ -38,6 +67,11 @@ def device_curve(curves: Sequence[Curve]) -> MeanCurve:
     x = np.union1d(x, (x[:-1] + x[1:]) / 2)  # A point between two runs breaks the line there.
     values = np.stack([np.interp(x, c.x, c.y, left=np.nan, right=np.nan) for c in curves])
     return MeanCurve(x, np.ma.masked_invalid(values).mean(axis=0).filled(np.nan))
+
+
+def _level(value: float | None) -> Curve | None:
+    """A curve keeps its last value, so one point at the start is a level line."""
+    return None if value is None else Curve(np.zeros(1), np.array([value]))
 
 
 def _grid(curves: Sequence[Curve], start: float) -> Float[np.ndarray, " point"]:

@@ -56,6 +56,7 @@ def groups_csv(groups: Sequence[Group]) -> str:
         for name in SCORES:
             score = group.scores.get(name)
             row[f"{name}_seeds"] = score.seeds if score else 0
+            row[f"{name}_stand_ins"] = score.stand_ins if score else 0
             for kind in ("mean", "iqm"):
                 for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
                     row[f"{name}_{kind}{suffix}"] = score and getattr(getattr(score, kind), part)
@@ -65,16 +66,18 @@ def groups_csv(groups: Sequence[Group]) -> str:
 
 def runs_csv(groups: Sequence[Group]) -> str:
     keys = differing_keys(group.settings for group in groups)
-    rows = [
-        _identify(group, keys)
-        | {"path": str(run.path), "seed": run.seed, "status": run.status}
-        | {"counted": int(run not in group.repeats), "steps": run.steps, "seconds": run.seconds}
-        | {name: run.scores.get(name) for name in SCORES}
-        | {"solved_at_step": run.solved_at_step, "error": run.error}
-        | {"findings": " ".join(finding.code for finding in run.findings)}
-        for group in groups
-        for run in group.runs + group.repeats
-    ]
+    rows = []
+    for group in groups:
+        for run in group.runs + group.repeats:
+            scores = {name: group.score_of(run, name) for name in SCORES}
+            row = _identify(group, keys)
+            row |= {"path": str(run.path), "seed": run.seed, "status": run.status}
+            row |= {"counted": int(run in group.runs), "steps": run.steps, "seconds": run.seconds}
+            row |= {name: score and score.value for name, score in scores.items()}
+            row |= {"solved_at_step": run.solved_at_step, "error": run.error}
+            row |= {"findings": " ".join(finding.code for finding in run.findings)}
+            row |= {f"{name}_stand_in": score and score.stand_in for name, score in scores.items()}
+            rows.append(row)
     return _to_csv(rows)
 
 

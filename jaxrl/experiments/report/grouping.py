@@ -1,13 +1,14 @@
 """Sort runs into groups that differ only by seed, and name and score the groups."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from jaxrl.experiments import statistics
 from jaxrl.experiments.report.reading import RunResult
+from jaxrl.experiments.scores import SeedScore, lowest_return
 from jaxrl.experiments.settings import (
     differing_keys,
     name_settings,
@@ -30,6 +31,7 @@ _FULL_LABEL_KEYS = 3
 @dataclass(frozen=True)
 class Score:
     seeds: int
+    stand_ins: int
     mean: Estimate
     iqm: Estimate
 
@@ -44,15 +46,38 @@ class Group:
     """One for each seed."""
     repeats: list[RunResult]
     """Further runs of those seeds, which are no new evidence."""
+    seed_scores: dict[str, dict[RunResult, SeedScore]] = field(default_factory=dict)
+    """For each kind of score that the group has, that of every seed."""
+    floor: float | None = None
+    """The lowest return that any run logged on the environment."""
+    reference: tuple[float, float] | None = None
+    """The returns that the user gave as 0 and 1 on the environment."""
 
     @cached_property
     def scores(self) -> dict[str, Score]:
-        found = {name: [r.scores[name] for r in self.runs if name in r.scores] for name in SCORES}
         return {
-            name: Score(len(values), statistics.mean(values), statistics.interquartile_mean(values))
-            for name, values in found.items()
-            if values
+            name: Score(
+                len(found),
+                sum(score.stand_in is not None for score in found.values()),
+                statistics.mean(self.values(name)),
+                statistics.interquartile_mean(self.values(name)),
+            )
+            for name, found in self.seed_scores.items()
         }
+
+    def values(self, name: str) -> list[float]:
+        return [score.value for score in self.seed_scores[name].values()]
+
+    def score_of(self, run: RunResult, name: str) -> SeedScore | None:
+        """A run that is not counted needs no stand-in."""
+        if run in self.repeats and name in run.scores.own:
+            return SeedScore(run.scores.own[name])
+        return self.seed_scores.get(name, {}).get(run)
+
+    @property
+    def evaluates(self) -> bool:
+        evaluated = any(run.scores.own.keys() - {"training"} for run in self.runs)
+        return evaluated or bool(self.settings.get("evaluation.episodes"))
 
     @property
     def solved(self) -> int | None:
@@ -68,7 +93,9 @@ class Group:
         return sum(run.status == status for run in self.runs)
 
 
-def group_runs(runs: Sequence[RunResult]) -> list[Group]:
+def group_runs(
+    runs: Sequence[RunResult], reference: Mapping[str, tuple[float, float]] | None = None
+) -> list[Group]:
     """Return the groups, by environment and then by label and the values of their settings."""
     groups = []
     for indices in sort_alike([run.settings for run in runs]):
@@ -79,8 +106,12 @@ def group_runs(runs: Sequence[RunResult]) -> list[Group]:
     keys = differing_keys(group.settings for group in groups)
     keys.sort(key=lambda key: (key != "env.id", key != "label"))
     groups.sort(key=lambda group: [value_of(group.settings, key) for key in keys])
-    for peers in by_env(groups).values():
-        _label(peers)
+    in_use = {name for group in groups for run in group.runs for name in run.scores.own}
+    for env, peers in by_env(groups).items():
+        floor = lowest_return(run.scores for group in peers for run in group.runs)
+        for group, label in zip(peers, labels([each.settings for each in peers]), strict=True):
+            group.label, group.floor, group.reference = label, floor, (reference or {}).get(env)
+            group.seed_scores = _seed_scores(group, in_use)
     return groups
 
 
@@ -101,17 +132,29 @@ def _split_repeats(members: list[RunResult]) -> tuple[list[RunResult], list[RunR
     return sorted(chosen.values(), key=lambda run: (run.seed or 0, run.path)), repeats
 
 
-def _label(peers: list[Group]) -> None:
+def _seed_scores(group: Group, in_use: set[str]) -> dict[str, dict[RunResult, SeedScore]]:
+    """Where evaluation was turned off, no seed misses one, so nothing stands in for it."""
+    names = [name for name in SCORES if name in in_use and (name == "training" or group.evaluates)]
+    found = {
+        name: {run: score for run in group.runs if (score := run.scores.counted(name, group.floor))}
+        for name in names
+    }
+    return {name: scores for name, scores in found.items() if scores}
+
+
+def labels(settings: Sequence[dict[str, Any]]) -> list[str]:
     """A user's label comes first. Groups that share one, or have none, add what differs."""
     sharing = defaultdict(list)
-    for group in peers:
-        sharing[show_value(group.settings.get("label") or "")].append(group)
+    for index, each in enumerate(settings):
+        sharing[show_value(each.get("label") or "")].append(index)
+    found = [""] * len(settings)
     taken: Counter[str] = Counter()
-    for own, groups in sharing.items():
-        names = name_settings([group.settings for group in groups], _FULL_LABEL_KEYS)
-        for group, name in zip(groups, names, strict=True):
-            algorithm = str(group.settings.get("algorithm.name", "all runs")).removeprefix(GIVEN)
-            plain = "default" if len(groups) > 1 else algorithm
+    for own, indices in sharing.items():
+        names = name_settings([settings[index] for index in indices], _FULL_LABEL_KEYS)
+        for index, name in zip(indices, names, strict=True):
+            algorithm = str(settings[index].get("algorithm.name", "all runs")).removeprefix(GIVEN)
+            plain = "default" if len(indices) > 1 else algorithm
             label = ", ".join(filter(None, [own, name])) or plain
             taken[label] += 1
-            group.label = label if taken[label] == 1 else f"{label} ({taken[label]})"
+            found[index] = label if taken[label] == 1 else f"{label} ({taken[label]})"
+    return found

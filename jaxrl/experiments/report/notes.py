@@ -6,17 +6,20 @@ from jaxrl.config.schema import split_id
 from jaxrl.experiments.diagnosis.finding import tally
 from jaxrl.experiments.report.grouping import Group
 from jaxrl.experiments.report.reading import RunResult
+from jaxrl.experiments.scores import SeedScore
 from jaxrl.experiments.settings import show_value
 from jaxrl.imports import KEYS
 
 
 def problems(groups: Sequence[Group]) -> list[str]:
-    """A sentence for each run that did not finish, cannot be read in full or repeats a seed."""
+    """A sentence for each run that did not finish, lacks a score or a log, or repeats a seed."""
     found = []
     for group in groups:
         for run in group.runs:
             if run.status != "finished":
-                found.append(_unfinished(run))
+                found.append(f"{_unfinished(run)} {_how_it_counts(group, run)}")
+            elif (score := _main_score(group, run)) and score.stand_in:
+                found.append(f"{run.path} has no finite final score. {_how_it_counts(group, run)}")
             found += [f"{damage} The run counts without that log." for damage in run.damage]
         found += _assumed(group)
         counted = {run.seed: run.path for run in group.runs}
@@ -72,11 +75,23 @@ def cautions(groups: Sequence[Group]) -> list[str]:
 def _unfinished(run: RunResult) -> str:
     verbs = {"failed": "failed", "running": "was still running, or was killed,"}
     cause = f": {run.error.rstrip('.')}" if run.error else ""
-    if "final" in run.scores:
-        use = "It counts with its last scores."
-    elif run.scores:
-        use = "It counts with its last training return, and has no evaluation."
-    else:
-        use = "It has no score."
     verb = verbs.get(run.status, f"was {run.status}")
-    return f"{run.path} {verb} at step {run.steps:,}{cause}. {use}"
+    return f"{run.path} {verb} at step {run.steps:,}{cause}."
+
+
+def _main_score(group: Group, run: RunResult) -> SeedScore | None:
+    return group.score_of(run, "final") or group.score_of(run, "training")
+
+
+def _how_it_counts(group: Group, run: RunResult) -> str:
+    score = _main_score(group, run)
+    if score is None:
+        return "It has no score, and no run on its environment has one to stand in."
+    if "final" in run.scores.own:
+        return f"It counts by its last evaluation, {score.value:.5g}."
+    if "training" in run.scores.own:
+        return f"It has no evaluation, and counts by its last training return, {score.value:.5g}."
+    return (
+        f"It logged no return, and counts as {score.value:.5g}, the lowest that any run logged on "
+        "its environment."
+    )

@@ -10,18 +10,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxrl.analysis import figures
-from jaxrl.experiments.report.curves import MeanCurve, device_curve, learning_curve
+from jaxrl.experiments.report.curves import (
+    MeanCurve,
+    device_curve,
+    learning_curve,
+    metric_curves,
+    return_curves,
+)
 from jaxrl.experiments.report.grouping import Group, by_env
 from jaxrl.experiments.report.legend import OTHERS, Style, add_legend, choose_styles, wrap
+from jaxrl.experiments.report.reading import Curve
 
 _WIDTH = 6.5  # Inches: a page's line, so that text prints at the size it was set in.
+_STAND_IN = "Stand-in for a seed"
 _MARKS: dict[str, Style] = {
     "Seed stopped": {"marker": "|", "markersize": 6, "linestyle": ""},
     "Seed failed": {"marker": "x", "markersize": 6, "markeredgewidth": 1.5, "linestyle": ""},
+    _STAND_IN: {"linestyle": ":", "linewidth": 1.2},
 }
 _BAND = (
-    "Lines are means across seeds, with 95% Student's t intervals. A seed that stopped or failed "
-    "keeps its last value."
+    "Lines are means across seeds, with 95% Student's t intervals, which may run off the panel. "
+    "A seed that stopped or failed keeps its last value."
 )
 _LEARNING = {
     "steps": f"Training return against steps. {_BAND}",
@@ -61,14 +70,16 @@ def draw_plots(groups: Sequence[Group], metrics: Sequence[str] = ()) -> Iterator
     evaluated_often = any(name == "evaluation" and len(curve.x) > 1 for name, curve in curves)
     for axis, caption in _LEARNING.items():
         if axis != "evaluation" or evaluated_often:
-            yield Plot(f"return_{axis}", caption, _learning_figure(groups, styles, axis))
+            figure, remark = _learning_figure(groups, styles, axis)
+            yield Plot(f"return_{axis}", caption + remark, figure)
     taken = set()
     for metric in metrics:
         name = "metric_" + re.sub(r"[^a-z0-9]+", "_", metric.lower())[:100]
         while name in taken:
             name += "_"
         taken.add(name)
-        yield Plot(name, f"{metric} against steps. {_BAND}", _metric_figure(groups, styles, metric))
+        figure, remark = _metric_figure(groups, styles, metric)
+        yield Plot(name, f"{metric} against steps. {_BAND}{remark}", figure)
     logged = {name for name, _ in curves}
     for name, panels in _DEVICES.items():
         if present := {curve: label for curve, label in panels.items() if curve in logged}:
@@ -90,33 +101,53 @@ def _panels(groups: Sequence[Group]) -> tuple[Figure, list[tuple[Axes, list[Grou
     return figure, panels
 
 
-def _metric_figure(groups: Sequence[Group], styles: Mapping[str, Style], name: str) -> Figure:
+def _metric_figure(
+    groups: Sequence[Group], styles: Mapping[str, Style], name: str
+) -> tuple[Figure, str]:
+    """Also return what the caption must say of seeds that lack the metric."""
     figure, panels = _panels(groups)
-    drawn = []
+    drawn, left_out = [], 0
+    marks: set[str] = set()
     for axes, peers in panels:
         for group in peers:
-            if curves := [run.metrics[name] for run in group.runs if name in run.metrics]:
-                _draw(axes, learning_curve(curves), 1, styles.get(group.label, OTHERS))
+            if curves := metric_curves(group, peers, name):
+                style = styles.get(group.label, OTHERS)
+                _draw(axes, mean := learning_curve(list(curves.values())), 1, style)
+                lacking = [curve for run, curve in curves.items() if name not in run.metrics]
+                marks |= _mark_stand_ins(axes, lacking, mean.x[-1], 1, style)
+                left_out += len(group.runs) - len(curves)
                 drawn.append(group)
         figures.style_axes(axes, "Steps", wrap(name, 36))
         if axes.lines:
             figures.count_steps(axes)
         else:
             figures.say_empty(axes, "Nothing was logged")
-    add_legend(figure, drawn, styles)
-    return figure
+    keys, remark = _keys(marks), _stand_in_remark(name == "eval/return_mean") if marks else ""
+    if left_out:
+        words = f"Without {left_out:,} seed{'s' * (left_out > 1)} that never logged it"
+        keys[words], remark = {"linestyle": ""}, f" {words}."
+    add_legend(figure, drawn, styles, keys)
+    return figure, remark
 
 
-def _learning_figure(groups: Sequence[Group], styles: Mapping[str, Style], axis: str) -> Figure:
+def _learning_figure(
+    groups: Sequence[Group], styles: Mapping[str, Style], axis: str
+) -> tuple[Figure, str]:
+    """Also return what the caption must say of seeds that lack the curve."""
     figure, panels = _panels(groups)
+    drawn = []
     marks: set[str] = set()
     for axes, peers in panels:
-        unit, x_label = _time_unit(peers, axis) if axis == "time" else (1, "Steps")
-        for group in _having(peers, axis):
-            style = styles.get(group.label, OTHERS)
-            curves = [run.curves[axis] for run in group.runs if axis in run.curves]
-            _draw(axes, learning_curve(curves), unit, style)
-            marks |= _mark_ends(axes, group, axis, unit, style)
+        unit, x_label = figures.time_unit(_end(peers, axis)) if axis == "time" else (1, "Steps")
+        for group in peers if _having(groups, axis) else ():
+            if curves := return_curves(group, axis):
+                style = styles.get(group.label, OTHERS)
+                _draw(axes, mean := learning_curve(list(curves.values())), unit, style)
+                lacking = [curve for run, curve in curves.items() if axis not in run.curves]
+                end = mean.x[-1] or _end(peers, axis)  # A group may have nothing but stand-ins.
+                marks |= _mark_stand_ins(axes, lacking, end, unit, style)
+                marks |= _mark_ends(axes, group, axis, unit, style)
+                drawn.append(group)
         x_label = x_label.replace("Time", "Training time")
         y_label = "Evaluation return" if axis == "evaluation" else "Training return"
         figures.style_axes(axes, x_label, y_label)
@@ -124,14 +155,36 @@ def _learning_figure(groups: Sequence[Group], styles: Mapping[str, Style], axis:
             figures.say_empty(axes, "Nothing was logged")
         elif axis != "time":
             figures.count_steps(axes)
-    keys = {name: _MARKS[name] | {"color": figures.GREY} for name in _MARKS if name in marks}
-    add_legend(figure, _having(groups, axis), styles, keys)
-    return figure
+    add_legend(figure, drawn, styles, _keys(marks))
+    return figure, _stand_in_remark(axis == "evaluation") if _STAND_IN in marks else ""
+
+
+def _keys(marks: set[str]) -> dict[str, Style]:
+    return {name: _MARKS[name] | {"color": figures.GREY} for name in _MARKS if name in marks}
+
+
+def _stand_in_remark(of_evaluations: bool) -> str:
+    first = "its training return, else " if of_evaluations else ""
+    return (
+        f" A seed without this curve counts by a stand-in, which is dotted: {first}the lowest "
+        "return that any run logged on its environment."
+    )
+
+
+def _mark_stand_ins(
+    axes: Axes, curves: Sequence[Curve], end: float, unit: float, style: Style
+) -> set[str]:
+    for curve in curves:
+        x, y = np.append(curve.x, max(end, curve.x[-1])), np.append(curve.y, curve.y[-1])
+        axes.plot(x / unit, y, color=style["color"], **_MARKS[_STAND_IN])
+    return {_STAND_IN} if curves else set()
 
 
 def _mark_ends(axes: Axes, group: Group, axis: str, unit: float, style: Style) -> set[str]:
     """Show where seeds stop adding to the mean, and a failed seed's own curve. Name the marks."""
     runs = [run for run in group.runs if axis in run.curves]
+    if not runs:
+        return set()
     colour, marks = style["color"], set()
     for curve in (run.curves[axis] for run in runs if run.status == "failed"):
         axes.plot(curve.x / unit, curve.y, color=colour, linewidth=0.6, alpha=0.5)
@@ -162,7 +215,7 @@ def _device_figure(
     figure = figures.new_figure(_WIDTH, 2.4 * len(envs))
     grid = figure.subplots(len(envs), len(panels), squeeze=False, gridspec_kw={"wspace": 0.08})
     for row, (env, peers) in zip(grid, envs.items(), strict=True):
-        unit, x_label = _time_unit(peers, *panels)
+        unit, x_label = figures.time_unit(_end(peers, *panels))
         for axes, (name, y_label) in zip(row, panels.items(), strict=True):
             for group in _having(peers, name):
                 curves = [run.curves[name] for run in group.runs if name in run.curves]
@@ -182,21 +235,27 @@ def _draw(axes: Axes, curve: MeanCurve, unit: float, style: Style) -> None:
     drawn = np.pad(np.isfinite(curve.mean), 1)
     alone = drawn[1:-1] & ~drawn[:-2] & ~drawn[2:]  # No line reaches these points.
     axes.plot(x, curve.mean, marker="o", markevery=alone, markersize=3, **style)
-    if curve.band is None or style is OTHERS:
+    if curve.band is None or curve.extremes is None or style is OTHERS:
         return
+    # With few seeds a band is far wider than their range, and would squash the curves. So it
+    # stretches the axis only as far as the seeds go, and runs off the panel from there.
+    limits = axes.dataLim.frozen()
     if len(x) == 1:
         axes.vlines(x, *curve.band, color=style["color"], linewidth=1)
     else:
-        axes.fill_between(x, *curve.band, color=style["color"], alpha=0.16, linewidth=0)
+        axes.fill_between(x, *curve.band, color=style["color"], alpha=0.14, linewidth=0)
+    axes.dataLim.set(limits)
+    for edge in curve.band.clip(*curve.extremes):
+        axes.update_datalim(np.column_stack([x, edge]))
 
 
 def _having(groups: Sequence[Group], *curves: str) -> list[Group]:
     return [g for g in groups if any(name in run.curves for run in g.runs for name in curves)]
 
 
-def _time_unit(groups: Sequence[Group], *curves: str) -> tuple[float, str]:
+def _end(groups: Sequence[Group], *curves: str) -> float:
     ends = [r.curves[c].x[-1] for g in groups for r in g.runs for c in curves if c in r.curves]
-    return figures.time_unit(max(ends, default=0))
+    return max(ends, default=0)
 
 
 def _title(axes: Axes, env: str) -> None:

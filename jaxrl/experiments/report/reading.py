@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,11 +11,11 @@ from jaxtyping import Float
 
 from jaxrl.errors import InputError
 from jaxrl.experiments.diagnosis import Finding, diagnose
+from jaxrl.experiments.scores import RunScores, column, episode_counts, number, read_scores
 from jaxrl.experiments.settings import Settings, read_settings
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.tables import read_metrics, read_system
 
-LAST_EPISODES = 100
 _POINTS = 200  # Of a curve. More add only noise to a printed figure.
 
 # How each device curve combines the columns of several GPUs or machines.
@@ -51,8 +50,7 @@ class RunResult:
     steps: int
     seconds: float | None
     solved_at_step: int | None
-    scores: dict[str, float]
-    """Those of `final`, `best` and `training` that the run has."""
+    scores: RunScores
     curves: dict[str, Curve]
     """Those of `steps`, `time`, `evaluation` and the device curves that the run has."""
     metrics: dict[str, Curve]
@@ -62,7 +60,7 @@ class RunResult:
 
     @property
     def spent_budget(self) -> bool:
-        return self.steps >= (_number(self.settings.values.get("total_steps")) or math.inf)
+        return self.steps >= (number(self.settings.values.get("total_steps")) or math.inf)
 
 
 def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
@@ -82,10 +80,10 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
         findings = diagnose(path) if len(metrics) else []
     except InputError as error:
         undiagnosed = None if damage else str(error)
-    solved_at = _number(manifest.get("solved_at_step"))
+    solved_at = number(manifest.get("solved_at_step"))
     # run.json lags behind the logs of a run that is going on or was killed.
-    steps = np.nanmax(_column(metrics, "step"), initial=_number(manifest.get("steps")) or 0)
-    seconds = np.nanmax(_column(metrics, "time"), initial=_number(manifest.get("seconds")) or 0)
+    steps = np.nanmax(column(metrics, "step"), initial=number(manifest.get("steps")) or 0)
+    seconds = np.nanmax(column(metrics, "time"), initial=number(manifest.get("seconds")) or 0)
     return RunResult(
         path=path,
         settings=settings,
@@ -98,59 +96,28 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
         steps=int(steps),
         seconds=float(seconds) or None,
         solved_at_step=None if solved_at is None else int(solved_at),
-        scores=_scores(manifest, metrics),
+        scores=read_scores(manifest, metrics, settings.values.get("evaluation.best_by")),
         curves=_curves(metrics, system),
         metrics=_metric_curves(names, metrics, system),
         logged=(*metrics, *system),
     )
 
 
-def _number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _column(table: pd.DataFrame, name: str) -> Float[np.ndarray, " row"]:
-    if name not in table:
-        return np.full(len(table), np.nan)
-    return pd.to_numeric(table[name], errors="coerce").to_numpy(np.float64)
-
-
-def _episode_counts(metrics: pd.DataFrame) -> Float[np.ndarray, " row"]:
-    return np.fmax(_column(metrics, "episode/count"), 1)
-
-
-def _scores(manifest: dict[str, Any], metrics: pd.DataFrame) -> dict[str, float]:
-    stored = manifest.get("evaluation")
-    stored = stored if isinstance(stored, dict) else {}
-    scores = {name: _number(stored.get(name)) for name in ("final", "best")}
-    evaluations = _column(metrics, "eval/return_mean")
-    evaluations = evaluations[np.isfinite(evaluations)]
-    if len(evaluations) and (manifest.get("status") != "finished" or not stored):
-        scores = {"final": float(evaluations[-1]), "best": float(evaluations.max())}
-    returns = _column(metrics, "episode/return_mean")
-    finite = np.isfinite(returns)
-    if finite.any():
-        returns, counts = returns[finite][::-1], _episode_counts(metrics)[finite][::-1]
-        windows = np.searchsorted(counts.cumsum(), LAST_EPISODES) + 1
-        scores["training"] = float(np.average(returns[:windows], weights=counts[:windows]))
-    return {name: score for name, score in scores.items() if score is not None}
-
-
 def _curves(metrics: pd.DataFrame, system: pd.DataFrame) -> dict[str, Curve]:
-    steps, returns = _column(metrics, "step"), _column(metrics, "episode/return_mean")
-    counts = _episode_counts(metrics)
+    steps, returns = column(metrics, "step"), column(metrics, "episode/return_mean")
+    counts = episode_counts(metrics)
     curves = {
         "steps": _condense(steps, returns, counts),
         "time": _condense(_training_time(metrics), returns, counts),
-        "evaluation": _condense(steps, _column(metrics, "eval/return_mean"), np.ones(len(steps))),
+        "evaluation": _condense(steps, column(metrics, "eval/return_mean"), np.ones(len(steps))),
     }
     for name, combine in _DEVICE_CURVES.items():
         if columns := _device_columns(system, name):
-            values = pd.DataFrame({column: _column(system, column) for column in columns})
+            values = pd.DataFrame({each: column(system, each) for each in columns})
             # Each machine samples on its own clock, so a row holds only that machine's columns.
             values = values.ffill(limit_area="inside") if len(columns) > 1 else values
             combined = values.agg(combine, axis="columns").to_numpy()
-            curves[name] = _condense(_column(system, "time"), combined, np.ones(len(system)))
+            curves[name] = _condense(column(system, "time"), combined, np.ones(len(system)))
     return {name: curve for name, curve in curves.items() if len(curve.x)}
 
 
@@ -161,14 +128,14 @@ def _metric_curves(
     for name in names:
         table = metrics if name in metrics else system
         is_of_episodes = name.startswith("episode/") and name.endswith("_mean")
-        weights = _episode_counts(table) if is_of_episodes else np.ones(len(table))
-        curves[name] = _condense(_column(table, "step"), _column(table, name), weights)
+        weights = episode_counts(table) if is_of_episodes else np.ones(len(table))
+        curves[name] = _condense(column(table, "step"), column(table, name), weights)
     return {name: curve for name, curve in curves.items() if len(curve.x)}
 
 
 def _training_time(metrics: pd.DataFrame) -> Float[np.ndarray, " row"]:
     """Leave out start-up and compiling, which fall on whichever run found the caches cold."""
-    steps, times = _column(metrics, "step"), _column(metrics, "time")
+    steps, times = column(metrics, "step"), column(metrics, "time")
     timed = np.flatnonzero(np.isfinite(steps + times))
     if len(timed) < 2 or steps[timed[-1]] <= steps[timed[0]]:
         return times

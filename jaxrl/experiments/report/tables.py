@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from jaxrl.experiments.report.grouping import SCORES, Group, by_env
-from jaxrl.experiments.report.reading import LAST_EPISODES
+from jaxrl.experiments.report.grouping import SCORES, Group, Score, by_env
+from jaxrl.experiments.scores import LAST_EPISODES, STAND_INS, SeedScore
 from jaxrl.experiments.settings import differing_keys, show_value
-from jaxrl.experiments.statistics import Estimate
+from jaxrl.experiments.statistics import Estimate, unseen_share
 
 MISSING = "\N{EN DASH}"
 UNFINISHED = ("failed", "interrupted", "running")
@@ -19,6 +19,7 @@ _MEANINGS = {
     "training": f"Mean return of each seed's last {LAST_EPISODES} or more training episodes",
 }
 _INTERVALS = "Brackets hold 95% intervals across seeds. IQM is the interquartile mean."
+TIED = "Tied seeds show no spread, so they give no interval."
 _SOLVING = "Steps to solve is the median over all seeds, so it needs more than half to solve."
 
 
@@ -67,11 +68,13 @@ def runs_table(groups: Sequence[Group]) -> Table:
                 flagged.add(len(rows))
             status = f"{run.status}, not counted" if run in group.repeats else run.status
             counts = [_count(run.steps), _count(run.solved_at_step)]
-            scores = [_number(run.scores.get(score), scales[score][group.env]) for score in SCORES]
+            scores = [_seed_score(group.score_of(run, s), scales[s][group.env]) for s in SCORES]
             seed = MISSING if run.seed is None else str(run.seed)
             rows.append([*name, str(run.path), status, seed, *counts, *scores])
     numbers = ["Seed", "Steps", "Solved at", "Final", "Best", "Training"]
     caption = "Every run that was found."
+    if any(score.stand_ins for group in groups for score in group.scores.values()):
+        caption += " A score in parentheses is a stand-in."
     return Table("Runs", caption, header + numbers, rows, len(header), frozenset(flagged))
 
 
@@ -81,9 +84,9 @@ def _score_table(groups: Sequence[Group], name: str, with_solving: bool) -> Tabl
     rows = []
     for cells, group in zip(names, groups, strict=True):
         score = group.scores.get(name)
-        row = [*cells, _seeds(group, score.seeds if score else 0)]
+        row = [*cells, _seeds(group, score)]
         if score:
-            row += [_estimate(value, scales[group.env]) for value in (score.mean, score.iqm)]
+            row += [show_estimate(value, scales[group.env]) for value in (score.mean, score.iqm)]
         else:
             row += [MISSING, MISSING]
         if with_solving:
@@ -94,9 +97,26 @@ def _score_table(groups: Sequence[Group], name: str, with_solving: bool) -> Tabl
     # With one environment no column names it, and a table in a paper must stand on its own.
     env = groups[0].env if len(by_env(groups)) == 1 else ""
     meaning = f"{_MEANINGS[name]}{env and f' on {env}'}."
-    caption = " ".join([meaning, _INTERVALS, *([_SOLVING] if with_solving else [])])
+    caption = " ".join([meaning, _INTERVALS, *_remarks(groups, name), *[_SOLVING] * with_solving])
     flagged = frozenset(i for i, g in enumerate(groups) if g.count("finished") < len(g.runs))
     return Table(SCORES[name], caption, header + numbers, rows, len(header), flagged)
+
+
+def _remarks(groups: Sequence[Group], name: str) -> list[str]:
+    """They go in the caption, which is all that a table in a paper keeps."""
+    scores = [group.scores[name] for group in groups if name in group.scores]
+    found = []
+    scenarios = sorted({run.scores.best_by or "" for g in groups for run in g.runs} - {""})
+    if name == "best" and scenarios:
+        found.append(f"With best_by, it is the return in that scenario ({', '.join(scenarios)}).")
+    if any(score.stand_ins for score in scores):
+        found.append(STAND_INS)
+    if any(score.iqm.tied for score in scores):
+        found.append(TIED)
+    if seeds := min((score.seeds for score in scores if score.mean.tied), default=0):
+        share = f"{unseen_share(seeds):.0%}"
+        found.append(f"When {seeds} seeds tie, up to {share} of others may still score otherwise.")
+    return found
 
 
 def _names(groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:
@@ -105,10 +125,17 @@ def _names(groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:
     return ["Environment", "Group"], [[group.env, group.label] for group in groups]
 
 
-def _seeds(group: Group, scored: int) -> str:
-    count = str(scored) if scored == len(group.runs) else f"{scored} of {len(group.runs)}"
-    unfinished = [f"{group.count(status)} {status}" for status in UNFINISHED if group.count(status)]
-    return f"{count} ({', '.join(unfinished)})" if unfinished else count
+def _seeds(group: Group, score: Score | None) -> str:
+    count = str(score.seeds) if score else f"0 of {len(group.runs)}"
+    notes = [f"{group.count(status)} {status}" for status in UNFINISHED if group.count(status)]
+    if score and score.stand_ins:
+        notes.append(f"{score.stand_ins} by stand-in")
+    return f"{count} ({', '.join(notes)})" if notes else count
+
+
+def _seed_score(score: SeedScore | None, scale: float) -> str:
+    text = show_number(score.value if score else None, scale)
+    return f"({text})" if score and score.stand_in else text
 
 
 def _scales(groups: Sequence[Group], name: str) -> dict[str, float]:
@@ -120,14 +147,14 @@ def _scales(groups: Sequence[Group], name: str) -> dict[str, float]:
     return {env: median(filter(None, found)) if any(found) else 0 for env, found in sizes.items()}
 
 
-def _estimate(estimate: Estimate, scale: float) -> str:
-    value = _number(estimate.value, scale)
+def show_estimate(estimate: Estimate, scale: float) -> str:
+    value = show_number(estimate.value, scale)
     if estimate.low is None:
-        return value
-    return f"{value} [{_number(estimate.low, scale)}, {_number(estimate.high, scale)}]"
+        return f"{value} [tied]" if estimate.tied else value
+    return f"{value} [{show_number(estimate.low, scale)}, {show_number(estimate.high, scale)}]"
 
 
-def _number(value: float | None, scale: float) -> str:
+def show_number(value: float | None, scale: float) -> str:
     """Give the decimals that show four digits of `scale`, so that a column lines up."""
     if value is None:
         return MISSING

@@ -106,15 +106,16 @@ def test_a_failed_seed_counts_with_what_it_has_and_final_stays_apart_from_best(g
         {"returns": {10: 10}, "status": "failed", "error": "NaN in the loss."},
     )
     final, best, training = (table.rows[0] for table in score_tables(groups))
-    assert final[1:3] + final[4:] == [
-        "2 of 3 (1 failed)",
-        "150.0 [\N{MINUS SIGN}485.3, 785.3]",
-        "2/3",
-        "5,000",
-    ]
-    assert best[2] == "400.0 [\N{MINUS SIGN}870.6, 1670.6]"
+    assert final[1] == "3 (1 failed, 1 by stand-in)" and final[4:] == ["2/3", "5,000"]
+    assert final[2].startswith("103.3 [") and best[2].startswith("270.0 [")
     assert training[1] == "3 (1 failed)" and training[2].startswith("270.0 [")
-    assert "failed at step 10: NaN in the loss. It counts" in problems(groups)[0]
+    assert "failed at step 10: NaN in the loss. It has no evaluation" in problems(groups)[0]
+
+
+def test_tied_seeds_claim_no_certainty(grouped):
+    final, _ = score_tables(grouped(evaluated(500), evaluated(500)))
+    assert final.rows[0][2:] == ["500.0 [tied]"] * 2
+    assert "When 2 seeds tie, up to 78% of others" in final.caption  # As 0.22 ** 2 is 5%.
 
 
 def test_a_training_return_never_passes_for_an_evaluation(grouped):

@@ -29,7 +29,7 @@ def test_the_training_score_weighs_the_last_hundred_episodes(tmp_path):
         for step, (count, value) in enumerate(windows)
     ]
     run = read_run(make_run(tmp_path, metrics=[*metrics, {"step": 9, "episode/count": 0}]))
-    assert run.scores == {"training": (90 * 10 + 30 * 50) / 120}
+    assert run.scores.own == {"training": (90 * 10 + 30 * 50) / 120}
 
 
 def test_a_killed_run_is_read_from_its_logs(tmp_path):
@@ -38,14 +38,14 @@ def test_a_killed_run_is_read_from_its_logs(tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 99999999999, "eval/ret')
     run = read_run(tmp_path)
-    assert (run.steps, run.scores) == (2**33 + 3, {"final": 40, "best": 90})
+    assert (run.steps, run.scores.own) == (2**33 + 3, {"final": 40, "best": 90})
 
 
 def test_a_damaged_log_costs_only_that_log(tmp_path):
     make_run(tmp_path, returns={10: 3}, **evaluated(8, 9))
     (tmp_path / "system.jsonl").write_text("garbage\n")
     run = read_run(tmp_path)
-    assert run.scores == {"final": 8, "best": 9, "training": 3}
+    assert run.scores.own == {"final": 8, "best": 9, "training": 3}
     assert "system.jsonl is damaged" in run.damage[0]
 
 
@@ -73,3 +73,22 @@ def test_device_curves_combine_machines_and_skip_idle_gpus(tmp_path):
     curves = read_run(make_run(tmp_path, system=system)).curves
     assert curves["gpu/utilization_percent"].y.tolist() == [80, 70, 70, 70, 70, 60]
     assert curves["gpu/jax_live_gib"].y.tolist() == [1, 3, 3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("status", ["finished", "failed", "running"])
+@pytest.mark.parametrize(("stored", "expected"), [(95, 95), (60, 90)])
+def test_the_best_score_may_have_no_row_in_the_log(tmp_path, status, stored, expected):
+    metrics = [{"step": 1, "eval/return_mean": 90}, {"step": 2, "eval/return_mean": 40}]
+    run = read_run(make_run(tmp_path, metrics=metrics, status=status, **evaluated(40, stored)))
+    assert run.scores.own == {"final": 40, "best": expected}
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [({"best": 9, "best_by": "storm"}, 9), ({"best": 2, "best_by": "storm"}, 7), ({"best": 99}, 7)],
+)
+def test_the_best_score_is_always_that_of_the_scenario_that_chooses_it(tmp_path, stored, expected):
+    metrics = [{"step": 1, "eval/return_mean": 90, "eval/storm/return_mean": 7}]
+    settings = {"evaluation.best_by": "storm"}
+    make_run(tmp_path, 0, settings, metrics=metrics, status="failed", evaluation=stored)
+    assert read_run(tmp_path).scores.own == {"final": 90, "best": expected}
