@@ -3,8 +3,10 @@
 import csv
 import io
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
+from jaxrl.experiments.report.aggregate import Aggregate
 from jaxrl.experiments.report.grouping import SCORES, Group
 from jaxrl.experiments.report.tables import UNFINISHED, Table
 from jaxrl.experiments.report.text import for_latex, for_markdown, for_spreadsheet
@@ -79,6 +81,21 @@ def runs_csv(groups: Sequence[Group]) -> str:
             row |= {f"{name}_stand_in": score and score.stand_in for name, score in scores.items()}
             rows.append(row)
     return _to_csv(rows)
+
+
+def aggregate_csv(found: Aggregate) -> str:
+    """A row for each group's IQM, each ordered pair of groups, and each environment's scale."""
+    rows: list[dict[str, Any]] = []
+    for method, iqm in found.iqms.items():
+        counts = {"runs": sum(found.seeds(method)), "stand_ins": found.stand_ins(method)}
+        rows.append({"statistic": "iqm", "group": method.label} | vars(iqm) | counts)
+    for ours, theirs in permutations(found.iqms, 2):
+        row = {"statistic": "probability_of_improvement", "group": ours.label, "over": theirs.label}
+        rows.append(row | vars(found.improvement(ours, theirs)))
+    for env, (low, high) in found.scales.items():
+        rows.append({"statistic": "normalisation", "env": env, "low": low, "high": high})
+    columns = ("statistic", "group", "over", "env", "value", "low", "high", "runs", "stand_ins")
+    return _to_csv([{x: row.get(x) for x in columns} | {"score": found.score} for row in rows])
 
 
 def _identify(group: Group, keys: Sequence[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxrl.config.schema import split_id
 from jaxrl.experiments.diagnosis.finding import tally
+from jaxrl.experiments.report.aggregate import aggregate
 from jaxrl.experiments.report.grouping import Group
 from jaxrl.experiments.report.reading import RunResult
 from jaxrl.experiments.scores import SeedScore
@@ -69,6 +70,11 @@ def cautions(groups: Sequence[Group]) -> list[str]:
         found.append("A group with one seed has no interval.")
     if not any("final" in group.scores for group in groups):
         found.append("No run was evaluated, so there are no final or best evaluation scores.")
+    if len({group.env for group in groups} - {""}) > 1 and aggregate(groups) is None:
+        found.append(
+            "There is no aggregate, as the groups do not all have scores on the same two or more "
+            "environments. Groups that share a label are matched across environments."
+        )
     return found
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxrl import __version__
 from jaxrl.analysis.figures import data_uri
+from jaxrl.experiments.report.aggregate_tables import aggregate_tables
 from jaxrl.experiments.report.grouping import Group, by_env
 from jaxrl.experiments.report.notes import cautions, findings, problems
 from jaxrl.experiments.report.tables import Table, runs_table, score_tables, settings_table
@@ -59,7 +60,7 @@ def to_html(groups: Sequence[Group], pictures: Sequence[tuple[str, str, bytes]])
         f"<h1>{title}</h1>",
         f'<p class="caption">{for_html(" ".join([intro, *cautions(groups)]))}</p>',
         _notes(problems(groups), "warning"),
-        _table(headline),
+        *map(_table, [headline, *aggregate_tables(groups)]),
         _notes(findings(groups), "finding"),
         '<h2>Curves</h2>\n<div class="figures">',
         *(_figure(*picture) for picture in pictures),

@@ -13,7 +13,15 @@ from jaxrl.analysis.figures import to_png
 from jaxrl.analysis.plot import check_metrics
 from jaxrl.analysis.run import Run
 from jaxrl.errors import InputError
-from jaxrl.experiments.report.formats import groups_csv, runs_csv, to_latex, to_markdown
+from jaxrl.experiments.report.aggregate import aggregate, check_reference_fits, checked_reference
+from jaxrl.experiments.report.aggregate_tables import aggregate_tables
+from jaxrl.experiments.report.formats import (
+    aggregate_csv,
+    groups_csv,
+    runs_csv,
+    to_latex,
+    to_markdown,
+)
 from jaxrl.experiments.report.grouping import Group, group_runs
 from jaxrl.experiments.report.notes import cautions, findings, problems
 from jaxrl.experiments.report.page import body_of, to_html
@@ -38,7 +46,8 @@ class Report:
         self.path, self._groups, self._page = path, groups, page
 
     def __repr__(self) -> str:
-        table = to_markdown(score_tables(self._groups)[0])
+        tables = [score_tables(self._groups)[0], *aggregate_tables(self._groups)]
+        table = "\n".join(map(to_markdown, tables))
         table = table.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
         return f"{table}\nReport: {printable(str(self.path / PAGE))}"
 
@@ -47,19 +56,27 @@ class Report:
 
 
 def report(
-    runs: Any, output: str | PathLike[str] = "report", *, metrics: str | Iterable[str] = ()
+    runs: Any,
+    output: str | PathLike[str] = "report",
+    *,
+    metrics: str | Iterable[str] = (),
+    reference: Mapping[str, tuple[float, float]] | None = None,
 ) -> Report:
     """Compare runs in figures, tables and one HTML page, and write those to the folder `output`.
 
     `runs` is a run, a folder with runs below it, or a list of those, such as `sweep` returns.
-    Each name in `metrics`, such as `"train/kl"`, gets a figure of its own.
+    Each name in `metrics`, such as `"train/kl"`, gets a figure of its own. `reference` gives
+    the returns that count as 0 and 1 on each environment, as in `{"CartPole-v1": (22, 500)}`.
     """
+    scales = {} if reference is None else checked_reference(reference)
     names = list(dict.fromkeys([metrics] if isinstance(metrics, str) else metrics))
     results = [read_run(path, names) for path in find_runs(_folders(runs))]
     if not results:
         raise InputError("A report needs at least one run folder.")
     check_metrics(names, {name for run in results for name in run.logged})
-    groups = group_runs(results)
+    groups = group_runs(results, scales)
+    if scales:
+        check_reference_fits(groups)
     written = _write(groups, names, Path(output).expanduser())
     warnings = problems(groups) + findings(groups)
     for warning in warnings[:_WARNINGS_SHOWN]:
@@ -92,7 +109,7 @@ def _render(groups: Sequence[Group], metrics: Sequence[str]) -> dict[str, bytes]
         plot.figure.set_layout_engine("none")  # Laying out is half the cost, and it is done.
         files[f"{plot.name}.pdf"] = _to_pdf(plot.figure)
         pictures.append((plot.name, plot.caption, png))
-    scores = score_tables(groups)
+    scores = score_tables(groups) + aggregate_tables(groups)
     sections = [to_markdown(table) for table in (*scores, settings_table(groups)) if table]
     if notes := problems(groups) + findings(groups) + cautions(groups):
         # The fixed first word keeps a path such as "# a" from being read as a block's marker.
@@ -104,6 +121,8 @@ def _render(groups: Sequence[Group], metrics: Sequence[str]) -> dict[str, bytes]
         "runs.csv": runs_csv(groups),
         PAGE: to_html(groups, pictures),
     }
+    if found := aggregate(groups):
+        texts["aggregate.csv"] = aggregate_csv(found)
     return files | {name: text.encode() for name, text in texts.items()}
 
 
