@@ -115,8 +115,8 @@ def _metric_figure(
                 _draw(axes, mean := learning_curve(list(curves.values())), 1, style)
                 lacking = [curve for run, curve in curves.items() if name not in run.metrics]
                 marks |= _mark_stand_ins(axes, lacking, mean.x[-1], 1, style)
-                left_out += len(group.runs) - len(curves)
                 drawn.append(group)
+            left_out += len(group.runs) - len(curves)
         figures.style_axes(axes, "Steps", wrap(name, 36))
         if axes.lines:
             figures.count_steps(axes)
@@ -144,7 +144,7 @@ def _learning_figure(
                 style = styles.get(group.label, OTHERS)
                 _draw(axes, mean := learning_curve(list(curves.values())), unit, style)
                 lacking = [curve for run, curve in curves.items() if axis not in run.curves]
-                end = mean.x[-1] or _end(peers, axis)  # A group may have nothing but stand-ins.
+                end = max(mean.x[-1], _end(peers, axis))  # Or a group that died at once is a dot.
                 marks |= _mark_stand_ins(axes, lacking, end, unit, style)
                 marks |= _mark_ends(axes, group, axis, unit, style)
                 drawn.append(group)
