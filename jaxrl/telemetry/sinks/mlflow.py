@@ -4,11 +4,12 @@ import json
 import math
 import os
 import re
+import shlex
 import sqlite3
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,6 +28,7 @@ _LONGEST_KEY, _LONGEST_VALUE = 250, 6_000
 _LONGEST_REASON = 300
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED"}
 _SQLITE = "sqlite:///"
+_LOOKUP_SECONDS = 10
 # A study's sinks would race to create the store and the experiment, and SQLite has one writer.
 _one_at_a_time = threading.Lock()
 
@@ -45,10 +47,10 @@ class MlflowSink(Dashboard):
             if find_spec("sqlalchemy") is None or find_spec("alembic") is None:
                 raise missing_extra("mlflow", "sqlalchemy", "alembic")
             self._turn = _one_at_a_time
-        elif self._uri.startswith(("http://", "https://")):
-            _require_access(self._uri)
         super().__init__(options.episodes_per_second)
         self._experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "jaxrl"
+        if (deleted := _deleted_id(self._uri, self._experiment)) is not None:
+            raise self._deletion(deleted)
         self._metrics: list[Any] = []
         self._histograms: dict[str, list[dict[str, Any]]] = {}
         self._latest_timestamps: dict[tuple[str, int], int] = {}
@@ -145,11 +147,23 @@ class MlflowSink(Dashboard):
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
                     raise
             experiment = client.get_experiment_by_name(self._experiment)
+        if experiment.lifecycle_stage == "deleted":
+            raise self._deletion(experiment.experiment_id)
         tag = re.sub(r"[^\w-]", "_", info.id)  # It goes into a query.
+        # A deleted run is not found, so a new one gets everything again.
         if found := client.search_runs([experiment.experiment_id], f"tags.`jaxrl.id` = '{tag}'"):
             return found[0]
         started = self._timestamp(0)
         return client.create_run(experiment.experiment_id, started, {"jaxrl.id": tag}, info.name)
+
+    def _deletion(self, experiment_id: str) -> InputError:
+        """Restoring it unasked would also bring back every run that was deleted with it."""
+        restore = shlex.join(["mlflow", "experiments", "restore", "-x", experiment_id])
+        return InputError(
+            f"The MLflow experiment {self._experiment!r} was deleted, and MLflow keeps its name "
+            "taken. Choose another with logging.mlflow.experiment=NAME, or restore it and its "
+            f"runs: MLFLOW_TRACKING_URI={shlex.quote(redact(self._uri))} {restore}"
+        )
 
 
 def _tracking_uri(options: MlflowConfig) -> str:
@@ -190,8 +204,34 @@ def _create_store(uri: str) -> None:
                 store.execute(statement)
 
 
+def _deleted_id(uri: str, name: str) -> str | None:
+    """The id of the experiment of this name, if it was deleted. None if the store cannot say."""
+    if uri.startswith(_SQLITE):  # Read directly, so that training need not wait for MLflow to load.
+        file = Path(uri.removeprefix(_SQLITE).partition("?")[0]).as_uri()
+        query = "SELECT lifecycle_stage, experiment_id FROM experiments WHERE name = ? ORDER BY 1"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(f"{file}?mode=ro", uri=True)) as db:
+            stage, number = db.execute(query, [name]).fetchone() or (None, None)
+            return str(number) if stage == "deleted" else None
+        return None
+    if uri.startswith(("http://", "https://")) and not _server_answers(uri):
+        return None
+    mlflow, found = import_extra("mlflow", "mlflow"), []
+
+    def look_up() -> None:
+        with suppress(Exception):  # Opening the sink meets the same error, and reports it.
+            experiment = mlflow.MlflowClient(uri).get_experiment_by_name(name)
+            if experiment is not None and experiment.lifecycle_stage == "deleted":
+                found.append(experiment.experiment_id)
+
+    # MLflow retries a store that is down for minutes, which must not hold up training.
+    thread = threading.Thread(target=look_up, daemon=True)
+    thread.start()
+    thread.join(_LOOKUP_SECONDS)
+    return found[0] if found else None
+
+
 @cache
-def _require_access(uri: str) -> None:
+def _server_answers(uri: str) -> bool:
     """Only a refusal stops the run. A server that is down may be back in time, or synced later."""
     import_extra("mlflow", "mlflow")
     from mlflow.exceptions import MlflowException
@@ -208,9 +248,9 @@ def _require_access(uri: str) -> None:
             timeout=3,
         )
     except MlflowException:
-        return
+        return False
     if response.status_code not in (401, 403):
-        return
+        return response.ok
     words = re.sub(r"<[^>]*>|[\x00-\x1f\x7f-\x9f]", " ", response.text[:10_000]).split()
     reason = scrub(" ".join(words))[:_LONGEST_REASON] or response.reason
     advice = (

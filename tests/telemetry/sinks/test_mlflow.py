@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxrl.cli.main import main
 from jaxrl.config.telemetry import MlflowConfig
 from jaxrl.errors import InputError
 from jaxrl.runs.sync import sync_run
@@ -52,6 +54,11 @@ def stored_runs(request):
 def series(run, key):
     history = mlflow.MlflowClient().get_metric_history(run.info.run_id, key)
     return sorted((metric.step, metric.value) for metric in history)
+
+
+def delete_experiment(name):
+    client = mlflow.MlflowClient()
+    client.delete_experiment(client.get_experiment_by_name(name).experiment_id)
 
 
 def log_and_check_everything(path, request):
@@ -105,6 +112,9 @@ def test_a_server_gets_everything_and_its_refusal_is_explained(tmp_path, monkeyp
         eventually(lambda: "experiments" in fetch(search), True)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
         log_and_check_everything(tmp_path, request)
+        delete_experiment(request.node.name)
+        with pytest.raises(InputError, match=f"was deleted.*MLFLOW_TRACKING_URI={url} "):
+            MlflowSink(MlflowConfig())
         with pytest.raises(InputError, match=r"403: Invalid Host header.*--allowed-hosts") as error:
             MlflowSink(MlflowConfig(tracking_uri=url.replace("127.0.0.1", "localhost")))
     assert "log in" not in str(error.value)
@@ -202,6 +212,60 @@ def test_syncing_twice_gives_one_run(tmp_path, request):
         assert sync_run(tmp_path, ["mlflow"]) == []
     (run,) = stored_runs(request)
     assert [step for step, _ in series(run, "train/loss")] == list(range(100, 40_001, 100))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "files"])
+def test_a_deleted_experiment_is_refused_and_another_name_works(
+    tmp_path, request, monkeypatch, capsys, kind
+):
+    if kind == "files":
+        monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    make_run(tmp_path / "old")
+    sync = ["sync", str(tmp_path / "old"), "--to", "mlflow"]
+    train = ["train", "--config=cartpole", f"--run-dir={tmp_path}/new", "logging.sinks=[mlflow]"]
+    mlflow.MlflowClient().create_experiment("gone")
+    delete_experiment("gone")
+    for command in (sync, train, [*train, "--seeds=0-1"]):
+        assert main([*command, "logging.mlflow.experiment=gone"]) == 2
+        assert "'gone' was deleted" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+    assert main([*sync, f"logging.mlflow.experiment={request.node.name}"]) == 0
+    assert len(series(*stored_runs(request), "train/loss")) == 3
+
+
+@pytest.mark.slow
+def test_the_advised_command_restores_a_deleted_experiment(tmp_path, request):
+    make_run(tmp_path)
+    sync_run(tmp_path, ["mlflow"])
+    delete_experiment(request.node.name)
+    with pytest.raises(InputError) as refusal:
+        sync_run(tmp_path, ["mlflow"])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "MLFLOW_TRACKING_URI": ""}
+    advice = str(refusal.value).partition("its runs: ")[2]
+    subprocess.run(advice, shell=True, check=True, cwd=tmp_path, env=environment)
+    assert sync_run(tmp_path, ["mlflow"]) == []
+    assert len(series(*stored_runs(request), "train/loss")) == 3
+
+
+def test_an_experiment_deleted_after_the_check_is_named_as_the_cause(tmp_path, request, capsys):
+    mlflow.MlflowClient().create_experiment(request.node.name)
+    sink = MlflowSink(MlflowConfig())
+    delete_experiment(request.node.name)
+    start(tmp_path, [sink])[1].close("finished")
+    assert "was deleted" in capsys.readouterr().err
+
+
+def test_a_deleted_run_is_sent_again_whole(tmp_path, request):
+    make_run(tmp_path)
+    sync_run(tmp_path, ["mlflow"])
+    (deleted,) = stored_runs(request)
+    mlflow.MlflowClient().delete_run(deleted.info.run_id)
+    assert sync_run(tmp_path, ["mlflow"]) == []
+    (run,) = stored_runs(request)
+    assert run.info.run_id != deleted.info.run_id
+    assert series(run, "train/loss") == [(100 * n, 1 / n) for n in (1, 2, 3)]
 
 
 def test_a_refused_login_is_reported_before_training_without_the_password():
