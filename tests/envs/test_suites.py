@@ -133,6 +133,15 @@ def test_navix_plays_as_itself_and_no_reset_is_a_step():
     assert env.spaces.observation.scale <= 10  # It declares 255.
 
 
+def test_navix_has_one_time_limit_whatever_its_own_default(monkeypatch):
+    navix, name = pytest.importorskip("navix"), "Navix-Empty-8x8-v0"
+    # From version 4, `make` leaves the limit to the task, which takes 4 x height x width.
+    monkeypatch.setattr(navix, "make", lambda name, **given: navix.registry()[name](**given))
+    assert navix.make(name).max_steps == 256
+    ((_, _, steps),) = episodes(make_env(EnvConfig(id=f"navix:{name}")), 1, lambda *_: 0)
+    assert ending(steps) == (100, False, True)
+
+
 def test_playground_plays_as_under_its_own_wrapper_but_from_fresh_starts():
     registry = pytest.importorskip("mujoco_playground").registry
     from brax.envs.wrappers.training import EpisodeWrapper
@@ -171,12 +180,29 @@ def test_brax_plays_as_itself_and_a_fall_is_no_time_limit():
         make_env(EnvConfig(), envs.create("fast"))
 
 
+def test_brax_repeats_actions_as_its_own_create_does():
+    params = {"backend": "spring", "episode_length": 11, "action_repeat": 3}
+    own = pytest.importorskip("brax.envs").create("inverted_pendulum", auto_reset=False, **params)
+    env = make_env(EnvConfig(id="brax:inverted_pendulum", params=params))
+    reset, step, found = jax.jit(own.reset), jax.jit(own.step), []
+    for seed, _, steps in episodes(env, 2, lambda seed, *_: [seed]):
+        state = reset(jax.random.PRNGKey(seed))
+        for action, outcome in steps:
+            assert not state.done
+            state = step(state, action)
+            assert_same((outcome.percept.observation, outcome.reward), (state.obs, state.reward))
+        assert state.done and state.info["truncation"] == outcome.truncated
+        found.append((*ending(steps), float(outcome.reward)))
+    assert found[0] == (4, False, True, 3) and found[1][1:3] == (True, False)
+
+
 @pytest.mark.parametrize(
     ("package", "env_id", "params", "message"),
     [
         ("brax", "brax:hoper", {}, "Did you mean 'hopper'"),
         ("brax", "brax:inverted_pendulum", {"mass": 2}, "env.params: .*mass"),
         ("brax", "brax:fast", {"episode_length": 0}, "episode_length"),
+        ("brax", "brax:fast", {"action_repeat": 1.5}, "env.params.action_repeat"),
         ("jumanji", "jumanji:Snake", {}, "Did you mean 'Snake-v1'"),
         ("jumanji", "jumanji:Snake-v1", {"rows": 3}, "env.params: .*rows"),
         ("navix", "navix:Empty-5x5-v0", {}, "Did you mean 'Navix-Empty-5x5-v0'"),

@@ -1,10 +1,12 @@
 """Brax's environments, without its wrappers, whose auto-reset replays one cached start."""
 
 import contextlib
+import math
 import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Key
 
@@ -29,14 +31,17 @@ class Physics:
     def step_env(
         self, key: Key[Array, ""], state: Any, action: Array, params: Limit
     ) -> tuple[Any, ...]:
-        def advance(state: Any, _: None) -> tuple[Any, Array]:
-            state = self._physics.step(state, action)
-            return state, state.reward
+        def repeat(_: Array, loop: tuple[Any, Array]) -> tuple[Any, Array]:
+            state = self._physics.step(loop[0], action)
+            return state, loop[1] + state.reward
 
-        state, reward = advance(state, None)
+        state = self._physics.step(state, action)
+        reward = state.reward
         if self._repeats > 1:
-            state, rewards = jax.lax.scan(advance, state, length=self._repeats - 1)
-            reward += rewards.sum()
+            state, later = jax.lax.fori_loop(
+                1, self._repeats, repeat, (state, jnp.zeros_like(reward))
+            )
+            reward += later
         # `info["time_out"]` is no guide: the inverted pendulum sets it when the pole falls.
         return state.obs, state, reward, state.done, False, dict(state.metrics)
 
@@ -55,14 +60,21 @@ def find(name: str, params: dict[str, Any]) -> Found:
     if name not in envs._envs:
         hint = did_you_mean(name, envs._envs)
         raise InputError(f"env.id: Brax has no environment {name!r}. {hint}")
-    limit = checked_count(params.pop("episode_length", _EPISODE_LENGTH), "episode_length")
+    length, repeats = params.pop("episode_length", _EPISODE_LENGTH), params.pop("action_repeat", 1)
     with refusing_params(f"Brax's {name}", params):
-        return Found(Physics(envs.get_environment(name, **params)), Limit(limit))
+        return with_repeats(envs.get_environment(name, **params), length, repeats)
 
 
 def adapt(env: Any) -> Found:
     refuse_training_wrappers(env, "brax.envs.get_environment")
-    return Found(Physics(env), Limit(_EPISODE_LENGTH))
+    return with_repeats(env, _EPISODE_LENGTH, 1)
+
+
+def with_repeats(env: Any, episode_length: Any, action_repeat: Any) -> Found:
+    """As in Brax's EpisodeWrapper, `episode_length` counts each repeat of an action."""
+    length = checked_count(episode_length, "episode_length")
+    repeats = checked_count(action_repeat, "action_repeat")
+    return Found(Physics(env, repeats), Limit(math.ceil(length / repeats)))
 
 
 def refuse_training_wrappers(env: Any, maker: str) -> None:

@@ -11,6 +11,7 @@ from jaxrl.envs.suites.gymnax.params import Found, Limit, checked_count, refusin
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import import_extra
 
+_MAX_STEPS = 100  # Navix's own default differs between its versions.
 # A config cannot hold a function, so it names one in the module that has those of its kind.
 _FUNCTIONS = {
     "observation_fn": "observations",
@@ -59,10 +60,9 @@ def find(name: str, params: dict[str, Any]) -> Found:
             hint = did_you_mean(wanted, known)
             raise InputError(f"env.params.{key}: navix.{_FUNCTIONS[key]} has no {wanted!r}. {hint}")
         params[key] = known[wanted]
-    if "max_steps" in params:
-        params["max_steps"] = checked_count(params["max_steps"], "max_steps")
+    limit = checked_count(params.pop("max_steps", _MAX_STEPS), "max_steps")
     with refusing_params(name, params):
-        return adapt(navix.make(name, **params))
+        return adapt(navix.make(name, max_steps=limit, **params))
 
 
 def adapt(env: Any) -> Found:

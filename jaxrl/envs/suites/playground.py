@@ -1,13 +1,12 @@
 """MuJoCo Playground's environments, without its wrapper, whose auto-reset replays one start."""
 
 import contextlib
-import math
 import sys
 from typing import Any
 
 from jaxrl.config.raw import flatten
-from jaxrl.envs.suites.brax import Physics, refuse_training_wrappers
-from jaxrl.envs.suites.gymnax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.suites.brax import refuse_training_wrappers, with_repeats
+from jaxrl.envs.suites.gymnax.params import Found, refusing_params
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import missing_extra
 
@@ -38,10 +37,7 @@ def adapt(env: Any) -> Found:
     refuse_training_wrappers(env, "mujoco_playground.registry.load")
     config = env.unwrapped._config
     _check(config)
-    # As in Brax's EpisodeWrapper, the length counts each repeat of an action.
-    repeats = checked_count(config.get("action_repeat", 1), "action_repeat")
-    length = checked_count(config.episode_length, "episode_length")
-    return Found(Physics(env, repeats), Limit(math.ceil(length / repeats)))
+    return with_repeats(env, config.episode_length, config.get("action_repeat", 1))
 
 
 def _check(config: Any) -> None:
