@@ -6,7 +6,7 @@ import psutil
 from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.driver import Executables
-from jaxrl.drivers.layout import Layout
+from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
 
@@ -55,7 +55,7 @@ def member_bytes(agent: Agent, layout: Layout, episodes: int | None = None) -> d
 
 
 def check_evaluation(agent: Agent, episodes: int) -> None:
-    layout = Layout(jax.local_devices()[:1], 1, agent.config.num_observers)
+    layout = Layout([default_device()], 1, agent.config.num_observers)
     needed, free = member_bytes(agent, layout, episodes)["evaluation.episodes"], free_bytes(layout)
     if needed > free:
         raise InputError(

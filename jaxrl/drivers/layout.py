@@ -25,14 +25,21 @@ SHARED = -1
 _AXIS = "devices"
 
 
+def default_device() -> Any:
+    """Where JAX computes now. `jax.default_device` takes a device or a platform's name."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
 def choose_devices(wanted: int | str) -> list[Any]:
+    first = default_device()
+    available = jax.devices(first.platform)
     if jax.process_count() > 1:
         if wanted not in (1, "all", jax.device_count()):
             raise InputError("devices: several processes use all their devices; set it to all.")
-        return jax.devices()
-    if wanted == 1 and isinstance(jax.default_device.value, jax.Device):
-        return [jax.default_device.value]
-    available = jax.devices()
+        return available
+    if wanted == 1:
+        return [first]
     if isinstance(wanted, str):
         return available
     if wanted > len(available):

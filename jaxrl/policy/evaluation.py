@@ -18,6 +18,7 @@ from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host.player import Player, evaluator
+from jaxrl.drivers.layout import default_device
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.interface import HostEnvironment
 from jaxrl.errors import InputError, TrainingError
@@ -71,7 +72,7 @@ def _logged_info(agent: Agent) -> tuple[str, ...]:
 
 
 def _envs(trained: Trained, episodes: int) -> VectorEnv:
-    agent, tuning = trained.agent, tuning_for(jax.default_backend())
+    agent, tuning = trained.agent, tuning_for(default_device().platform)
     numbers = trained.state.hyperparameters.env
     return VectorEnv(agent, numbers, jnp.arange(episodes), tuning, _logged_info(agent))
 

@@ -15,9 +15,8 @@ from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.state import Hyperparameters, State, to_float
 from jaxrl.core.step import Core, Recording, UpdateResult
-from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_trainable
-from jaxrl.drivers.layout import Layout
+from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.envs.interface import JaxEnvironment
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import Given
@@ -61,9 +60,10 @@ class Trainer:
                 f"env.id: {config.env.id} runs in Python, so training on it is not a pure "
                 "function. Use jaxrl.fit, or a JAX environment."
             )
-        check_trainable(agent, Layout(jax.local_devices()[:1], 1, config.num_observers))
+        layout = Layout([default_device()], 1, config.num_observers)
+        check_trainable(agent, layout)
         self._agent, self._source = agent, load_source(config, agent)
-        tuning, recording = tuning_for(jax.default_backend()), Recording(info=config.logging.info)
+        tuning, recording = layout.tuning, Recording(info=config.logging.info)
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
         self._compiled_act = jax.jit(self._act)

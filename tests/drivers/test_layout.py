@@ -1,12 +1,14 @@
 """Training on two simulated devices, against the same training on one."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.drivers.driver import _compile
-from jaxrl.drivers.layout import Layout, study_layout
+from jaxrl.drivers.layout import Layout, choose_devices, study_layout
 from tests.sharding import PPO, REINFORCE, assert_same_training
 
 
@@ -53,3 +55,14 @@ def test_only_a_cpu_option_that_xla_has_dropped_is_left_out():
     assert _compile(lowered, {"xla_cpu_gone": True, "xla_cpu_scheduler_type": "GONE"})(1.0) == 2
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_gone"):
         _compile(lowered, {"xla_gpu_gone": True})
+
+
+def test_the_default_device_may_be_a_platforms_name(monkeypatch):
+    cpus, gpus = jax.devices(), [SimpleNamespace(platform="gpu")] * 3
+    for name in ("devices", "local_devices"):  # As on a machine with GPUs.
+        monkeypatch.setattr(jax, name, lambda backend=None: cpus if backend == "cpu" else gpus)
+    assert choose_devices("all") == gpus
+    with jax.default_device("cpu"):
+        assert (choose_devices(1), choose_devices("all")) == (cpus[:1], cpus)
+    with jax.default_device(cpus[1]):
+        assert (choose_devices(1), choose_devices(2)) == (cpus[1:], cpus)

@@ -95,8 +95,9 @@ def test_each_task_uses_the_gpus_that_it_was_given(visible, variables, gpus):
 
 
 def test_tasks_that_would_share_a_gpu_are_refused():
-    with pytest.raises(jaxrl.InputError, match="2 tasks on a node share 1 GPU"):
+    with pytest.raises(jaxrl.InputError, match=r"2 tasks on a node share 1 GPU.*-per-node=2,"):
         on_one_node("0", GPUS_ON_NODE="1")
+    assert on_one_node("0,1", GPUS_ON_NODE="2").gpus == (1,)  # What that advice gives.
 
 
 @pytest.mark.parametrize(

@@ -174,9 +174,10 @@ def _share_of_gpus(environ: Mapping[str, str], tasks: int) -> tuple[int, ...] | 
         return None
     share, idle = divmod(visible, neighbours)
     if not share:
+        # Not --gpus-per-task, which hides a node's GPUs from each other and so can break NCCL.
         raise InputError(
             f"{neighbours} tasks on a node share {visible} GPU{'s' * (visible > 1)}, but each needs"
-            " its own. Ask SLURM for --gpus-per-task=1, or for fewer tasks."
+            f" its own. Ask SLURM for --gpus-per-node={neighbours}, or for fewer tasks."
         )
     first = share * int(environ["SLURM_LOCALID"])
     if idle and not first:
