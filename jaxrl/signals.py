@@ -1,5 +1,6 @@
 """Turning SIGINT, SIGTERM and SIGHUP into a request to save and stop."""
 
+import _thread
 import signal
 import threading
 import time
@@ -21,6 +22,11 @@ _current: ContextVar["Signals | None"] = ContextVar("signals", default=None)
 
 class Abandoned(BaseException):
     """A signal came, and the environment did not answer in time. No `except Exception` stops it."""
+
+
+def signals_interrupt_reads() -> bool:
+    """False on Windows, where no handler runs while the main thread waits on a pipe."""
+    return hasattr(signal, "pthread_kill")
 
 
 @contextmanager
@@ -91,5 +97,7 @@ class Signals:
     def _end_grace(self) -> None:
         self.overdue = True
         if self.may_abandon and signal.SIGTERM in self._before:
-            # Only a signal wakes the main thread from a read or a sleep.
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            if signals_interrupt_reads():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            else:
+                _thread.interrupt_main(signal.SIGTERM)  # Heard when it next runs Python.

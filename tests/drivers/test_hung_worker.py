@@ -22,12 +22,30 @@ KEYS += (
     " network.hidden=[] logging.sinks=[] monitor.enabled=false env.id=tests.envs.inventory:Stuck"
 )
 
+AS_ON_WINDOWS = """
+import os, signal, sys
+from jaxrl.cli.main import run
+del signal.pthread_kill, os.killpg
+sys.executable = sys.argv.pop(1)
+run()
+"""
+on_each_system = pytest.mark.parametrize("windows", [False, True], ids=["posix", "windows"])
+
+
+def launcher(folder):
+    """Like a virtual environment's python.exe, it runs the interpreter as its child."""
+    script = folder / "python"
+    script.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    script.chmod(0o755)
+    return str(script)
+
 
 @contextmanager
-def hung(tmp_path, workers):
+def hung(tmp_path, workers, windows):
     """The trainer, and the process in which its environment hangs."""
     file = tmp_path / "pid"
-    command = [sys.executable, "-m", "jaxrl", "train", "--run-dir", tmp_path / "run", *KEYS.split()]
+    start = ["-c", AS_ON_WINDOWS, launcher(tmp_path)] if windows else ["-m", "jaxrl"]
+    command = [sys.executable, *start, "train", "--run-dir", tmp_path / "run", *KEYS.split()]
     with subprocess.Popen([*command, f"env.workers={workers}", f"env.params.file={file}"]) as train:
         try:
             while not file.exists():
@@ -51,8 +69,9 @@ def has_ended(process):
 
 
 @pytest.mark.slow
-def test_sigterm_saves_at_the_last_update(tmp_path):
-    with hung(tmp_path, workers=1) as (train, worker):
+@on_each_system
+def test_sigterm_saves_at_the_last_update(tmp_path, windows):
+    with hung(tmp_path, 1, windows) as (train, worker):
         train.send_signal(signal.SIGTERM)
         assert train.wait(timeout=120) == 143
         assert has_ended(worker)
@@ -63,10 +82,26 @@ def test_sigterm_saves_at_the_last_update(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_does_not_outlive_a_killed_parent(tmp_path):
-    with hung(tmp_path, workers=1) as (train, worker):
+@on_each_system
+def test_it_does_not_outlive_a_killed_parent(tmp_path, windows):
+    with hung(tmp_path, 1, windows) as (train, worker):
+        started = psutil.Process(train.pid).children(recursive=True)
         train.kill()
-        assert has_ended(worker)
+        assert worker in started and all(map(has_ended, started))
+
+
+def test_workers_behind_a_launcher_play_as_others_do_and_leave_no_process(tmp_path, monkeypatch):
+    def play(workers):
+        with closing(make_env(EnvConfig(id="gymnasium:CartPole-v1", workers=workers)).pool(2)) as p:
+            p.start(0, np.arange(2), restarts=True)
+            seen = p.step(0, [np.ones(2, int)])["now"].tobytes()
+            return seen, set(psutil.Process().children(recursive=True))
+
+    expected, before = play(0)
+    monkeypatch.setattr(sys, "executable", launcher(tmp_path))
+    seen, during = play(2)
+    assert seen == expected and len(during - before) >= 4
+    assert all(map(has_ended, during - before))
 
 
 def test_a_long_silence_draws_one_warning(monkeypatch):

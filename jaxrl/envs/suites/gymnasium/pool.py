@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,7 @@ from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
 from jaxrl.envs.suites.gymnasium.worker import Recipe, Worker, explain
 from jaxrl.errors import TrainingError
 from jaxrl.messages import warn
-from jaxrl.signals import abandonable
+from jaxrl.signals import abandonable, signals_interrupt_reads
 
 # A new interpreter, because forking would copy JAX's threads in mid-work, and `multiprocessing`
 # would run the user's script again.
@@ -65,6 +66,7 @@ class _Subprocess:
             start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
         )
         self.name = f"The environment in worker process {self._process.pid}"
+        self._reader = None if signals_interrupt_reads() else ThreadPoolExecutor(1)
         self._send(sys.path)
 
     def ask(self, *request: Any) -> None:
@@ -72,7 +74,7 @@ class _Subprocess:
 
     def answer(self) -> Any:
         try:
-            answer = pickle.load(self._process.stdout)
+            answer = self._read()
         except (EOFError, pickle.UnpicklingError):
             self.wait(time.monotonic() + _SECONDS_TO_CLOSE)
             code = self._process.returncode
@@ -85,18 +87,39 @@ class _Subprocess:
         return answer
 
     def hang_up(self) -> None:
-        for pipe in (self._process.stdin, self._process.stdout):
-            with contextlib.suppress(OSError, ValueError):
-                pipe.raw.close()  # Unflushed, since a hung worker would never read it.
+        _close(self._process.stdin)
+        if self._reader is None:
+            _close(self._process.stdout)
+        else:  # On Windows, closing a pipe would wait for the thread that is reading it.
+            self._reader.submit(_close, self._process.stdout)
 
     def wait(self, deadline: float) -> None:
         try:
             self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            if hasattr(os, "killpg"):  # With any simulator that it has started.
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
+            self._kill()
             self._process.wait()
+
+    def _kill(self) -> None:
+        """With any simulator that it has started, and the interpreter that a launcher has."""
+        if hasattr(os, "killpg"):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        else:
+            import psutil
+
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+        self._process.kill()
+
+    def _read(self) -> Any:
+        if self._reader is None:
+            return pickle.load(self._process.stdout)
+        reading = self._reader.submit(pickle.load, self._process.stdout)
+        while wait([reading], timeout=0.1).not_done:
+            pass  # Each turn lets a signal's handler run.
+        return reading.result()
 
     def _send(self, message: Any) -> None:
         try:
@@ -104,6 +127,11 @@ class _Subprocess:
             self._process.stdin.flush()
         except OSError:
             pass  # It has died, which reading its answer will find.
+
+
+def _close(pipe: Any) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        pipe.raw.close()  # Unflushed, since a hung worker would never read it.
 
 
 class _Watchdog:

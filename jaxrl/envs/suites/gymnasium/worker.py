@@ -1,13 +1,10 @@
 """Stepping a worker's share of the observers. Nothing here imports JAX."""
 
 import contextlib
-import ctypes
 import os
 import pickle
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +13,10 @@ import numpy as np
 
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.suites.gymnasium import reading
+from jaxrl.envs.suites.gymnasium.guard import die_with
 from jaxrl.envs.suites.gymnasium.making import import_registry
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
 from jaxrl.errors import InputError, describe_error
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Recipe(NamedTuple):
@@ -203,10 +199,10 @@ def explain(error: Exception, in_worker: bool) -> str:
     return f"The environment raised {describe_error(error)}{where}."
 
 
-def serve(parent: int) -> None:
+def serve(trainer: int) -> None:
     """Answer requests until the trainer hangs up: with text only if something raised."""
-    _die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer ends its update, then saves.
+    die_with(trainer)
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not land among the answers.
     worker = None
@@ -224,17 +220,3 @@ def serve(parent: int) -> None:
             answers.flush()
     if worker:
         worker.close()
-
-
-def _die_with(parent: int) -> None:
-    """A worker that hangs in a step would never see its pipe close."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    # The kernel's way works even while compiled code keeps that thread from running.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    threading.Thread(target=watch, daemon=True).start()
