@@ -20,6 +20,8 @@ from benchmarks.harness import Harness
 from benchmarks.peers import PEERS, Environments
 from benchmarks.suites import SUITES
 
+from jaxrl.resources import usable_cores
+
 
 def parse_arguments() -> argparse.Namespace:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -53,7 +55,7 @@ def main() -> int:
             print(f"{name}: {peers.problem(name) or 'installed'}")
         return int(any(map(peers.problem, options.peers)))
 
-    machine = {"system": platform.platform(), "cores": psutil.cpu_count()}
+    machine = {"system": platform.platform(), "cores": usable_cores()}
     machine |= {"load": round(psutil.getloadavg()[0], 1), "python": platform.python_version()}
     machine |= {name: metadata.version(name) for name in ("jax", "flax", "optax", "gymnax")}
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)

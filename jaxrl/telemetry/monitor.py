@@ -13,6 +13,7 @@ import psutil
 
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.messages import say, warn
+from jaxrl.resources import host_memory
 
 if TYPE_CHECKING:
     import jax
@@ -231,11 +232,8 @@ class HostSampler:
 
 
 def _machine_memory() -> dict[str, float]:
-    memory = psutil.virtual_memory()
-    return {
-        "memory_used_gib": (memory.total - memory.available) / GIB,
-        "memory_total_gib": memory.total / GIB,
-    }
+    free, total = host_memory()
+    return {"memory_used_gib": (total - free) / GIB, "memory_total_gib": total / GIB}
 
 
 def _process_memory() -> dict[str, float]:
@@ -347,10 +345,7 @@ def _figures(gpu: GpuSummary) -> list[str]:
 
 def _hints(summary: DeviceSummary) -> list[str]:
     if summary.on_cpu and summary.gpus:
-        return [
-            f"Hint: this machine has a GPU ({summary.gpus[0].name}), but JAX ran on the CPU. "
-            'Install its CUDA build (pip install "jax[cuda13]") and leave JAX_PLATFORMS unset.'
-        ]
+        return [f"Hint: this machine has a GPU ({summary.gpus[0].name}), but JAX ran on the CPU."]
     return [
         f"Hint: GPU {gpu.number} was mostly idle ({busy:.0f}% busy while training). Raise "
         "num_observers, train several seeds at once, or look for a slow callback."

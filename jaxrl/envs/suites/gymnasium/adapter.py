@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import inspect
 import math
-import os
 import pickle
 import random
 import re
@@ -31,6 +30,7 @@ from jaxrl.envs.suites.gymnasium.pool import Pool
 from jaxrl.envs.suites.gymnasium.worker import Group, Recipe, in_space
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
+from jaxrl.resources import usable_cores
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
 _MESSAGE_SECONDS = 5e-5
@@ -114,8 +114,7 @@ class GymnasiumEnvironment(HostEnvironment):
         """A tick lasts about `observers * step / workers + workers * message`."""
         message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
         best = round(math.sqrt(observers * self._step_seconds / message))
-        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-        return max(min(best, len(usable) or os.cpu_count() or 1), 1)
+        return max(min(best, usable_cores()), 1)
 
     def _random_play(self, episodes: float = math.inf) -> Iterator[Group]:
         """One observer after its reset and each step, for a few hundred steps and an episode."""
