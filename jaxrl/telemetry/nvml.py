@@ -95,6 +95,19 @@ class Nvml:
             warn(f"GPU {number} does not report {', '.join(names)} ({cause}).")
         return values
 
+    def compute_capability(self) -> tuple[int, int] | None:
+        """The lowest among the GPUs, or None if the driver does not say."""
+        with suppress(pynvml.NVMLError):
+            cards = [gpu.card for gpu in self.gpus.values()]
+            return min(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards))
+        return None
+
+    def driver_version(self) -> int | None:
+        """The first number of such as 580.65.06, or None if the driver does not say."""
+        with suppress(pynvml.NVMLError, ValueError):
+            return int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0])
+        return None
+
     def close(self) -> None:
         if self._open:
             self._open = False

@@ -25,6 +25,7 @@ from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Saver
 from jaxrl.runs.folder import racing_to_start
 from jaxrl.signals import Abandoned, Signals
+from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.training.fit import Plan
@@ -89,6 +90,8 @@ class Session:
                 self.announce(reading_line(self.agent))
                 for line in filter(None, dict.fromkeys(reading_warnings(self.agent) + budgets)):
                     self.warn(line)
+                if advice := unused_gpu_warning(layout.local_devices):
+                    self.warn(advice)
                 monitor.start()
                 if self._wait_for(compiling):
                     self._run(program, monitor, saver, cleanup)

@@ -23,6 +23,7 @@ static Gpu gpus[] = {
 
 int init_status, first_card_status, utilization_status, memory_status, power_status;
 int second_card_lost, old_driver, open_count;
+int driver_version = 580, first_capability = 90, second_capability = 90; /* 0: unsupported. */
 int cuda_count = -1, cuda_first, cuda_second; /* A negative count: CUDA was never started. */
 
 static int status(Gpu *gpu, int own) { return second_card_lost && INDEX(gpu) == 1 ? 15 : own; }
@@ -36,6 +37,16 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **gpu) {
 }
 int nvmlDeviceGetUUID(Gpu *gpu, char *out, unsigned n) { snprintf(out, n, "%s", gpu->uuid); return OK; }
 int nvmlDeviceGetName(Gpu *gpu, char *out, unsigned n) { snprintf(out, n, "%s", gpu->name); return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned n) {
+    snprintf(out, n, "%d.65.06", driver_version);
+    return driver_version ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) {
+    int capability = INDEX(gpu) ? second_capability : first_capability;
+    *major = capability / 10;
+    *minor = capability % 10;
+    return IS_MIG(gpu) ? INVALID : capability ? OK : NOT_SUPPORTED;
+}
 
 int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, unsigned *count) {
     *count = 7;

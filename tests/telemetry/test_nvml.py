@@ -9,12 +9,16 @@ import sys
 import time
 from types import SimpleNamespace
 
+import jax
 import pynvml
 import pytest
 
+import jaxrl
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.telemetry import nvml
+from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.monitor import Monitor, describe_devices
+from tests.small_runs import SMALL
 from tests.telemetry.stand_in import build_stand_in
 
 GIB = 2**30
@@ -244,6 +248,66 @@ def test_without_a_driver_one_line_says_why(driver, capsys, status, cause):
 
 def test_a_gpu_that_jax_does_not_use_gets_a_hint(driver):
     assert "JAX ran on the CPU" in describe_devices(watch()[0].summary(), {})[-1]
+
+
+@pytest.fixture
+def cpu_only(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
+        monkeypatch.delenv(name, raising=False)
+
+
+CUDA_12, CUDA_13 = 'pip install "jax[cuda12]"', 'pip install "jax[cuda13]"'
+REMOVE_13 = "pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt"
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "installed", "advice"),
+    [
+        (75, 580, None, f"run: {CUDA_13}"),
+        (100, 590, None, f"run: {CUDA_13}"),
+        (0, 0, None, f"run: {CUDA_13}"),
+        (70, 580, None, f"run: {CUDA_12}"),
+        (52, 525, None, f"run: {CUDA_12}"),
+        (70, 580, 13, f"run: {REMOVE_13} && {CUDA_12}"),
+        (90, 575, 13, f"run: {REMOVE_13} && {CUDA_12}"),
+        (90, 470, 13, "from 470 to 580 or later."),
+        (70, 470, 13, f"from 470 to 525 or later. Then run: {REMOVE_13} && {CUDA_12}"),
+        (50, 580, None, "No build of JAX supports its compute capability, 5.0."),
+        (90, 580, 12, 'JAX_PLATFORMS=cuda python -c "import jax; jax.devices()"'),
+    ],
+)
+def test_the_build_that_suits_the_oldest_card_and_the_driver_is_advised(
+    driver, cpu_only, monkeypatch, tmp_path, capability, version, installed, advice
+):
+    driver("second_capability").value, driver("driver_version").value = capability, version
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    if installed:
+        (tmp_path / f"jax_cuda{installed}_plugin-0.11.2.dist-info").mkdir()
+    assert unused_gpu_warning([CPU]).endswith(advice)
+    assert driver("open_count").value == 0
+
+
+def test_no_build_is_advised_where_the_cpu_was_chosen(driver, cpu_only, monkeypatch):
+    assert unused_gpu_warning([jax_gpu(0)]) is None
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert unused_gpu_warning([CPU]).endswith("unset JAX_PLATFORMS.")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert unused_gpu_warning([CPU]) is None
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert unused_gpu_warning([CPU]) is None
+
+
+def test_the_advice_comes_before_training_even_without_the_monitor(
+    driver, cpu_only, tmp_path, capsys
+):
+    said = []
+    with jax.default_device("cpu"):
+        jaxrl.fit(
+            SMALL, run_dir=tmp_path / "a", on_episode=lambda _: said.append(capsys.readouterr())
+        )
+    assert "but JAX is using the CPU" in said[0].err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses LD_LIBRARY_PATH")
