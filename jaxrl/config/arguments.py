@@ -8,17 +8,50 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from jaxrl.config.parsing import KeyPath, Text, parse_scalar
+from jaxrl.config.parsing import MAX_BYTES, MAX_VALUES, KeyPath, Text, parse_scalar
 
 TAG = "py:"
 _TEXT_KEY = f"{TAG}'"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _TAGS = {f"{TAG}{name}" for name in (*_COLLECTIONS, "str", "float", "range", "path", "numpy")}
 _DTYPE = re.compile(r"bool|str|u?int(8|16|32|64)|float(16|32|64)")
+
+
+class TooLarge(Exception):
+    """Says which limit was passed, as in "over 10,000 values"."""
+
+
+class Tally:
+    """Counts values before they are built or copied, as a few bytes can stand for billions."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def add(self, values: int, characters: int = 0) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES:
+            raise TooLarge(f"over {MAX_VALUES:,} values")
+        if self._characters > MAX_BYTES:
+            raise TooLarge(f"over {MAX_BYTES:,} characters")
+
+    def add_contents(self, value: Any) -> None:
+        """Count all that `value` holds, at any depth."""
+        if isinstance(value, str):
+            self.add(0, len(value))
+        elif isinstance(value, range):
+            self.add(len(value[: MAX_VALUES + 1]))  # `len` cannot count every range.
+        elif hasattr(value, "tolist") and isinstance(getattr(value, "shape", None), tuple):
+            # An array with no values still becomes a list for each row.
+            self.add(math.prod(max(side, 1) for side in value.shape))
+        elif isinstance(value, dict | list | tuple | set | frozenset):
+            self.add(len(value))
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                self.add_contents(item)
 
 
 def is_argument(path: KeyPath) -> bool:
@@ -78,31 +111,51 @@ def is_tagged(value: Any) -> bool:
     return isinstance(value, Mapping) and len(value) == 1 and next(iter(value)) in _TAGS
 
 
-def without_tags(value: Any) -> Any:
+def without_tags(value: Any, tally: Tally | None = None) -> Any:
+    """`tally` counts what ranges and arrays stand for, beyond the values that spell them."""
+    tally = tally or Tally()
     if isinstance(value, list):
-        return [without_tags(item) for item in value]
+        return [without_tags(item, tally) for item in value]
     if not isinstance(value, Mapping):
         return str(value) if isinstance(value, str) else value
     if not is_tagged(value):
-        return {untagged_key(key): without_tags(item) for key, item in value.items()}
+        return {untagged_key(key, tally): without_tags(item, tally) for key, item in value.items()}
     ((tag, content),) = value.items()
-    name, content = tag.removeprefix(TAG), without_tags(content)
+    name, content = tag.removeprefix(TAG), without_tags(content, tally)
     if name == "range":
-        return range(*content)
-    if name != "numpy":
-        return (_COLLECTIONS | {"str": str, "float": float, "path": Path})[name](content)
+        tally.add_contents(numbers := range(*content))
+        return numbers
+    if name == "numpy":
+        return _array(content, tally)
+    if name in _COLLECTIONS and isinstance(content, str):
+        tally.add(len(content))
+    elif name == "str" and isinstance(content, Collection) and not isinstance(content, str):
+        raise ValueError(f"{tag} takes text")  # Nested, each would double the last one's quoting.
+    return (_COLLECTIONS | {"str": str, "float": float, "path": Path})[name](content)
+
+
+def _array(content: Any, tally: Tally) -> Any:
     if not _DTYPE.fullmatch(content["dtype"]):
         raise ValueError("an array must hold numbers or text")
     import numpy as np
 
+    if content["dtype"] == "str":  # Each entry takes the room of the longest.
+        entries = np.array(content["values"], object).ravel()
+        tally.add(0, len(entries) * max((len(str(entry)) for entry in entries), default=0))
     array = np.array(content["values"], content["dtype"])
-    return array[0] if content["shape"] is None else array.reshape(content["shape"])
+    array = array[0] if content["shape"] is None else array.reshape(content["shape"])
+    if not array.size:
+        tally.add_contents(array)
+    return array
 
 
-def untagged_key(key: str) -> Any:
+def untagged_key(key: str, tally: Tally) -> Any:
     if key.startswith(_TEXT_KEY):
         return key.removeprefix(_TEXT_KEY)
-    return without_tags(json.loads(key.removeprefix(TAG))) if key.startswith(TAG) else str(key)
+    if not key.startswith(TAG):
+        return str(key)
+    tally.add_contents(spelled := json.loads(key.removeprefix(TAG)))
+    return without_tags(spelled, tally)
 
 
 def _tagged_key(key: Any) -> str:

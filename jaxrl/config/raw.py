@@ -3,13 +3,15 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from pydantic import BaseModel
 
 from jaxrl.config import arguments
-from jaxrl.config.parsing import MAX_DEPTH, MAX_VALUES, KeyPath, Text
+from jaxrl.config.parsing import MAX_DEPTH, KeyPath, Text
 from jaxrl.errors import InputError
 from jaxrl.redaction import redact
 
@@ -53,21 +55,31 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
     The arguments of an environment keep the types and keys that Python gave them.
     """
     raw_config = RawConfig(origins={(): origins.get((), "")})
-    visited = 0
+    written, expanded = arguments.Tally(), arguments.Tally()
 
     def plain(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
-        nonlocal visited
+        check_depth(path)
+        try:
+            written.add(1, len(value) if isinstance(value, str) else 0)
+            return copied(value, raw_path, path)
+        except arguments.TooLarge as limit:
+            key = redact(".".join(takewhile(lambda part: not part.isdigit(), path)))
+            problem = f"{key or 'A key'} takes the config to {limit}. Use fewer."
+            raise raw_config.error(path, problem) from None
+
+    def check_depth(path: KeyPath) -> None:
         if len(path) > MAX_DEPTH:
-            raise raw_config.error(path, f"{path[0]} is nested over {MAX_DEPTH} levels deep.")
-        visited += 1
-        if visited > MAX_VALUES:
-            raise raw_config.error(path, f"{path[0]} holds over {MAX_VALUES:,} values. Use fewer.")
+            problem = f"{path[0]} is nested over {MAX_DEPTH} levels deep."
+            raise raw_config.error(path[: MAX_DEPTH + 1], problem)
+
+    def copied(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
         if arguments.is_argument(path):
             if arguments.is_tagged(value) or not _is_plain(value):
                 return exact(value, raw_path, path)
         elif isinstance(value, BaseModel):
             value = value.model_dump()
         elif hasattr(value, "tolist") and not isinstance(value, type):  # NumPy and JAX
+            arguments.Tally().add_contents(value)
             value = value.tolist()
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
@@ -78,6 +90,8 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
             for key, item in value.items():
                 keys = nested_keys(key, path)
                 parts = tuple(map(str, keys))
+                written.add(0, sum(map(len, parts)))
+                check_depth(path + parts)
                 if origin := origins.get((*raw_path, key)):
                     for length in range(1, len(parts) + 1):
                         raw_config.origins.setdefault(path + parts[:length], origin)
@@ -97,7 +111,9 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
 
     def exact(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
         """A copy, made as loading a stored config will make it."""
+        nonlocal expanded
         try:
+            arguments.Tally().add_contents(value)
             tagged = value if arguments.is_tagged(value) else arguments.with_tags(value)
         except (TypeError, RecursionError) as error:
             advice = (
@@ -105,9 +121,11 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
                 "function that makes the environment as env=."
             )
             raise unstorable(str(error), path, advice) from None
+        before = copy(expanded)
         plain(list(tagged.values()), raw_path, path)  # The stored file must keep to the limits.
+        expanded = before  # Any tags within are about to be counted again.
         try:
-            return arguments.without_tags(tagged)
+            return arguments.without_tags(tagged, expanded)
         except (TypeError, ValueError, LookupError, OverflowError) as error:
             raise raw_config.error(path, f"{'.'.join(path)} cannot be read: {error}.") from None
 
@@ -120,8 +138,10 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
         if not key.startswith(arguments.TAG):
             return list(str(key).split(".")) if isinstance(key, Text) else [str(key)]
         try:
-            return [next(iter({arguments.untagged_key(key): None}))]  # It must be hashable.
-        except (TypeError, ValueError, LookupError, RecursionError):
+            return [
+                next(iter({arguments.untagged_key(key, expanded): None}))
+            ]  # It must be hashable.
+        except (TypeError, ValueError, LookupError, OverflowError, RecursionError):
             raise raw_config.error(path, f"{'.'.join(path)} has a key with a broken tag.") from None
 
     def unstorable(kind: str, path: KeyPath, advice: str) -> InputError:

@@ -2,6 +2,8 @@
 
 import collections
 import json
+import tracemalloc
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +92,79 @@ def test_no_tag_hides_a_secret():
 def test_what_cannot_be_kept_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         load_config(GYMNASIUM, keys)
+
+
+# Large enough to show in the memory if it is built, and small enough to do no harm.
+MANY = 3_000_000
+RANGE = {"py:range": [0, MANY]}
+
+
+def array(dtype, shape, values):
+    return {"py:numpy": {"dtype": dtype, "shape": shape, "values": values}}
+
+
+HUGE = {
+    "range": RANGE,
+    "range past len": {"py:range": [0, 10**30]},
+    "falling range": {"py:range": [MANY, 0, -1]},
+    "many ranges": [{"py:range": [0, 9000]}] * 300,
+    "many tuples": {"py:tuple": [{"py:tuple": {"py:range": [0, 9000]}}] * 300},
+    "tuple": {"py:tuple": RANGE},
+    "set": {"py:set": RANGE},
+    "nested": [{"a": {"py:tuple": [{"py:frozenset": RANGE}]}}],
+    "letters": {"py:tuple": "a" * 900_000},
+    "array": array("int64", [MANY], RANGE),
+    "empty rows": array("int8", [MANY, 0], []),
+    "padded text": array("str", [1000], ["a" * 9000] + ["a"] * 999),
+    "repeated text": ["a" * 9000] * 1000,
+    "key": {"py:" + json.dumps({"py:tuple": RANGE}): 1},
+    "key in a tuple": {"py:tuple": [{"py:" + json.dumps({"py:tuple": RANGE}): 1}]},
+    "Python range": range(MANY),
+    "Python key": {range(MANY): 1},
+    "Python array": np.broadcast_to(0.5, MANY),
+    "Python empty rows": np.zeros((MANY, 0)),
+    "Python tuples": reduce(lambda inner, _: (inner,) * 10, range(6), 0.5),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+@pytest.mark.parametrize(
+    ("key", "place"),
+    [
+        ("env.params.x", lambda x: {"env.params.x": x}),
+        ("env.params.x", lambda x: GYMNASIUM | {"env.params.x": x}),
+        ("env.wrappers", lambda x: GYMNASIUM | {"env.wrappers": [{"a:B": {"x": x}}]}),
+        ("scenarios.storm.x", lambda x: {"evaluation.scenarios.storm.x": x}),
+    ],
+    ids=["gymnax", "gymnasium", "wrapper", "scenario"],
+)
+def test_what_stands_for_a_huge_value_is_refused_unbuilt(key, place, name):
+    assert_refused_unbuilt(place(HUGE[name]), f"{key}.* over 1[0,]+ (values|characters)")
+
+
+@pytest.mark.parametrize("key", ["network.hidden", "logging.options.mine.x"])
+@pytest.mark.parametrize("name", ["Python range", "Python array", "Python empty rows"])
+def test_so_is_one_for_a_key_of_ours(key, name):
+    assert_refused_unbuilt({key: HUGE[name]}, f"{key} takes the config to over 10,000 values")
+
+
+def test_a_key_of_many_dots_is_refused_unbuilt(tmp_path):
+    (tmp_path / "a.yaml").write_text(f"? env.params{'.a' * 3000}\n: 1")
+    assert_refused_unbuilt(tmp_path / "a.yaml", "nested over 20 levels")
+
+
+def assert_refused_unbuilt(source, message):
+    load_config({})  # The first call builds the schema.
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            load_config(source)
+        assert tracemalloc.get_traced_memory()[1] < MANY
+    finally:
+        tracemalloc.stop()
+
+
+def test_values_within_the_limit_are_kept():
+    params = {"seeds": (range(9000),), "table": np.ones((90, 100)), "names": np.array(["a"] * 500)}
+    config = load_config(load_config(GYMNASIUM, {"env.params": params}))
+    np.testing.assert_equal(config.env.params, params)
