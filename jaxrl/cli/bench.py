@@ -54,6 +54,8 @@ def run(arguments: Namespace) -> None:
         if trials:
             print(*table(trials), sep="\n", flush=True)
     best = fastest(trials)
+    if all(trial.refused for trial in trials):
+        raise InputError(f"None of these sizes can train. {trials[0].detail}")
     if best is None:
         raise TrainingError("None of these sizes could train.")
     print(f"Fastest: num_observers={best.observers}, at {best.steps_per_second:,.0f} steps/s.")

@@ -15,6 +15,8 @@ from jaxrl.config.parsing import MAX_DEPTH, KeyPath, Text
 from jaxrl.errors import InputError
 from jaxrl.redaction import redact
 
+_MOST_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits.
+
 
 @dataclass
 class RawConfig:
@@ -73,6 +75,8 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
             raise raw_config.error(path[: MAX_DEPTH + 1], problem)
 
     def copied(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise raw_config.error(path, f"{redact('.'.join(path))} is too large a number.")
         if arguments.is_argument(path):
             if arguments.is_tagged(value) or not _is_plain(value):
                 return exact(value, raw_path, path)

@@ -1,19 +1,19 @@
 """Refusing a run that cannot train, before anything is written."""
 
-import jax
-import psutil
-
-from jaxrl import trees
 from jaxrl.core.agent import Agent
+from jaxrl.drivers import memory
 from jaxrl.drivers.driver import Executables
 from jaxrl.drivers.layout import Layout, default_device
+from jaxrl.drivers.memory import Need, Needs, culprits, device_needs
 from jaxrl.errors import InputError
 from jaxrl.messages import warn
+from jaxrl.resources import free_file_descriptors, free_host_bytes, host_memory
 
 _GIB = 2**30
 _MARGIN = 4
 """By how many times an estimate may be out."""
-_BUFFER = "algorithm.buffer_size"
+SPARE_FILES = 64
+"""Left free for the logs, the checkpoints and the libraries."""
 
 
 def check_trainable(agent: Agent, layout: Layout) -> None:
@@ -28,40 +28,25 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
     agent.env.check_info(config.logging.info)
     if config.evaluation.scenarios and not agent.scenarios:
         warn("evaluation.scenarios has no effect, as evaluation.episodes is 0.")
-    agent.untraced_algorithm(whole=layout.whole)
-    _check_size(agent, layout)
-
-
-def member_bytes(agent: Agent, layout: Layout, episodes: int | None = None) -> dict[str, int]:
-    """Roughly what one member needs on one device, by the keys that would lower it."""
-    network, spaces = agent.config.network, agent.env.spaces
-    layers = sum(network.hidden) + 8 * network.memory * agent.recurrent
-    each_step = 3 * trees.byte_count(spaces.percept_shapes()) + 12 * spaces.actions.size + 64
-    features = 4 * spaces.feature_count  # Only the steps in the network are held as floats.
-    steps = (agent.config.algorithm.rollout_steps or agent.env.limit or 1) * layout.observers_here
-    block = layout.tuning.block_for(agent)
-    at_once = steps if agent.recurrent else min(steps, block)
-    length = "env.time_limit" if agent.plays_whole_episodes else "algorithm.rollout_steps"
-    algorithm = agent.untraced_algorithm(whole=layout.whole)
-    buffer = jax.eval_shape(algorithm._buffer._empty) if algorithm._buffer else None
-    in_gru = network.kind == "gru" and network.memory > max(network.hidden, default=0)
-    return {
-        _BUFFER: trees.byte_count(buffer),
-        f"num_observers or {length}": steps * each_step + (16 * layers + features) * at_once,
-        "network.memory" if in_gru else "network.hidden": 6 * 4 * agent.parameter_count,
-        "evaluation.episodes": (episodes or agent.config.evaluation.episodes)
-        * (each_step + features + 8 * layers),
-    }
+    _check_device(agent, layout)
+    _check_host(agent, layout)
 
 
 def check_evaluation(agent: Agent, episodes: int) -> None:
-    layout = Layout([default_device()], 1, agent.config.num_observers)
-    needed, free = member_bytes(agent, layout, episodes)["evaluation.episodes"], free_bytes(layout)
+    layout = _alone(agent)
+    needed, free = device_needs(agent, layout, episodes).evaluation.size, free_bytes(layout)
     if needed > free:
         raise InputError(
             f"episodes: {episodes:,} at once would need about {needed / _GIB:,.1f} GiB of memory, "
             f"and {free / _GIB:,.1f} GiB is free. Lower --episodes."
         )
+    _check_workers(min(agent.config.env.workers or 0, agent.config.num_observers, episodes))
+
+
+def out_of_memory_message(agent: Agent) -> str:
+    """For a run that passed the checks, and ran out all the same."""
+    largest = _largest(device_needs(agent, _alone(agent)).each)
+    return f"The device ran out of memory. Lower {culprits(largest.keys)}."
 
 
 def free_bytes(layout: Layout) -> int:
@@ -70,14 +55,18 @@ def free_bytes(layout: Layout) -> int:
     stats = local[0].memory_stats() or {}
     if "bytes_limit" in stats:
         return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
-    return psutil.virtual_memory().available // len(local)
+    return free_host_bytes() // len(local)
+
+
+def plainly_fits(agent: Agent, layout: Layout) -> bool:
+    return _MARGIN * _estimate(device_needs(agent, layout), layout) < free_bytes(layout)
 
 
 def check_compiled_memory(agent: Agent, layout: Layout, executables: Executables) -> None:
     """Wait for the compiler's own figure, unless the host's memory is plainly enough."""
-    needs, free = member_bytes(agent, layout), free_bytes(layout)
-    if layout.devices[0].platform == "cpu" and _MARGIN * _estimate(needs, layout) < free:
+    if layout.devices[0].platform == "cpu" and plainly_fits(agent, layout):
         return
+    needs, free = device_needs(agent, layout), free_bytes(layout)
     analyses = [compiled.result().memory_analysis() for compiled in executables.compile()]
     needed = max(
         (
@@ -92,31 +81,62 @@ def check_compiled_memory(agent: Agent, layout: Layout, executables: Executables
     )
     # The members that take their turns in other calls hold their buffers meanwhile.
     waiting = layout.members_here - layout.for_one_call(agent.has_buffer).members_here
-    needed += waiting * needs[_BUFFER]
+    needed += waiting * needs.buffer.size
     if needed > free:
-        raise _too_large(needs, layout, needed, free)
+        raise _too_large(needs, layout.members_here, needed, free)
 
 
-def _estimate(needs: dict[str, int], layout: Layout) -> int:
+def _alone(agent: Agent) -> Layout:
+    return Layout([default_device()], 1, agent.config.num_observers)
+
+
+def _largest(needs: list[Need]) -> Need:
+    return max(needs, key=lambda need: need.size)
+
+
+def _estimate(needs: Needs, layout: Layout) -> int:
     at_once = layout.members_here if layout.tuning.vectorize_members else 1
-    buffers = needs[_BUFFER] * layout.members_here  # Every member's stays, whoever's turn it is.
-    return (sum(needs.values()) - needs[_BUFFER]) * at_once + buffers
+    buffers = needs.buffer.size * layout.members_here  # Each stays, whoever's turn it is.
+    return (needs.size - needs.buffer.size) * at_once + buffers
 
 
-def _too_large(needs: dict[str, int], layout: Layout, needed: int, free: int) -> InputError:
-    buffers = needs[_BUFFER] * layout.members_here
-    of_which = f", {buffers / _GIB:,.1f} GiB of it for the replay buffer" if buffers else ""
+def _too_large(needs: Needs, members: int, needed: int, free: int, whose: str = "") -> InputError:
+    buffers = needs.buffer.size * members / _GIB
+    of_which = f", {buffers:,.1f} GiB of it for the replay buffer" if buffers >= 0.05 else ""
     return InputError(
-        f"Training would need about {needed / _GIB:,.1f} GiB of memory{of_which}, and "
-        f"{free / _GIB:,.1f} GiB is free. Lower {max(needs, key=lambda keys: needs[keys])}."
+        f"Training would need about {needed / _GIB:,.1f} GiB of memory{whose}{of_which}, and "
+        f"{free / _GIB:,.1f} GiB is free. Lower {culprits(_largest(needs.each).keys)}."
     )
 
 
-def _check_size(agent: Agent, layout: Layout) -> None:
+def _check_device(agent: Agent, layout: Layout) -> None:
     """A buffer's size is known. The rest is rough, so the compiler decides the close cases."""
-    needs, free = member_bytes(agent, layout), free_bytes(layout)
-    needed, buffers = _estimate(needs, layout), needs[_BUFFER] * layout.members_here
+    needs, free = device_needs(agent, layout), free_bytes(layout)
+    needed, buffers = _estimate(needs, layout), needs.buffer.size * layout.members_here
     if buffers + (needed - buffers) / _MARGIN > free:
-        raise _too_large(needs, layout, needed, free)
+        raise _too_large(needs, layout.members_here, needed, free)
     if agent.ticks * agent.config.num_observers >= 2**30:
-        raise InputError("One update must have fewer than 2^30 steps. Lower num_observers.")
+        keys = culprits(memory.rollout_keys(agent))
+        raise InputError(f"One update must have fewer than 2^30 steps. Lower {keys}.")
+
+
+def _check_host(agent: Agent, layout: Layout) -> None:
+    _check_workers(memory.worker_processes(agent))
+    needs, free = memory.host_needs(agent, layout), host_memory().free
+    if (needed := needs.size * layout.members) > free:
+        raise _too_large(needs, layout.members, needed, free, " on the host")
+
+
+def _check_workers(count: int) -> None:
+    if not count:
+        return
+    room = {
+        "the free memory": host_memory().free // memory.WORKER_BYTES,
+        "the limit on open files": (free_file_descriptors() - SPARE_FILES) / 2,
+    }
+    for what, most in room.items():
+        if count > most:
+            raise InputError(
+                f"env.workers asks for {count:,} processes in all, and {what} allows no more than "
+                f"{max(int(most), 0):,}. Lower env.workers."
+            )

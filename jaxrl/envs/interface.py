@@ -58,6 +58,11 @@ class Environment(ABC):
             raise InputError(problem)
         self.warnings.append(problem)
 
+    @property
+    def state_bytes(self) -> int:
+        """What one observer's state takes on the device."""
+        return 0
+
     def check_info(self, names: Sequence[str]) -> None:
         """Refuse names that `logging.info` cannot log."""
         for name in names:
@@ -97,6 +102,11 @@ class HostEnvironment(Environment):
 
     frame_rate: float
 
+    @property
+    @abstractmethod
+    def copy_bytes(self) -> int:
+        """The least memory that one observer's copy takes on the host."""
+
     @abstractmethod
     def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Any:
         """Start the environments, recording these entries of `info`. The caller closes the pool.
@@ -132,3 +142,10 @@ def unread_masks(returned: Iterable[Any], kept: Iterable[Any], remedy: str) -> l
 
 def shorter_limit(own: int | None, imposed: int | None) -> int | None:
     return min((limit for limit in (own, imposed) if limit is not None), default=None)
+
+
+def size_key(params: Mapping[str, Any], limit: int | None = None) -> str | None:
+    """The key most likely to have made an environment large: its largest count but the limit."""
+    counts = {key: n for key, n in params.items() if type(n) in (int, float) and n % 1 == 0}
+    counts = {key: count for key, count in counts.items() if count != limit}
+    return f"env.params.{max(counts, key=counts.__getitem__)}" if counts else None

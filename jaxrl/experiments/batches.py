@@ -3,23 +3,30 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from typing import Any
 
-import psutil
+import jax
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.drivers.checks import check_trainable, free_bytes, member_bytes
+from jaxrl.core.step import Recording
+from jaxrl.drivers.checks import (
+    SPARE_FILES,
+    check_compiled_memory,
+    check_trainable,
+    free_bytes,
+    plainly_fits,
+)
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
-from jaxrl.drivers.programs import agent_for, structure
+from jaxrl.drivers.memory import device_needs, host_needs, worker_processes
+from jaxrl.drivers.programs import agent_for, program_for, structure
 from jaxrl.imports import Given
 from jaxrl.policy.evaluation import check_filmable
+from jaxrl.resources import free_file_descriptors, host_memory
 
 _MOST_MEMBERS = 256
 """The host reads, logs and saves members one by one, and must still obey Ctrl-C promptly."""
 _SHARE_OF_MEMORY = 0.5  # A member's size is only an estimate.
-_SPARE_FILES = 64
 _FILES_FOR_EACH_SINK = 4
 
 
@@ -47,7 +54,10 @@ class Batcher:
             size = batch_size(len(indices), _room(agent, devices, sinks), len(devices))
             parts = [indices[start : start + size] for start in range(0, len(indices), size)]
             for count in {len(part) for part in parts}:
-                check_trainable(agent, study_layout(devices, count, agent.config.num_observers))
+                layout = study_layout(devices, count, agent.config.num_observers)
+                check_trainable(agent, layout)
+                if jax.process_count() == 1:  # Several processes must compile together.
+                    _check_close_case(agent, layout)
             batches += [(agent, part) for part in parts]
         return batches
 
@@ -78,15 +88,17 @@ def batch_size(runs: int, room: int, devices: int) -> int:
 
 
 def _room(agent: Agent, devices: list[Any], sinks: int) -> int:
-    """How many members fit in the memory, and within the limit on open files."""
+    """How many members fit in the devices' memory, the host's, and the limit on open files."""
     layout = Layout(devices, len(devices), agent.config.num_observers)
-    each = sum(member_bytes(agent, layout).values())
-    room = min(_MOST_MEMBERS, int(_SHARE_OF_MEMORY * free_bytes(layout) / each) * len(devices))
-    with suppress(ImportError):  # Windows has no such limit.
-        import resource
+    on_each_device = _SHARE_OF_MEMORY * free_bytes(layout) // device_needs(agent, layout).size
+    on_host = _SHARE_OF_MEMORY * host_memory().free / max(host_needs(agent, layout).size, 1)
+    files = free_file_descriptors() - SPARE_FILES - 2 * worker_processes(agent)
+    by_files = files / (2 + _FILES_FOR_EACH_SINK * sinks)  # Folder and lock.
+    return max(int(min(_MOST_MEMBERS, on_each_device * len(devices), on_host, by_files)), 1)
 
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if limit != resource.RLIM_INFINITY:
-            files = limit - psutil.Process().num_fds() - _SPARE_FILES
-            room = min(room, files // (2 + _FILES_FOR_EACH_SINK * sinks))  # Folder and lock.
-    return max(room, 1)
+
+def _check_close_case(agent: Agent, layout: Layout) -> None:
+    """A run that may not fit even alone is compiled now, before the study has a folder."""
+    if layout.members_here == 1 and not plainly_fits(agent, layout):
+        program = program_for(agent, layout, Recording(info=agent.config.logging.info))
+        check_compiled_memory(agent, layout, program.executables)

@@ -33,6 +33,8 @@ class Trial:
     host_gib: float | None = None
     problem: str | None = None
     detail: str = ""
+    refused: bool = False
+    """It was turned down before training."""
 
 
 def serve(config: Config, seconds: float, run_dir: Path, answer: Connection) -> None:
@@ -74,10 +76,12 @@ def _measure(config: Config, seconds: float, run_dir: Path) -> Trial:
         if error := session.members[0].error:
             raise error
     except (InputError, TrainingError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        problem = "refused" if isinstance(error, InputError) else "failed"
+        refused = isinstance(error, InputError)
+        problem = "refused" if refused else "failed"
         if isinstance(error, MemoryError) or _MEMORY_WORDS.search(str(error)):
             problem = "out of memory"
-        return Trial(config.num_observers, problem=problem, detail=str(error).partition("\n")[0])
+        detail = str(error).partition("\n")[0]
+        return Trial(config.num_observers, problem=problem, detail=detail, refused=refused)
     if len(window.marks) < 2:
         return Trial(config.num_observers, problem="failed", detail="Training stopped too soon.")
     (began, first), (ended, last) = window.marks

@@ -88,12 +88,17 @@ def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[
 
 
 def grid_points(
-    source: ConfigSource, overrides: Mapping[str, Any], grid: Mapping[str, Any]
+    source: ConfigSource, overrides: Mapping[str, Any], grid: Mapping[str, Any], seeds: int = 1
 ) -> list[Point]:
     """Every combination, the last key changing fastest. Each is checked as a config."""
     axes = {key: checked_values(key, values) for key, values in flatten(grid).items()}
     if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise InputError(f"The grid has {count:,} points, and at most {MOST_RUNS:,} are allowed.")
+    if axes and count * seeds > MOST_RUNS:
+        raise InputError(
+            f"The study has {count * seeds:,} runs, and at most {MOST_RUNS:,} are allowed. Give "
+            f"fewer seeds, or fewer values of {' or '.join(axes)}."
+        )
     points: dict[str, Point] = {}
     for values in itertools.product(*axes.values()):
         point = make_point(source, overrides, dict(zip(axes, values, strict=True)))

@@ -73,7 +73,8 @@ def run_study(
     with closing(Study(run_dir, config_name(source), resume)) as study:
         chosen = study_seeds(study, seeds, overrides)
         if search is None:
-            return train_grid(study, grid_points(source, overrides, grid), chosen, extras)
+            points = grid_points(source, overrides, grid, seeds=len(chosen))
+            return train_grid(study, points, chosen, extras)
         return run_search(study, Space(source, overrides, grid), chosen, *search, extras)
 
 

@@ -19,6 +19,7 @@ from jaxrl import streams, trees
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.imports import import_object, require_given
+from jaxrl.networks.limits import check_sizes
 from jaxrl.networks.products import convolution, dense
 
 _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
@@ -153,6 +154,7 @@ class Torso:
         self._takes_train = _takes_train(self._module)
         if config.kind == "cnn" and not height_axes:
             raise InputError("network.kind: cnn needs an observation that is a grid or an image.")
+        check_sizes(config, max((max(shape[at : at + 2]) for shape, at in height_axes), default=0))
         self.init = jax.jit(self._init)  # Traced once, however many heads and programs use it.
         try:
             key = jax.eval_shape(streams.library_keys, np.zeros(1, "u4"))

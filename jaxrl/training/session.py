@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State
 from jaxrl.core.step import Recording
-from jaxrl.drivers.checks import check_compiled_memory, check_trainable
+from jaxrl.drivers.checks import check_compiled_memory, check_trainable, out_of_memory_message
 from jaxrl.drivers.cluster.leader import Leader, LeadingDriver, leader_for
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
@@ -169,7 +169,7 @@ class Session:
             if not isinstance(error, jax.errors.JaxRuntimeError):
                 return error
             if "RESOURCE_EXHAUSTED" in str(error):
-                found = TrainingError("The device ran out of memory. Lower num_observers.")
+                found = TrainingError(out_of_memory_message(self.agent))
             elif leader is not None:
                 found = leader.lost(error)
             else:

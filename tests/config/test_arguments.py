@@ -82,6 +82,8 @@ def test_no_tag_hides_a_secret():
         ({"env.params.x": (print,)}, "cannot store.* pass a function"),
         ({"env.params.x": np.zeros(20_000)}, "over 10,000 values"),
         ({"env.params.x": {"py:numpy": {"dtype": "U999999999"}}}, "x cannot be read"),
+        ({"env.params.x": 16**5000}, "x is too large a number"),
+        ({"seed": 16**5000}, "seed is too large a number"),
         ({"env.wrappers": ["TimeLimit"]}, "env.wrappers: expected my_module:Name"),
         ({"evaluation.scenarios": {"a/b": {}}}, "a scenario's name"),
         ({"evaluation": {"scenarios": {"storm": {}}, "best_by": "strom"}}, "Did you mean 'storm'"),

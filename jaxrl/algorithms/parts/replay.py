@@ -57,7 +57,8 @@ class ReplayBuffer:
         if size < (least := observers * max(ticks, n_step)):
             raise InputError(
                 f"algorithm.buffer_size: {size:,} is too small. It must hold a rollout and an "
-                f"n-step window of every observer, which is {least:,} steps."
+                f"n-step window of every observer, which is {least:,} steps. Raise it, or lower "
+                f"num_observers or algorithm.{'n_step' if n_step > ticks else 'rollout_steps'}."
             )
         if batch_size % context.whole.shards:
             raise InputError(
@@ -65,7 +66,7 @@ class ReplayBuffer:
                 f"{context.whole.shards} devices."
             )
         self._context, self._gamma, self._n_step = context, gamma, n_step
-        self._batch_size = batch_size // context.whole.shards
+        self._size, self._batch_size = size, batch_size // context.whole.shards
         self._rows = size // observers
         spare = self._rows // _STEPS_FOR_EACH_SPARE_FRAME + 2
         self._frame_rows = max(self._rows + spare, 2 * ticks + 1)

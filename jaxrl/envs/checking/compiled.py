@@ -33,6 +33,7 @@ def check_compiled(found: Found, config: EnvConfig, expected: Expected) -> Itera
         return
     try:
         env = adapt(found, config, EncodingConfig())
+        env.require_room(_EPISODES)
         played, clock_stands = _play(env, min(env.limit or expected.steps, expected.steps))
     except InputError:
         raise

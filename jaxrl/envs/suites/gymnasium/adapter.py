@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import gc
 import inspect
 import math
 import pickle
@@ -58,6 +59,20 @@ class GymnasiumEnvironment(HostEnvironment):
             self._best_workers(observers, ticks_at_once) if self._workers is None else self._workers
         )
         return Pool(self.recipe._replace(info=tuple(info)), observers, workers)
+
+    @cached_property
+    def copy_bytes(self) -> int:  # type: ignore[override]
+        """Only what Python and NumPy allocate is seen, and not a simulator's own memory."""
+        import tracemalloc
+
+        with contextlib.ExitStack() as stack:
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+                stack.callback(tracemalloc.stop)
+            before = tracemalloc.get_traced_memory()[0]
+            reading.reset(stack.enter_context(contextlib.closing(self._maker())), 0)
+            gc.collect()
+            return max(tracemalloc.get_traced_memory()[0] - before, 0)
 
     def percept(self, column: np.ndarray) -> Percept:
         parts = [column[str(index)] for index in range(self._structure.num_leaves)]
@@ -236,7 +251,11 @@ def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
     except InputError:
         raise
     except Exception as error:
-        key = "env.params" if maker.params and isinstance(error, TypeError) else "env.id"
+        key = (
+            "env.params"
+            if maker.params and isinstance(error, TypeError | MemoryError)
+            else "env.id"
+        )
         cause = describe_error(error)
         if isinstance(error, gymnasium.error.Error):
             cause = " ".join(str(error).split()).rstrip(".")

@@ -19,6 +19,7 @@ from jaxrl.envs.interface import (
     Outcome,
     any_key,
     shorter_limit,
+    size_key,
     unread_masks,
 )
 from jaxrl.envs.spaces import Percept, Spaces, describe_observation
@@ -30,6 +31,8 @@ from jaxrl.envs.suites.gymnax.calls import (
     layers,
 )
 from jaxrl.envs.suites.gymnax.random_play import random_episode, run_once
+from jaxrl.errors import InputError
+from jaxrl.resources import free_host_bytes
 
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
 _TRIAL_LIMITS = np.array([1, 2, 4], np.int32)
@@ -50,6 +53,8 @@ class GymnaxEnvironment(JaxEnvironment):
         self.numbers = gymnax_params.traceable(env, self._params, self._overrides, self._play)
         self._trace()
         self._carried, self.info_shapes = self._shapes()
+        self._size_key = size_key(config.params)
+        self.require_room(_RANDOM_EPISODES)
 
         observation, mask = self._carried[1]
         actions = describe_actions(space, mask, config.mask_layout)
@@ -72,6 +77,20 @@ class GymnaxEnvironment(JaxEnvironment):
         self.limit = shorter_limit(self.calls.own_limit, config.time_limit)
         if self.calls.own_limit is not None and not self.calls.has_two_flags:
             self._trace()  # Its one flag is read by the limit.
+
+    @property
+    def state_bytes(self) -> int:
+        return trees.byte_count(self._carried[0])
+
+    def require_room(self, observers: int) -> None:
+        """Call before playing that many, whether together or in turn."""
+        each, free = trees.byte_count(self._carried), free_host_bytes()
+        if observers * each > free:
+            advice = f"Lower {self._size_key}." if self._size_key else "Choose another env.id."
+            raise InputError(
+                f"Each observer of the environment would need {each / 2**30:,.1f} GiB of memory, "
+                f"{observers} are needed to try it, and {free / 2**30:,.1f} GiB is free. {advice}"
+            )
 
     def random_observations(self) -> Iterator[Any]:
         def play(index: Array) -> Any:

@@ -40,6 +40,8 @@ class Limit:
 def checked_count(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or float(value) < 1:
         raise InputError(f"env.params.{name}: expected a whole number, not {value!r}.")
+    if float(value) >= 2**31:
+        raise InputError(f"env.params.{name}: must be from 1 to {2**31 - 1}, not {value!r}.")
     return int(float(value))
 
 
@@ -48,7 +50,7 @@ def refusing_params(name: str, params: Mapping[str, Any]) -> Iterator[None]:
     """Around making a suite's environment, which is then taken to have failed for its params."""
     try:
         yield
-    except (TypeError, ValueError, LookupError) as error:
+    except (TypeError, ValueError, LookupError, MemoryError, jax.errors.JaxRuntimeError) as error:
         if not params or isinstance(error, InputError):
             raise
         cause = describe_error(error)
