@@ -54,8 +54,32 @@ Each run stores every key in its `config.yaml`, and passing that file to `--conf
 It includes an `encoding` block, in which jaxrl
 [records how it read the environment](environments.md#a-run-keeps-its-reading). You never set that.
 
-Credentials are not stored. Keys such as `api_key`, `password` and `token` are left out, and so is
-the `user:password@` of a URL. Give those through the service's own environment variables.
+## Secrets
+
+```yaml
+env:
+  id: my_module:Market
+  params: {api_key: "${env:MARKET_KEY}", url: "https://${env:MARKET_HOST}/v2"}
+```
+
+`${env:NAME}` in any text is read from that variable as the value is handed to your code. Only the
+reference is stored or sent, and every later command reads the variable again. One that is not set
+is refused. In a shell, put the override in single quotes. `$${env:NAME}` is the plain text.
+
+A variable that stands for a number or for one of jaxrl's own names, as in `seed: ${env:SEED}`, is
+no secret. It is read at once, and its value is stored.
+
+A secret that you write out is used, but `${left_out}` is stored in its place. A later command that
+needs it asks for it as an override, and never goes on without it. These are left out:
+
+- All text in `logging.options`.
+- A value with a name such as `password`, `api_key`, `db_pass` or `token`.
+- Text that looks like a key, or a URL with a login, a query or a token in its path.
+- Text that holds the value of a variable with such a name.
+
+No rule can tell every secret from a setting, so use `${env:NAME}`. Text that your own objects hold
+is never stored, and neither are your script's text arguments. An error loses all of these before it
+is stored or sent.
 
 ## Overrides
 

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
-# Check jaxrl on a GPU in ten minutes, with no network: the main job with a profile, the tests
-# marked `gpu`, and the benchmark against plain JAX.
+# Check jaxrl on a GPU in ten minutes, with no network: the main job, the tests marked `gpu`, the
+# benchmark against plain JAX, and a profile.
 #
 #   scripts/gpu_check.sh [--wheels DIR] [OUT_DIR]
 #
-# Python needs JAX's CUDA build and pytest. Whatever else it lacks can come as wheels, from DIR or
+# Python needs JAX's CUDA build, pytest and hypothesis. What else it lacks can come as wheels, from DIR or
 # else .whl, and is unpacked into a temporary folder. PYTHON chooses the interpreter. The figures
-# go to OUT_DIR/figures.json, and the profile to OUT_DIR/run/profile. --rehearse runs it at tiny
-# sizes with no GPU. Exit status: 0 passed, 1 a stage failed or ran out of time, 2 no usable GPU.
+# go to OUT_DIR/figures.json, the main job to OUT_DIR/run and the profile to OUT_DIR/profiled.
+# --rehearse runs it at tiny sizes with no GPU.
+# Exit status: 0 passed, 1 a stage failed or ran out of time, 2 a package or the GPU is missing.
 # A missed speed target is shown in its table and does not fail the check.
 set -uo pipefail
 
@@ -31,8 +32,8 @@ if compgen -G "$wheels/*.whl" >/dev/null; then
 fi
 export PYTHONPATH=$root:$site${PYTHONPATH:+:$PYTHONPATH}
 
-if ! "$python" -c 'import gymnax, jaxrl.training.session, pytest'; then
-    echo "$python lacks a package. Install \".[cuda,test]\", or give its wheel in --wheels." >&2
+if ! "$python" scripts/check_packages.py pytest hypothesis; then
+    echo "Install \".[cuda,test]\" for $python, or give the wheels in --wheels." >&2
     exit 2
 fi
 if ((!${#smoke[@]})) && ! "$python" -c 'import jax; print(jax.devices("cuda"))' 2>/dev/null; then
@@ -63,11 +64,13 @@ stage() {
 # `timeout` gives its command a process group of its own, which Ctrl-C does not reach.
 trap 'kill $(jobs -p) 2>/dev/null; exit 130' INT TERM
 
-stage train 90 "$python" -m jaxrl.train --config cartpole --profile --run-dir "$out/run" \
-    stop_at_return=null total_steps=2e6
+stage train 90 "$python" -m jaxrl.train --config cartpole --run-dir "$out/run"
 stage tests 220 "$python" -m pytest -q -rs tests/*/test_*_on_gpu.py
-stage benchmark 575 "$python" scripts/benchmark.py gpu --repeats 2 --minutes 0 --peers "" \
+stage benchmark $((525 - SECONDS)) "$python" scripts/benchmark.py gpu --repeats 2 --minutes 0 --peers "" \
     --out "$out/figures.json" "${smoke[@]}"
+# Last, as the profiler is the likeliest to crash, and to leave the GPU unusable when it does.
+stage profile 90 "$python" -m jaxrl.train --config cartpole --profile --run-dir "$out/profiled" \
+    stop_at_return=null total_steps=2e6
 
 if ((${#failed[@]})); then
     printf 'Failed or out of time: %s\n' "${failed[@]}" >&2

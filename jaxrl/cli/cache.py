@@ -1,5 +1,6 @@
-"""Mending the compilation cache, in which JAX passes over a damaged entry but never replaces it."""
+"""Looking after the commands' caches: JAX never replaces a damaged entry, and keeps every one."""
 
+import os
 import re
 import warnings
 from contextlib import suppress
@@ -11,6 +12,7 @@ from jaxrl.drivers import trace_cache
 from jaxrl.messages import warn
 
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
+_MOST_BYTES = 2**30
 
 
 def use_self_mending_cache() -> None:
@@ -18,6 +20,26 @@ def use_self_mending_cache() -> None:
     if folder := use_compilation_cache():
         _mend_when_warned(folder)
         trace_cache.folder = folder.with_name("traces")
+
+
+def trim() -> None:
+    """Remove the entries that were used longest ago, until the rest are within the limit.
+
+    JAX's own limit takes a lock for every read, and fails on entries that were made without it.
+    """
+    if trace_cache.folder is None:  # The user chose the folder.
+        return
+    entries = []
+    for folder in (trace_cache.folder, trace_cache.folder.with_name("xla")):
+        with suppress(OSError):  # It may not exist yet, or another command may be trimming it.
+            for entry in os.scandir(folder):
+                status = entry.stat(follow_symlinks=False)
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    kept = 0
+    for _, size, path in sorted(entries, reverse=True):
+        if (kept := kept + size) > _MOST_BYTES:
+            with suppress(OSError):
+                Path(path).unlink()
 
 
 def _mend_when_warned(folder: Path) -> None:

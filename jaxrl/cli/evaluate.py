@@ -62,6 +62,7 @@ def run(arguments: Namespace) -> None:
         check_output(arguments.gif)
     trained = load_policy(arguments)
 
+    from jaxrl.core.evaluation import cut_notice
     from jaxrl.policy.evaluation import evaluate
 
     if arguments.gif:
@@ -76,6 +77,9 @@ def run(arguments: Namespace) -> None:
     print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
     print(f"  {_sentence(policy)}  {selection} policy at step {trained.steps:,}")
     print(f"  {_sentence(random)}  random policy")
+    for name, each in ((selection, policy), ("random", random)):
+        if each.cut:
+            print(f"With the {name} policy, {cut_notice(each.cut)}")
     for name in policy.info:
         ours, theirs = (_mean(each.info[name]) for each in (policy, random))
         print(f"Mean info/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
@@ -97,6 +101,7 @@ def _figures(evaluation: "Evaluation") -> dict[str, Any]:
         "mean": _finite(evaluation.mean),
         "interval": [_finite(end) for end in evaluation.interval],
         "length_mean": _mean(evaluation.lengths),
+        "cut": evaluation.cut,
         "info_mean": {name: _finite(_mean(column)) for name, column in evaluation.info.items()},
     }
 
@@ -111,5 +116,8 @@ def _finite(value: float) -> float | None:
 
 def _sentence(evaluation: "Evaluation") -> str:
     low, high = evaluation.interval
-    interval = "" if math.isnan(low) else f"({low:.5g} to {high:.5g})"
+    interval = f"({low:.5g} to {high:.5g})"
+    if math.isnan(low):
+        is_tied = len(evaluation.returns) > 1 and math.isfinite(evaluation.mean)
+        interval = "(in every episode)" if is_tied else ""
     return f"{evaluation.mean:>9.5g} {interval:<22}"

@@ -112,4 +112,5 @@ def run(argv: Sequence[str] | None = None) -> None:
         code = main(argv)
     except Exception as error:  # Such as a callback's, whose traceback may quote a secret.
         code = status.report(error)
+    cache.trim()
     process.leave(code)

@@ -80,8 +80,8 @@ class EnvConfig(Section):
 
 class EncodingConfig(Section):
     version: Literal[1, 2] = 2
-    """How the environment is read. Runs that jaxrl 0.1.0 stored have version 1, which needs no
-    other key here."""
+    """How the environment is read. A run that was stored without this block has version 1, which
+    needs no other key here."""
     scales: tuple[Positive, ...] = ()
     """What each array of the observation is divided by."""
     image_axes: tuple[Annotated[Integer, Field(ge=0)], ...] = ()

@@ -46,6 +46,18 @@ class Scores(NamedTuple):
         return Scores(returns, self.lengths + alive, latest, remainders, self.scenarios)
 
 
+def cut_episodes(scores: Scores, limit: int | None) -> int:
+    """How many of the returns are of only the start of an episode."""
+    return 0 if limit else int((np.asarray(scores.lengths) == LONGEST_EPISODE).sum())
+
+
+def cut_notice(cut: int) -> str:
+    return (
+        f"{cut:,} of the episodes had not ended, and count by their first {LONGEST_EPISODE:,} "
+        "steps alone. Set env.time_limit to play them for longer, or for less."
+    )
+
+
 def evaluation_tick(
     envs: VectorEnv, actor: Actor, stream: Stream, index: Array, observers: Observers
 ) -> tuple[Observers, Batch]:

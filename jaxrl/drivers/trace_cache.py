@@ -8,12 +8,13 @@ import gzip
 import hashlib
 import pickle
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from jaxrl.files import write_file
 
 folder: Path | None = None
 """Only the commands set this, before JAX is imported."""
@@ -76,9 +77,7 @@ def _write(file: Path, program: bytearray, gives: Any) -> None:
         return
     entry = pickle.dumps((stamps, program, pickle.dumps(gives)))
     file.parent.mkdir(exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-        draft.write(gzip.compress(entry, 1))  # For its checksum.
-    Path(draft.name).replace(file)
+    write_file(file, gzip.compress(entry, 1), durable=False)  # Compressed for its checksum.
 
 
 def _loaded() -> dict[str, str]:

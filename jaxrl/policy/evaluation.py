@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, UInt8
 
 from jaxrl import trees
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.evaluation import Scores, evaluation_tick, play_evaluation
+from jaxrl.core.evaluation import Scores, cut_episodes, evaluation_tick, play_evaluation
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
@@ -37,6 +37,8 @@ class Evaluation:
     lengths: Int[np.ndarray, " episode"]
     info: dict[str, Float[np.ndarray, " episode"]]
     """For each name in `logging.info`, that entry of each episode's last `info`."""
+    cut: int
+    """How many episodes were cut off unfinished, in an environment with no time limit."""
 
     @property
     def mean(self) -> float:
@@ -44,18 +46,22 @@ class Evaluation:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Student's 95% confidence interval for the mean; NaN for a single episode."""
+        """Student's 95% confidence interval for the mean.
+
+        It is NaN if all returns are equal, since they do not show that the next would be too.
+        """
         from scipy.special import stdtrit
 
         count = len(self.returns)
-        if count < 2:
+        if (self.returns == self.returns[0]).all():
             return math.nan, math.nan
         error = self.returns.std(ddof=1, dtype=np.float64) / math.sqrt(count)
         margin = float(stdtrit(count - 1, 0.975) * error)
         return self.mean - margin, self.mean + margin
 
     def __repr__(self) -> str:
-        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)})"
+        cut = f", cut={self.cut}" if self.cut else ""
+        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}{cut})"
 
 
 def _stream(trained: Trained) -> Stream:
@@ -94,7 +100,8 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
         scores = jax.jit(play)(trained.state)
     returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
     missing, names = np.full(episodes, np.nan, np.float32), agent.config.logging.info
-    return Evaluation(returns, lengths, {name: info.get(name, missing) for name in names})
+    entries = {name: info.get(name, missing) for name in names}
+    return Evaluation(returns, lengths, entries, cut_episodes(scores, agent.env.limit))
 
 
 def _play_on_host(player: Player, trained: Trained, episodes: int) -> Scores:

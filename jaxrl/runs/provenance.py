@@ -53,10 +53,16 @@ def versions() -> dict[str, str]:
     return ours | {name: version for name, version in found.items() if version}
 
 
+def suite_version(manifest: dict[str, Any], env_id: str) -> tuple[str, str | None]:
+    suite, found = env_id.partition(":")[0] if ":" in env_id else "gymnax", manifest.get("versions")
+    version = found.get(suite) if isinstance(found, dict) else None
+    return suite, version if isinstance(version, str) else None
+
+
 def suite_changes(manifest: dict[str, Any], env_id: str) -> dict[str, tuple[str, str]]:
     """The version of the environment's suite then and now, if they differ."""
-    suite, then = env_id.partition(":")[0] if ":" in env_id else "gymnax", manifest.get("versions")
-    old, new = then.get(suite) if isinstance(then, dict) else None, versions().get(suite)
+    suite, old = suite_version(manifest, env_id)
+    new = versions().get(suite)
     return {suite: (old, new)} if old and new and old != new else {}
 
 

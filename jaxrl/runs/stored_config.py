@@ -94,8 +94,8 @@ def refuse_unnamed_options(
     wanted = {k: x for sink in sinks for k, x in options_to_name(sink, options).items()}
     if missing := [f"{key}={value}" for key, value in wanted.items() if key not in named]:
         raise InputError(
-            "A sink takes no address, path or secret from a run's folder. To say what it is to use, "
-            f"add {shlex.join(missing)}"
+            "A sink takes no address, path or secret from a run's folder. To say what it is to "
+            f"use, add {shlex.join(missing)}"
         )
 
 

@@ -17,7 +17,7 @@ _OUR_METRICS = {
     *("step", "update", "time", "speed/steps_per_second"),
     *("episode/count", "episode/kept", "episode/length_mean", "episode/running_reward"),
     *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
-    *("eval/return_mean", "eval/return_std", "eval/length_mean"),
+    *("eval/return_mean", "eval/return_std", "eval/length_mean", "eval/cut_episodes"),
 }
 _STEP_FIELDS = [field.name for field in fields(Step)]
 

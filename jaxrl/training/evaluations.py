@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl.config.schema import EvaluationConfig
-from jaxrl.core.evaluation import Scores
+from jaxrl.core.agent import Agent
+from jaxrl.core.evaluation import Scores, cut_episodes
 
 _SHARE_OF_STEPS = 0.04
 """An evaluation that takes no more of the run's steps than this needs no other reason."""
@@ -36,17 +37,19 @@ class Evaluations:
         notes = {"evaluation": self.scores, "evaluated_at": self.latest_step}
         return notes | {"scenario_of_best": self._scenario_of_best}
 
-    def add(self, scores: Scores, step: int) -> dict[str, float]:
+    def add(self, scores: Scores, step: int, agent: Agent) -> dict[str, float]:
         """Return the metrics to log."""
-        metrics, means = _metrics("eval", scores), {}
+        metrics, means = _metrics("eval", scores, agent), {}
         for name, own in scores.scenarios.items():
-            metrics |= _metrics(f"eval/{name}", own)
+            metrics |= _metrics(f"eval/{name}", own, agent.scenarios[name])
             means[name] = metrics[f"eval/{name}/return_mean"]
         best = {key: value for key, value in self.scores.items() if key.startswith("best")}
         self.scores = {"final": metrics["eval/return_mean"]} | best
         if self._is_new_best(scores, step):
             self.unsaved_best = "last"
         self.scores |= {"scenarios": means} if means else {}
+        cut = sum(int(x) for name, x in metrics.items() if name.endswith("/cut_episodes"))
+        self.scores |= {"cut": cut} if cut else {}
         self.latest_step, self._latest = step, scores
         return metrics
 
@@ -102,9 +105,11 @@ def _returns(scores: Scores) -> Float[np.ndarray, " episode"]:
     return np.asarray(scores.returns, np.float64)
 
 
-def _metrics(prefix: str, scores: Scores) -> dict[str, float]:
+def _metrics(prefix: str, scores: Scores, agent: Agent) -> dict[str, float]:
     returns = _returns(scores)
     means = {"length": scores.lengths} | {f"info/{name}": x for name, x in scores.info.items()}
     metrics = {"return_mean": returns.mean(), "return_std": returns.std()}
     metrics |= {f"{name}_mean": np.mean(column, dtype=np.float64) for name, column in means.items()}
+    if cut := cut_episodes(scores, agent.env.limit):
+        metrics["cut_episodes"] = cut
     return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}

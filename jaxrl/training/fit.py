@@ -127,6 +127,8 @@ def train_one(
 
 
 def _result(member: "Member") -> list[str]:
+    from jaxrl.core.evaluation import cut_notice
+
     config, path = member.config, member.folder.path
     effort = f"{member.position.steps:,} steps and {member.time():.1f} s"
     score = "running reward" if config.stop_rule == "smoothed_worst" else "mean return"
@@ -149,6 +151,8 @@ def _result(member: "Member") -> list[str]:
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
         for name, mean in member.evaluations.scores.get("scenarios", {}).items():
             lines.append(f"Scenario {name}: mean return {mean:.5g}.")
+        if cut := member.evaluations.scores.get("cut"):
+            lines.append(cut_notice(cut))
     lines += [*_better_policy(member), f"Run: {path}"]
     if "tensorboard" in config.logging.sinks:
         lines.append(_how_to_view(path / "tensorboard"))

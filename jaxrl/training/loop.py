@@ -198,7 +198,7 @@ class Loop:
     def _evaluate_and_save(self) -> None:
         active = self._active
         for member, scores in self._evaluate([each for each in active if each.evaluation_due]):
-            member.add_evaluation(scores)
+            member.add_evaluation(scores, self.agent)
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:

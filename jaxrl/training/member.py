@@ -193,8 +193,8 @@ class Member:
         interrupted, self._interrupted = self._interrupted, False
         return interrupted
 
-    def add_evaluation(self, scores: Scores) -> None:
-        metrics = self.evaluations.add(scores, self.position.steps)
+    def add_evaluation(self, scores: Scores, agent: Agent) -> None:
+        metrics = self.evaluations.add(scores, self.position.steps, agent)
         self.journal.add_evaluation(self.position, self.time(), metrics)
         self.journal.flush()
 

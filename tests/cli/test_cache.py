@@ -34,6 +34,23 @@ def test_a_damaged_entry_is_replaced(tmp_path):
     assert entry.stat().st_size > 100
 
 
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_a_command_trims_its_own_cache_to_a_gibibyte(tmp_path, is_chosen):
+    cache = tmp_path / "cache" / "jaxrl"
+    entries = [cache / name for name in ("xla/new", "traces/read", "xla/old", "traces/older")]
+    for entry, times in zip(entries, [(9, 9), (8, 1), (5, 5), (4, 4)], strict=True):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.touch()
+        os.truncate(entry, 400 * 2**20)  # Sparse, so it takes no room.
+        os.utime(entry, times)
+    script = "from jaxrl.cli.main import run; run(['presets'])"
+    if is_chosen:
+        chosen = f"import os; os.environ['JAX_COMPILATION_CACHE_DIR'] = {str(cache / 'xla')!r}"
+        script = f"{chosen}; {script}"
+    assert finish(python(tmp_path, "-c", script))[0] == 0
+    assert [entry.exists() for entry in entries] == [True, True, is_chosen, is_chosen]
+
+
 RECALL = """
 import pathlib, jax, numpy, edited
 from jaxrl.drivers.trace_cache import TraceCache

@@ -78,7 +78,8 @@ def test_evaluate_in_a_new_process(home, solved):
     status, out, err = finish(python(home, "-m", "jaxrl", *arguments))
     assert status == 0, err
     result = json.loads(out)
-    assert result["interval"][0] <= result["mean"] == result["length_mean"] > 400
+    assert result["mean"] == result["length_mean"] > 400
+    assert result["random"]["interval"][0] < result["random"]["mean"]
     assert 15 < result["random"]["mean"] < 35  # A random CartPole episode lasts about 22 steps.
     assert (result["episodes"], result["greedy"]) == (50, True)
     assert result["step"] == jaxrl.load_run(solved[0]).summary["steps"]

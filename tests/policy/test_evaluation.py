@@ -1,6 +1,7 @@
-"""Entries of `info` in evaluations, where each can be worked out from the episode's length."""
+"""What an evaluation reports besides its mean."""
 
 import json
+from importlib.metadata import version
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.policy.evaluation import Evaluation
+from tests.envs.python_envs import env_id
+from tests.small_runs import PPO
 from tests.training.scripted import MODES, Countdown
 
 
@@ -57,3 +61,35 @@ def test_python_and_the_command_report_them_under_changed_parameters(run, capsys
 def test_an_entry_that_another_environment_lacks_is_nan(run):
     scores = run.evaluate(3, overrides={"env.id": "tests.training.scripted:Countdown"})
     assert np.isnan(scores.info["stockouts"]).tolist() == [True] * 3
+
+
+def test_equal_returns_give_no_interval():
+    def interval(*returns):
+        return Evaluation(np.float32(returns), np.ones(len(returns)), {}, 0).interval
+
+    assert np.isnan([interval(500), interval(500, 500, 500)]).all()
+    assert interval(1, 3) == pytest.approx((2 - 12.7062, 2 + 12.7062), abs=1e-3)
+
+
+def test_an_episode_that_was_cut_off_is_never_passed_off_as_whole(tmp_path, monkeypatch, capsys):
+    for module in ("core.evaluation", "drivers.host.player"):
+        monkeypatch.setattr(f"jaxrl.{module}.LONGEST_EPISODE", 50)
+    keys = {"env.id": env_id("Endless"), "env.workers": 0, "evaluation.episodes": 3}
+    run = jaxrl.fit(PPO, keys | {"logging.sinks": ["console"]}, run_dir=tmp_path)
+    assert "3 of the episodes had not ended" in capsys.readouterr().err
+    assert run.summary["evaluation"]["cut"] == run.metrics["eval/cut_episodes"].iloc[-1] == 3
+    assert run.evaluate(2).cut == 2
+    assert run.evaluate(2, overrides={"env.time_limit": 50}).cut == 0
+
+
+def test_a_run_knows_the_version_of_its_suite(tmp_path, capsys):
+    keys = {"env.id": "gymnasium:CartPole-v1", "env.workers": 0}
+    manifest = jaxrl.fit(PPO, keys, run_dir=tmp_path).summary
+    assert manifest["versions"]["gymnasium"] == version("gymnasium")
+    manifest["versions"]["gymnasium"] = "0.29"
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    jaxrl.load_run(tmp_path).evaluate(1)
+    assert "trained with gymnasium 0.29" in capsys.readouterr().err
+    resumed = jaxrl.fit(PPO, keys | {"total_steps": 576}, run_dir=tmp_path, resume=True)
+    change = {"step": 512, "key": "versions.gymnasium", "from": "0.29", "to": version("gymnasium")}
+    assert change in resumed.summary["changes"]

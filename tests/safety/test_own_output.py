@@ -76,7 +76,8 @@ def test_a_search_replaces_its_winner_until_that_is_edited():
     search = {"run_dir": "search", "resume": True} | SEARCH
     jaxrl.sweep(PPO, KEYS, **search)
     jaxrl.sweep(PPO, KEYS | {"total_steps": 128}, **search)
-    assert "total_steps: 128" in (text := Path("search/winner.yaml").read_text())
+    text = Path("search/winner.yaml").read_text()
+    assert "total_steps: 128" in text
     Path("search/winner.yaml").write_text(f"# For the paper.\n{text}")
     before = contents(Path("search"))
     with pytest.raises(jaxrl.InputError, match=r"winner\.yaml"):

@@ -70,7 +70,7 @@ class Glitch(gymnasium.Wrapper):
 
 def test_a_nan_that_would_reach_the_buffer_never_does():
     keys = {"algorithm": REPLAY | {"name": "sac"}, "env.workers": 0}
-    with pytest.raises(jaxrl.TrainingError, match="Update 5 met a NaN .* observation"):
+    with pytest.raises(jaxrl.TrainingError, match=r"Update 5 met a NaN .* observation"):
         jaxrl.fit(SMALL, keys, env=lambda: Glitch(gymnasium.make("Pendulum-v1")), run_dir="run")
     assert all(np.isfinite(x).all() for x in arrays(jaxrl.load_run("run"), "buffer").values())
 

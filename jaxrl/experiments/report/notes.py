@@ -23,6 +23,11 @@ def problems(groups: Sequence[Group]) -> list[str]:
                 found.append(f"{run.path} has no finite final score. {_how_it_counts(group, run)}")
             found += [f"{damage} The run counts without that log." for damage in run.damage]
         found += _assumed(group)
+        if len(suites := {" ".join(map(str, x.suite)) for x in group.runs if x.suite[1]}) > 1:
+            found.append(
+                f"The seeds of {group.label} were trained with {' and '.join(sorted(suites))}, "
+                "and the task may differ between those."
+            )
         counted = {run.seed: run.path for run in group.runs}
         found += [
             f"{run.path} ({run.status}) has the same seed and settings as {counted[run.seed]}, "

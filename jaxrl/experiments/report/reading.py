@@ -14,6 +14,7 @@ from jaxrl.experiments.diagnosis import Finding, diagnose
 from jaxrl.experiments.scores import RunScores, column, episode_counts, number, read_scores
 from jaxrl.experiments.settings import Settings, read_settings
 from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.provenance import suite_version
 from jaxrl.runs.tables import read_metrics, read_system
 
 _POINTS = 200  # Of a curve. More add only noise to a printed figure.
@@ -42,6 +43,8 @@ class RunResult:
     seed: int | None
     status: str
     error: str | None
+    suite: tuple[str, str | None]
+    """The name of the environment's suite, and its version if that was recorded."""
     damage: list[str]
     """What could not be read of the logs."""
     findings: list[Finding]
@@ -90,6 +93,7 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
         seed=settings.seed,
         status=str(manifest.get("status", "running")),
         error=str(manifest["error"]) if manifest.get("error") else None,
+        suite=suite_version(manifest, str(settings.values.get("env.id"))),
         damage=damage,
         findings=findings,
         undiagnosed=undiagnosed,

@@ -108,3 +108,10 @@ def test_a_training_return_does_not_stand_in_for_a_harder_scenario(tmp_path):
     scored = {"evaluation": {"final": 500, "best": 7, "best_by": "storm"}}
     (group,) = grouped(tmp_path, storm | scored, storm | {"status": "failed"})
     assert (group.values("final"), group.values("best")) == ([500, 400], [7, 7])
+
+
+@pytest.mark.parametrize("other", ["1.1", "2.0", None])
+def test_seeds_from_two_versions_of_a_suite_are_pointed_out(tmp_path, other):
+    runs = [SURVIVOR | {"versions": {"gymnax": version}} for version in ("1.1", other)]
+    found = ["gymnax 1.1 and gymnax 2.0" in line for line in problems(grouped(tmp_path, *runs))]
+    assert found == [True] * (other == "2.0")
