@@ -2,6 +2,9 @@
 
 import os
 import re
+from functools import partial
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 HIDDEN = "***"
@@ -37,6 +40,7 @@ _MIXED_WORD = re.compile(r"(?<![A-Za-z0-9])(?=[0-9]*[A-Za-z])(?=[A-Za-z]*[0-9])[
 
 _SHORTEST_SECRET = 4  # Hiding a value such as "1" would garble every message.
 _SHORTEST_GUESS = 8
+_MOST_ITEMS = 200  # An environment may hold a whole data set.
 
 _secrets: dict[str, str] = {}
 """Each secret that this process has handed on, and what stands for it in messages."""
@@ -89,13 +93,23 @@ def note_private(text: str) -> None:
 
 
 def note_held_text(thing: Any) -> None:
-    """Note the text in an object's attributes, or in a `partial`'s arguments."""
-    held = [getattr(thing, name, None) for name in ("__dict__", "keywords")]
-    values = [x for each in held if isinstance(each, dict) for x in each.values()]
-    values += [x for each in values if isinstance(each, dict) for x in each.values()]
-    for value in values:
-        if isinstance(value, str):
-            note_private(value)
+    """Note the text in an object's attributes, in theirs, and in a `partial`'s arguments."""
+
+    def held(each: Any) -> list[Any]:
+        if isinstance(each, partial):
+            return [*each.args, *each.keywords.values()]
+        if isinstance(each, list | tuple):
+            return list(each[:_MOST_ITEMS])
+        fields = each if isinstance(each, dict) else getattr(each, "__dict__", None)
+        is_data = isinstance(fields, dict) and not isinstance(each, ModuleType)
+        return list(islice(fields.values(), _MOST_ITEMS)) if is_data else []  # type: ignore[union-attr]
+
+    level = [thing]
+    for _ in range(3):  # As deep as `self.client.headers["X-Key"]`.
+        level = [value for each in level[:_MOST_ITEMS] for value in held(each)]
+        for value in level:
+            if isinstance(value, str):
+                note_private(value)
 
 
 def hide_secrets(text: str) -> str:

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxrl import jaxprs
 from jaxrl.core.rows import scan_rows
 from jaxrl.core.tuning import ACCELERATOR
-from tests.core.harness import limits, make_program, ruler_training
+from tests.core.harness import Training, limits, make_program, ruler_training
 
 
 @pytest.mark.parametrize(

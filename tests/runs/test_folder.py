@@ -26,6 +26,7 @@ from jaxrl.runs.folder import (
 
 def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["jaxrl", "train", "a.api_key=hunter2"])
+    monkeypatch.setattr(sys, "argv", ["train", "a.api_key=hunter2"])
     folder = RunFolder.create(tmp_path / "a" / "b", "demo")
     folder.write_config("seed: 3\n")
     folder.update(steps=np.int64(2**40), evaluation={"final": float("nan")})

@@ -39,7 +39,7 @@ def test_a_script_gets_a_run_folder_sinks_and_the_monitor(tmp_path, monkeypatch)
     assert (column(path, "update"), sink.steps(), sink.status) == ([1, 2, 3], [0, 1, 2], "finished")
     assert len(sink.of(SystemSample)) >= 2
     assert (sink.of(Histogram)[0].counts.sum(), len(sink.of(Image))) == (6, 1)
-    stored = {"rate": 0.5, "layers": [4, 8], "data": str(tmp_path)}
+    stored = {"rate": 0.5, "layers": [4, 8], "data": str(tmp_path), "api_key": "${left_out:5198}"}
     assert jaxrl.load_run(path).config == sink.info.config == stored
     assert read_manifest(path)["steps"] == 2
     assert sync_run(path, ["tensorboard"]) == []

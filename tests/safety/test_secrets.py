@@ -112,6 +112,7 @@ def test_what_an_object_holds_and_what_its_errors_quote_is_not_stored():
     for name, env in {
         "b": partial(parts.Broker, "PLANTED bound", 24),
         "c": lambda: parts.Broker(os.environ["BROKER_API_KEY"], 24),
+        "f": lambda: parts.Broker("PLANTED made", 24, headers={"X-Sign": "PLANTED deep"}),
         "d": lambda: parts.Broker("https://feed.invalid/v2/PLANTED/quote", 24),
     }.items():
         with pytest.raises(jaxrl.TrainingError, match="429"):

@@ -104,7 +104,8 @@ def test_keeping_the_best_changes_no_result(monkeypatch):
     plain = jaxrl.fit(PPO, algorithm=Own)
     assert kept.summary["peak"] and not plain.summary["peak"]
     assert kept.episodes.equals(plain.episodes)
-    np.testing.assert_equal(arrays(kept, "params"), arrays(plain, "params"))
+    for name, array in arrays(kept, "params").items():  # XLA fuses the two programs differently.
+        np.testing.assert_allclose(array, arrays(plain)[name], atol=1e-6)
 
 
 def test_every_kept_checkpoint_opens(command):

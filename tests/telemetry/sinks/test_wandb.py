@@ -19,6 +19,7 @@ from jaxrl.runs.sync import sync_run
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sinks import wandb as wandb_sink
 from jaxrl.telemetry.sinks.wandb import WandbSink
+from tests.small_runs import SMALL
 from tests.telemetry.recording import (
     PICTURE,
     add_samples,

@@ -31,6 +31,7 @@ from jaxrl.envs.suites.gymnasium.pool import Pool
 from jaxrl.envs.suites.gymnasium.worker import Group, Recipe, in_space
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
+from jaxrl.redaction import note_held_text
 from jaxrl.resources import usable_cores
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
@@ -247,7 +248,7 @@ class GymnasiumEnvironment(HostEnvironment):
 def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
     """Make one, or say what stands in the way."""
     try:
-        return maker()
+        env = maker()
     except InputError:
         raise
     except Exception as error:
@@ -268,6 +269,9 @@ def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
         if family and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
             advice = f' Install what it needs: pip install "gymnasium[{family[1]}]"'
         raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
+    note_held_text(env)
+    note_held_text(getattr(env, "unwrapped", None))
+    return env
 
 
 class _Camera(gymnasium.Wrapper):
