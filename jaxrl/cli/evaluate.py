@@ -77,9 +77,9 @@ def run(arguments: Namespace) -> None:
     print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
     print(f"  {_sentence(policy)}  {selection} policy at step {trained.steps:,}")
     print(f"  {_sentence(random)}  random policy")
-    for name, each in ((selection, policy), ("random", random)):
+    for who, each in ((selection, policy), ("random", random)):
         if each.cut:
-            print(f"With the {name} policy, {cut_notice(each.cut)}")
+            print(f"With the {who} policy, {cut_notice(each.cut)}")
     for name in policy.info:
         ours, theirs = (_mean(each.info[name]) for each in (policy, random))
         print(f"Mean info/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
