@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxrl import trees
 from jaxrl.core.agent import Agent
@@ -57,12 +57,11 @@ def act_greedily(
 
 def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Percept, bool]:
     """A batch, from one observation or several, and whether there were several."""
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((observations, mask)))
-    xp: Any = jnp if is_traced else np
     leading = set()
 
     def as_batch(field: Field, part: Any) -> Any:
-        array = xp.asarray(part)
+        is_traced = _is_traced(part)
+        array: Any = jnp.asarray(part) if is_traced else np.asarray(part)
         if array.dtype.kind in "OSU":
             raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
         extra = array.ndim - len(field.shape)
@@ -77,6 +76,8 @@ def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Perce
                 f"Expected an observation from {field.categories[0]} to "
                 f"{field.categories[-1]}, and got {np.setdiff1d(array, field.categories)[0]}."
             )
+        if not is_traced:
+            _check_finite(array)
         if field.categories:
             array = array.astype(field.dtype)
         elif array.dtype.itemsize == 8:  # JAX would wrap an integer that has over 32 bits.
@@ -92,8 +93,29 @@ def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Perce
     if len(leading) > 1:
         raise InputError("The parts of the observation have different batch sizes.")
     if mask is not None:
-        mask = _checked_mask(spaces, mask, trees.row_count(batch), xp)
+        mask = _checked_mask(spaces, mask, trees.row_count(batch))
+    elif spaces.mask is not None:
+        inside = f", or as the observation's {spaces.mask_key!r}" if spaces.mask_key else ""
+        raise InputError(
+            "This policy was trained with an action mask, so it never learned to avoid forbidden "
+            f"actions. Pass the environment's mask as mask=, true for each allowed action{inside}."
+        )
     return Percept(batch, mask), leading != {()}
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _check_finite(array: Shaped[np.ndarray, "..."]) -> None:
+    """As the network will see it. From NaN scores, a greedy choice is just the first action."""
+    with np.errstate(over="ignore"):
+        wrong = ~np.isfinite(array.astype(np.float32, copy=False))
+    if wrong.any():
+        raise InputError(
+            f"Expected an observation of finite float32 numbers, with no NaN, and got "
+            f"{array[wrong][0]} at index {np.argwhere(wrong)[0].tolist()}."
+        )
 
 
 def _laid_out(like: Any, given: Any) -> Any:
@@ -108,7 +130,8 @@ def _laid_out(like: Any, given: Any) -> Any:
     return parts if isinstance(like, dict) else type(like)(**parts)
 
 
-def _checked_mask(spaces: Spaces, mask: Any, size: int, xp: Any) -> Any:
+def _checked_mask(spaces: Spaces, mask: Any, size: int) -> Any:
+    xp: Any = jnp if _is_traced(mask) else np
     shapes = spaces.mask
     if shapes is None:
         if not isinstance(spaces.actions, Discrete):

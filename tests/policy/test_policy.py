@@ -120,7 +120,8 @@ def test_a_masked_policy_takes_only_allowed_actions(tmp_path):
     policy, model = both_policies(Masked(), tmp_path)
     observations = noise(80, 4)[:40]
     actions = policy(observations, mask=MASKS)
-    assert MASKS[np.arange(40), actions].all() and (actions != policy(observations)).any()
+    assert MASKS[np.arange(40), actions].all()
+    assert (actions != policy(observations, mask=[True] * 4)).any()
     exported = model.run(["action"], {"observation": observations, "mask": MASKS})[0]
     assert exported.tolist() == actions.tolist()
     assert policy(observations[0], mask=[0, 0, 1, 0]) == 2
@@ -134,6 +135,24 @@ def test_a_masked_policy_takes_only_allowed_actions(tmp_path):
             policy(given, mask=mask)
 
 
+def test_a_policy_trained_with_a_mask_never_acts_without_one(tmp_path):
+    policy, _ = both_policies(Masked(), tmp_path, kind="gru", memory=2)
+    with pytest.raises(jaxrl.InputError, match="trained with an action mask"):
+        policy.step(policy.initial_state(), noise(4))
+    trainer = jaxrl.make({"algorithm.name": "ppo", "network.hidden": []}, env=Masked())
+    state = trainer.init(0)
+    for act in trainer.act, jax.jit(trainer.act):
+        with pytest.raises(jaxrl.InputError, match="trained with an action mask"):
+            act(state, noise(4))
+    assert jax.jit(trainer.act)(state, noise(4), mask=np.array([0, 0, 1, 0])) == 2
+
+
+@pytest.mark.parametrize("wrong", [np.nan, -np.inf, 1e300])
+def test_an_observation_that_is_not_finite_is_refused(pendulum, wrong):
+    with pytest.raises(jaxrl.InputError, match=r"finite.* at index \[1, 2\]"):
+        jaxrl.load_run(pendulum).policy([[0, 0, 0], [0, 0, wrong]])
+
+
 def test_a_policy_over_a_dict_finds_its_mask_inside(tmp_path):
     policy, model = both_policies(InParts(), tmp_path)
     parts = {"vector": noise(40, 3), "number": noise(40), "action_mask": MASKS}
@@ -144,6 +163,8 @@ def test_a_policy_over_a_dict_finds_its_mask_inside(tmp_path):
     assert policy({key: part[7] for key, part in parts.items()}) == actions[7]
     with pytest.raises(jaxrl.InputError, match="with the keys"):
         policy({"vector": parts["vector"]})
+    with pytest.raises(jaxrl.InputError, match="got nan"):
+        policy({key: part[7] for key, part in parts.items()} | {"number": np.nan})
 
 
 def test_a_category_outside_its_space_is_refused(tmp_path):
