@@ -60,11 +60,17 @@ def is_argument(path: KeyPath) -> bool:
     return len(path) >= depth.get(path[:2], math.inf)  # type: ignore[arg-type]
 
 
-def read_text(text: str) -> Any:
-    """In a file, a quoted number is still a number. One such as "007" is a label."""
-    meant = parse_scalar(text)
-    is_number = type(meant) in (int, float) and not re.match(r"0[\dx]", text)
-    return meant if is_number or text.lower() in ("true", "false") else str(text)
+def unquoted(value: Any) -> Any:
+    """For where no text is wanted: the numbers and booleans that it spells. "007" is a label."""
+    if isinstance(value, dict):
+        return {key: unquoted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [unquoted(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    meant = parse_scalar(value)
+    is_number = type(meant) in (int, float) and not re.match(r"0[\dx]", value)
+    return meant if is_number or value.lower() in ("true", "false") else str(value)
 
 
 def as_text(value: Any) -> Any:
@@ -75,7 +81,7 @@ def as_text(value: Any) -> Any:
         return {Text(key): as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [as_text(item) for item in value]
-    return Text(os.fspath(value)) if isinstance(value, str | PurePath) else value
+    return os.fspath(value) if isinstance(value, PurePath) else value
 
 
 def with_tags(value: Any) -> Any:
@@ -86,7 +92,8 @@ def with_tags(value: Any) -> Any:
     if kind is float:
         return value if math.isfinite(value) else {f"{TAG}float": str(value)}
     if kind is str:
-        return value if read_text(value) == value else {f"{TAG}str": value}
+        # The tag tells "7203" from 7203 in a report's labels and the names of a study's folders.
+        return value if unquoted(value) == value else {f"{TAG}str": value}
     if kind is list:
         return [with_tags(item) for item in value]
     if kind is dict:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.algorithms import BUILT_IN, UnimportedConfig
-from jaxrl.config.arguments import as_text
+from jaxrl.config.arguments import as_text, unquoted
 from jaxrl.config.overrides import parse_grid, parse_overrides
 from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
 from jaxrl.config.raw import RawConfig, flatten, gather
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, EnvConfig
 from jaxrl.config.secrets import expand_settings
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
@@ -27,6 +27,10 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 DEFAULT_ALGORITHM = "reinforce"
 _SUFFIXES = (".yaml", ".yml", ".json")
+# None of these takes text that looks like a number. One that a user registers may.
+_IN_GYMNAX = re.compile(
+    r"(CartPole|Pendulum|Acrobot|MountainCar(Continuous)?)-v\d|\w+-(bsuite|misc|MinAtar)"
+)
 
 
 class NamedConfig(dict[str, Any]):
@@ -48,11 +52,11 @@ def load_config(
     """Load a preset's name, a file, a mapping or a `Config`. Keys may be dotted or nested.
 
     Without `imports`, `source` is only data: it can have no variable read, and the keys of an
-    algorithm named as `my_module:Name` are taken unchecked. `upgrade` migrates a stored source.
+    algorithm named as `my_module:Name` are taken unchecked. `upgrade` migrates a stored file.
     """
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
-    raw_config = _read(source)
+    raw_config = _read(source, upgrade or dict)
     changes = gather(overrides or {}, {(): "override"})
     if "encoding" in changes.values:
         raise InputError(
@@ -63,9 +67,7 @@ def load_config(
     changes.update(gather(naming(given), {}))
     if imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
-    if upgrade is not None:
-        raw_config.values = upgrade(raw_config.values)
-    elif _was_stored_without_encoding(raw_config.values):
+    if upgrade is None and _was_stored_without_encoding(raw_config.values):
         raw_config.values["encoding"] = {"version": 1}
     name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
     try:
@@ -77,8 +79,10 @@ def load_config(
     raw_config.update(changes)
     env = raw_config.values.get("env")
     if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
-        # gymnax's fields have types of their own, so they are read as a file's are.
-        env |= gather({"env.params": as_text(env["params"])}, {}).values["env"]
+        params = as_text(env["params"])
+        if _IN_GYMNAX.fullmatch(str(env.get("id", EnvConfig().id))):
+            params = unquoted(params)
+        env |= gather({"env": {"params": params}}, raw_config.origins).values["env"]
     config = validate(raw_config)
     if notice:
         say(notice)
@@ -106,7 +110,7 @@ def config_name(source: ConfigSource) -> str:
     return re.sub(r"[^\w.-]+", "-", name)[:50].strip(".-") or "run"
 
 
-def _read(source: ConfigSource) -> RawConfig:
+def _read(source: ConfigSource, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> RawConfig:
     if isinstance(source, Config):
         values, section = source.model_dump(), type(source.algorithm)
         if section is not UnimportedConfig:
@@ -124,7 +128,7 @@ def _read(source: ConfigSource) -> RawConfig:
     if raw is None:
         warn(f"{path} is empty, so it sets no keys.")
     origins = {key: f"{path}, line {line}" for key, line in lines.items()}
-    return gather(raw or {}, origins | {(): str(path)})
+    return gather(upgrade(raw or {}), origins | {(): str(path)})
 
 
 def _find(source: str | os.PathLike[str]) -> Path:

@@ -35,7 +35,7 @@ _TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Text(str):
-    """Read from a file or a command line, where "1e6" may mean a number and a dot nests a key."""
+    """A key from a file or a command line, where a dot nests it."""
 
 
 def parse_scalar(text: str) -> Any:
@@ -47,7 +47,7 @@ def parse_scalar(text: str) -> Any:
         return int(number, 16 if number.startswith("0x") else 10)
     with suppress(ValueError):
         return float(number)
-    return Text(text)
+    return text
 
 
 def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
@@ -101,7 +101,7 @@ def parse_text(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:
 
 def _join_surrogates(text: str) -> str:
     """JSON spells a character beyond U+FFFF as two halves."""
-    return Text(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Builder:
@@ -168,7 +168,7 @@ class _Builder:
             line = event.start_mark.line
             if not isinstance(event, events.ScalarEvent):
                 raise self.error(line, "a key must be plain text.")
-            key = _join_surrogates(event.value)
+            key = Text(_join_surrogates(event.value))
             key_path = (*path, key)
             if key in mapping:
                 first = self.lines[key_path]

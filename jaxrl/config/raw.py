@@ -16,6 +16,7 @@ from jaxrl.errors import InputError
 from jaxrl.redaction import redact
 
 _MOST_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits.
+_INFINITIES = [arguments.with_tags(end) for end in (math.inf, -math.inf)]
 
 
 @dataclass
@@ -80,6 +81,8 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
         if arguments.is_argument(path):
             if arguments.is_tagged(value) or not _is_plain(value):
                 return exact(value, raw_path, path)
+        elif arguments.is_tagged(value) and value in _INFINITIES:
+            return arguments.without_tags(value)
         elif isinstance(value, BaseModel):
             value = value.model_dump()
         elif hasattr(value, "tolist") and not isinstance(value, type):  # NumPy and JAX
@@ -87,8 +90,6 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
             value = value.tolist()
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
-        elif isinstance(value, Text):
-            value = str(value)
         if isinstance(value, Mapping):
             block: dict[Any, Any] = {}
             for key, item in value.items():
@@ -167,7 +168,7 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
 
 
 def _is_plain(value: Any) -> bool:
-    is_scalar = value is None or type(value) in (bool, int, float, str, Text)
+    is_scalar = value is None or type(value) in (bool, int, float, str)
     is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple | range)
     return is_scalar or is_list or isinstance(value, Mapping)
 
@@ -180,7 +181,8 @@ def flatten(nested: Mapping[str, Any], above: KeyPath = ()) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         path = (*above, *str(key).split("."))
-        if isinstance(value, Mapping) and (not arguments.is_argument(path) or _can_dot(value)):
+        is_block = isinstance(value, Mapping) and not arguments.is_tagged(value)
+        if is_block and (not arguments.is_argument(path) or _can_dot(value)):
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value, path).items()}
         else:
             flat[str(key)] = value

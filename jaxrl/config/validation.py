@@ -1,6 +1,5 @@
 """Check settings against the schema, and word what is wrong with them."""
 
-import math
 import re
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
@@ -8,10 +7,9 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from jaxrl.config.arguments import is_argument, read_text
 from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.keys import explain_unknown, sections_in
-from jaxrl.config.parsing import KeyPath, Text
+from jaxrl.config.parsing import KeyPath
 from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, did_you_mean
@@ -54,7 +52,7 @@ def _tidy_section(
         if key in section.model_fields:
             tidy[key] = _tidy(raw_config, key_path, value, section.model_fields[key].annotation)
         elif section.model_config.get("extra") == "allow":
-            tidy[key] = _tidy_free(raw_config, key_path, value)
+            tidy[key] = value
         else:
             hint = explain_unknown(key_path, section, raw_config.algorithm)
             raise raw_config.error(key_path, f"unknown key {redact('.'.join(key_path))!r}. {hint}")
@@ -78,10 +76,9 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
             sections = [raw_config.algorithm.section]
         return _tidy_section(raw_config, path, block, sections[0])
     if dict in origins:
-        return {} if value is None else _tidy_free(raw_config, path, value)
+        return {} if value is None else value
     if path == ("env", "wrappers") and isinstance(value, list | dict):
-        wrappers = value if isinstance(value, list) else [value]
-        return _tidy_free(raw_config, path, wrappers)
+        return value if isinstance(value, list) else [value]
     if tuple in origins and not isinstance(value, list | dict):
         if isinstance(value, str) and "," in value:
             problem = f"{'.'.join(path)}: put a list in brackets, as in [{redact(value)}]."
@@ -89,21 +86,6 @@ def _tidy(raw_config: RawConfig, path: KeyPath, value: Any, annotation: Any) -> 
         return [] if value is None else [value]
     spelling = "none" if value is None else str(value).strip().casefold()
     return next((choice for choice in choices if str(choice).casefold() == spelling), value)
-
-
-def _tidy_free(raw_config: RawConfig, path: KeyPath, value: Any) -> Any:
-    """Where the schema has no types, as in `env.params`, quoted numbers are still numbers."""
-    if isinstance(value, dict):
-        return {key: _tidy_free(raw_config, (*path, str(key)), x) for key, x in value.items()}
-    if isinstance(value, list):
-        return [_tidy_free(raw_config, (*path, str(i)), x) for i, x in enumerate(value)]
-    if not isinstance(value, Text if is_argument(path) else str):
-        return value
-    name = next(key for key in reversed(path) if not key.isdigit())
-    meant = str(value) if is_secret(name) else read_text(value)
-    if isinstance(meant, float) and math.isnan(meant):
-        raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
-    return meant
 
 
 def _key_path(location: tuple[int | str, ...], values: Any) -> KeyPath:

@@ -1,11 +1,11 @@
 """A config as it is stored and shown: whole, in plain types and without secrets."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxrl.config.arguments import with_tags
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import without_secrets
@@ -26,9 +26,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, float) and math.isinf(value):
-        return str(value)  # JSON has no infinity, and "inf" loads back as one.
-    return value
+    return with_tags(float(value)) if isinstance(value, float) else value  # JSON has no infinity.
 
 
 def _lines(block: dict[str, Any], indent: str) -> Iterator[str]:

@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
+from jaxrl.config.arguments import is_argument, is_tagged, unquoted, with_tags
+from jaxrl.config.parsing import KeyPath
 from jaxrl.config.secrets import LEFT_OUT, USERS_DATA, without_secrets
 from jaxrl.config.writing import to_yaml
 from jaxrl.files import digest
-from jaxrl.redaction import HIDDEN, scrub
+from jaxrl.redaction import HIDDEN, is_secret, scrub
 
 # Format 1 dropped a secret from the config with no mark, but the stored command shows where.
 _DROPPED = re.compile(r"\benv\.params\.(\w+)=\*\*\*")
@@ -34,7 +36,7 @@ def upgraded_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[st
     """`config` is plain data, from a run or a study with this manifest."""
     if manifest["format_version"] > 1 or manifest.get("kind") == "logger":
         return config
-    config = {"encoding": {"version": 1}} | _escaped(config)
+    config = {"encoding": {"version": 1}} | _escaped(_with_numbers(config, ()))
     env = config.get("env")
     if isinstance(env, dict) and isinstance(env.get("params"), dict):
         dropped = _DROPPED.findall(str(manifest.get("command")))
@@ -70,11 +72,28 @@ def _change_without_secrets(change: Any) -> Any:
     return change | {end: without_secrets(change.get(end), path) for end in ("from", "to")}
 
 
+def _with_numbers(value: Any, path: KeyPath) -> Any:
+    """Format 1 read a quoted number as a number, unless it had a tag, and wrote infinity so."""
+    if isinstance(value, dict) and not is_tagged(value):
+        return {key: _with_numbers(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item, (*path, str(i))) for i, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    if is_argument(path) or path[:2] == ("logging", "options"):
+        was_read = not is_secret(next(key for key in reversed(path) if not key.isdigit()))
+    else:
+        was_read = path[0] == "algorithm" and value in ("inf", "-inf")
+    return with_tags(unquoted(value)) if was_read else value
+
+
 def _escaped(value: Any) -> Any:
     """In format 1, `${env:NAME}` was plain text."""
+    if is_tagged(value) and value.keys() & {"py:path", "py:numpy"}:
+        return value  # No variable is read in these.
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [_escaped(item) for item in value]
     is_affected = isinstance(value, str) and "${env:" in value
     return value.replace("${env:", "$${env:") if is_affected else value

@@ -53,14 +53,43 @@ def test_a_value_arrives_as_given_also_from_a_stored_config(tmp_path_factory, va
             assert repr(holder["x"]) == repr(value)
 
 
-def test_files_the_command_line_and_gymnax_are_read_without_types(tmp_path):
+def test_files_and_the_command_line_have_few_types_and_gymnaxs_own_take_numbers(tmp_path):
     (tmp_path / "a.yaml").write_text('env.params: {n: "7203", by: {0: 1, a.b: 2}, at: [1, "2"]}')
-    expected = {"n": 7203, "by": {"0": 1, "a": {"b": 2}}, "at": [1, 2]}
+    expected = {"n": "7203", "by": {"0": 1, "a": {"b": 2}}, "at": [1, "2"]}
     typed = ['env.params.n="7203"', "env.params.by={0: 1, a.b: 2}", 'env.params.at=(1,"2")']
     python = {"n": "7203", "by": {0: 1, "a.b": 2}, "at": (np.int64(1), "2")}
     assert load_config(tmp_path / "a.yaml", GYMNASIUM).env.params == expected
     assert load_config(GYMNASIUM, parse_overrides(typed)).env.params == expected
+    expected |= {"n": 7203, "at": [1, 2]}
     assert load_config({"env": {"id": "CartPole-v1", "params": python}}).env.params == expected
+
+
+@pytest.mark.parametrize("text", ["2024.10", "2024_01", "12e3", "1000", "inf", "nan", "true"])
+def test_quoted_text_stays_text_where_no_number_is_wanted(tmp_path, text):
+    block = {"x": text, "rows": [text], "n": 1e6}
+    keys = {
+        "total_steps": "1000",
+        "env.params": block,
+        "env.wrappers": [{"a:B": block}],
+        "evaluation.scenarios.storm": block,
+        "logging.options.mine": block,
+    }
+    spelt = {key: json.dumps(x).replace("1000000.0", "1e6") for key, x in keys.items()}
+    (tmp_path / "a.json").write_text(json.dumps(keys))
+    (tmp_path / "a.yaml").write_text("".join(f"{key}: {x}\n" for key, x in spelt.items()))
+    typed = parse_overrides(f"{key}={x}" for key, x in spelt.items())
+    assert load_config(keys, {"env.id": "RegisteredWithGymnax-v0"}).env.params == block
+    for source in keys, tmp_path / "a.json", tmp_path / "a.yaml", typed:
+        config = load_config(source, GYMNASIUM)
+        assert config.total_steps == 1000
+        assert config.env.params == config.env.named_wrappers()[0][1] == block
+        assert config.evaluation.scenarios["storm"] == config.logging.options["mine"] == block
+
+
+def test_a_users_algorithm_keeps_its_text_and_its_infinity(tmp_path):
+    keys = {"name": "mine:Mine", "data": "2024.10", "word": "inf", "cap": {"low": -np.inf}}
+    (tmp_path / "a.yaml").write_text(to_yaml(load_config({"algorithm": keys}, imports=False)))
+    assert dict(load_config(tmp_path / "a.yaml", imports=False).algorithm).items() >= keys.items()
 
 
 def test_an_override_changes_one_key_of_a_dict_whatever_its_type():

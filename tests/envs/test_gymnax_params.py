@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
+from jaxrl.envs.suites.gymnax.params import Found, checked_overrides
 from jaxrl.errors import InputError
 from tests.envs.jax_envs import Corridor, Params
 
@@ -136,3 +137,15 @@ def test_a_field_goes_to_the_parameters_and_the_rest_to_a_users_function():
         params = {"goal": 2.5} | ({"width": 5} if given is Wide else {})
         env = make_env(EnvConfig(params=params), given)
         assert (env.numbers, env.spaces.actions.size) == ({"goal": 2.5}, params.get("width", 2))
+
+
+def test_only_a_field_that_holds_a_number_reads_quoted_text_as_one():
+    @struct.dataclass
+    class Labelled(Params):
+        gain: float = 1.0
+        lit: tuple = (False, False)
+        dataset: str = struct.field(pytree_node=False, default="latest")
+
+    fields = {"gain": "1e3", "lit": ["true", "false"], "dataset": "2024.10"}
+    found = checked_overrides(Found(Corridor(), Labelled(), fields))
+    assert found == {"gain": 1000, "lit": (True, False), "dataset": "2024.10"}

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config.arguments import read_text
+from jaxrl.config.arguments import unquoted
 from jaxrl.envs.composite import describe_actions
 from jaxrl.envs.interface import Numbers
 from jaxrl.errors import InputError, describe_error, did_you_mean
@@ -38,6 +38,7 @@ class Limit:
 
 
 def checked_count(value: Any, name: str) -> int:
+    value = unquoted(value)
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or float(value) < 1:
         raise InputError(f"env.params.{name}: expected a whole number, not {value!r}.")
     if float(value) >= 2**31:
@@ -113,7 +114,7 @@ def _like(default: Any, value: Any, key: str) -> Any:
     template = np.asarray(default)
     if template.dtype.kind not in "biuf":
         return value
-    value = read_text(value) if isinstance(value, str) else value
+    value = unquoted(value)
     kind = {"b": "true or false", "f": "a number"}.get(template.dtype.kind, "a whole number")
     wanted = f"a list of shape {list(template.shape)}, each {kind}" if template.shape else kind
     problem = InputError(f"{key}: expected {wanted}, not {value!r}.")
