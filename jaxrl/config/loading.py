@@ -13,7 +13,7 @@ from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
 from jaxrl.config.raw import RawConfig, flatten, gather
 from jaxrl.config.schema import Config, EnvConfig
-from jaxrl.config.secrets import expand_settings
+from jaxrl.config.secrets import expand_settings, interpolations
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
 from jaxrl.errors import InputError, did_you_mean
@@ -65,7 +65,7 @@ def load_config(
         )
     changes.values = expand_settings(changes.values)
     changes.update(gather(naming(given), {}))
-    if imports and not isinstance(source, Config):
+    if is_users := imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
     if upgrade is None and _was_stored_without_encoding(raw_config.values):
         raw_config.values["encoding"] = {"version": 1}
@@ -77,6 +77,7 @@ def load_config(
         raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
     notice = _drop_other_algorithms_keys(raw_config, changes)
     raw_config.update(changes)
+    _refuse_interpolations(raw_config if is_users else changes)
     env = raw_config.values.get("env")
     if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
         params = as_text(env["params"])
@@ -95,6 +96,15 @@ def naming(given: Given) -> dict[str, str]:
     if given.algorithm is not None:
         names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
     return names
+
+
+def _refuse_interpolations(raw_config: RawConfig) -> None:
+    for path in interpolations(raw_config.values):
+        raise raw_config.error(
+            path,
+            f"{redact('.'.join(path))} has a ${{...}} that jaxrl does not resolve. Give the value "
+            "itself, or ${env:NAME} for a variable. To keep it as text, write $${ for ${.",
+        )
 
 
 def _was_stored_without_encoding(values: dict[str, Any]) -> bool:

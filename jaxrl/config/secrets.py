@@ -29,8 +29,9 @@ LEFT_OUT = "${left_out}"
 USERS_DATA = ("env", "params")
 """The key whose rules suit any other settings that are the user's own."""
 _MARK = re.compile(r"\$\{left_out(:[0-9a-f]+)?\}")
-# A second dollar sign in front keeps it as text.
-_REFERENCE = re.compile(r"\$(\$)?\{env:(?:([A-Za-z_]\w*)\})?")
+# A second dollar sign in front keeps any `${` as text.
+_REFERENCE = re.compile(r"\$(\$)\{|\$\{env:(?:([A-Za-z_]\w*)\})?")
+_INTERPOLATION = re.compile(r"(?<!\$)\$\{(?!env:)")
 _DIGEST_NAME = re.compile(r"(?i)(commit|sha\d*|hash|revision|checksum|digest)$")
 _OUR_ALGORITHM_KEYS = {key for section in BUILT_IN.values() for key in section.model_fields}
 _DASHBOARD_KEYS = ("project", "entity", "tags", "tracking_uri", "experiment")
@@ -51,13 +52,14 @@ def reveal(value: Any, key: str) -> Any:
             "as an override. If you give such a value as ${env:NAME}, every later command reads it "
             "from that variable."
         )
-    if _REFERENCE.search(value):
-        return _expand(value, key, is_secret=True)
+    text = _expand(value, key, is_secret=True)
+    if variables_in(value):
+        return text
     if _may_be_secret(tuple(key.split(".")), value):
-        note_secret(value)
+        note_secret(text)
     elif key.startswith("logging.options."):
-        note_private(value)
-    return value
+        note_private(text)
+    return text
 
 
 def reveal_section(section: Any, key: str) -> Any:
@@ -79,6 +81,18 @@ def expand_settings(value: Any, path: KeyPath = ()) -> Any:
     if isinstance(value, str) and _REFERENCE.search(value):
         return _expand(value, ".".join(path), is_secret=False)
     return value
+
+
+def interpolations(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """The keys whose text has a `${...}` that was meant for another tool, such as Hydra."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from interpolations(item, (*path, str(key)))
+    elif isinstance(value, list | tuple | set | frozenset):
+        for index, item in enumerate(value):
+            yield from interpolations(item, (*path, str(index)))
+    elif isinstance(value, str) and _INTERPOLATION.search(value) and not _MARK.fullmatch(value):
+        yield path
 
 
 def variables_in(text: str) -> dict[str, str | None]:
@@ -147,7 +161,7 @@ def _may_be_secret(path: KeyPath, value: Any) -> bool:
     texts = list(texts_in(value))
     if texts and all(map(is_reference, texts)):
         return False
-    if isinstance(value, str) and _REFERENCE.search(value):  # Judge what stands around it.
+    if isinstance(value, str) and variables_in(value):  # Judge what stands around it.
         rest = _REFERENCE.sub("", value)
         return looks_random(rest) or bool(re.search(r"://[^\s/:@]*:[^\s/@]+@", rest))
     if is_secret(path[-1], without_tags(value) if is_tagged(value) else value):

@@ -36,7 +36,8 @@ def upgraded_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[st
     """`config` is plain data, from a run or a study with this manifest."""
     if manifest["format_version"] > 1 or manifest.get("kind") == "logger":
         return config
-    config = {"encoding": {"version": 1}} | _escaped(_with_numbers(config, ()))
+    shown = {key: config[key] for key in config.keys() & {"label"}}  # Always just as it is written.
+    config = {"encoding": {"version": 1}} | _escaped(_with_numbers(config, ())) | shown
     env = config.get("env")
     if isinstance(env, dict) and isinstance(env.get("params"), dict):
         dropped = _DROPPED.findall(str(manifest.get("command")))
@@ -88,15 +89,14 @@ def _with_numbers(value: Any, path: KeyPath) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """In format 1, `${env:NAME}` was plain text."""
+    """In format 1, `${...}` was plain text."""
     if is_tagged(value) and value.keys() & {"py:path", "py:numpy"}:
         return value  # No variable is read in these.
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    is_affected = isinstance(value, str) and "${env:" in value
-    return value.replace("${env:", "$${env:") if is_affected else value
+    return value.replace("${", "$${") if isinstance(value, str) else value
 
 
 def _is_numeric(value: Any) -> bool:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from jaxrl.config.loading import flatten, load_config, parse_overrides
+from jaxrl.config.secrets import reveal
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.errors import InputError
 
@@ -90,6 +91,29 @@ def test_a_users_algorithm_keeps_its_text_and_its_infinity(tmp_path):
     keys = {"name": "mine:Mine", "data": "2024.10", "word": "inf", "cap": {"low": -np.inf}}
     (tmp_path / "a.yaml").write_text(to_yaml(load_config({"algorithm": keys}, imports=False)))
     assert dict(load_config(tmp_path / "a.yaml", imports=False).algorithm).items() >= keys.items()
+
+
+@pytest.mark.parametrize("text", ["${env.params.fees}", "${oc.env:HOME}", "a/${env:A}/${.b}"])
+@pytest.mark.parametrize(
+    "key",
+    ["label", "seed", "env.params.x", "evaluation.scenarios.storm.x", "logging.options.mine.x"],
+)
+def test_an_interpolation_that_nothing_resolves_is_refused(tmp_path, monkeypatch, key, text):
+    monkeypatch.setenv("A", "1")
+    (tmp_path / "a.yaml").write_text(f"total_steps: 1\n{key}: {text}")
+    with pytest.raises(InputError, match=f"line 2: {key} has a .* not resolve"):
+        load_config(tmp_path / "a.yaml")
+    with pytest.raises(InputError, match=f"override: {key} has a"):
+        load_config(load_config({}), parse_overrides([f"{key}={text}"]))
+    load_config(tmp_path / "a.yaml", {key: 3})  # It does no harm once it is replaced.
+
+
+def test_an_interpolation_is_found_at_any_depth_and_can_be_escaped():
+    with pytest.raises(InputError, match=r"env.wrappers.0.a:B.x.1.y.0 has a"):
+        load_config(GYMNASIUM, {"env.wrappers": [{"a:B": {"x": (1, {"y": {"${z}"}})}}]})
+    config = load_config(GYMNASIUM, {"env.params": {"x": "$${y} $5", "password": "hunter2$${"}})
+    assert reveal(config.env.params, "env.params") == {"x": "${y} $5", "password": "hunter2${"}
+    assert "hunter2" not in to_yaml(config)
 
 
 def test_an_override_changes_one_key_of_a_dict_whatever_its_type():

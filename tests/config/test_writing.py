@@ -12,8 +12,9 @@ from jaxrl.errors import InputError
 from jaxrl.redaction import redact
 
 AWKWARD = st.sampled_from(["no", "null", "None", "a: b", "a #b", "007", "inf", "😀\t", "\xa0", ""])
+TEXT = st.text().filter(lambda text: "${" not in text)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | AWKWARD,
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT | AWKWARD,
     lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner),
     max_leaves=6,
 )

@@ -38,3 +38,11 @@ def test_values_keep_the_types_that_they_had(tmp_path):
         assert reveal(config.env.params, "env.params") == config.env.named_wrappers()[0][1] == meant
         assert (config.algorithm.cap, config.algorithm.data) == (-math.inf, "2024.10")
         assert config.logging.options == {"mine": {"patience": math.inf}}
+
+
+def test_text_that_looks_like_an_interpolation_is_still_text(tmp_path):
+    params = {"a": "${b}", "c": ["$${b}", "${env:HOME}", "$${env:HOME}"], "d": "${left_out}"}
+    keys = {"label": "${x}", "env": {"id": "gymnasium:Shop-v0", "params": params}}
+    for config in each_reading(keys, tmp_path):
+        assert load_config(config).label == "${x}"
+        assert reveal(load_config({"env": config.env}).env.params, "env.params") == params
