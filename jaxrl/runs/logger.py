@@ -27,6 +27,7 @@ from jaxrl.errors import InputError, Terminated
 from jaxrl.messages import say, warn
 from jaxrl.redaction import scrub
 from jaxrl.runs.folder import RunFolder, run_info
+from jaxrl.runs.step_counter import StepCounter
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.monitor import Monitor, describe_devices
@@ -86,6 +87,7 @@ class Logger:
         self._config = without_secrets(storable(config or {}), USERS_DATA)
         self._total_steps = None if total_steps is None else int(total_steps)
         self._pending: PendingRows | None = None
+        self._steps = StepCounter()
         self._step = self._updates = 0
         self._warned_of_late_rows = False
         self._status = "failed"
@@ -112,7 +114,7 @@ class Logger:
             self._monitor = Monitor(self._options.monitor, devices, self._stamp, logbook.add_system)
             stack.callback(self._monitor.stop)
             self._monitor.start()
-            self._pending = PendingRows(self._write)
+            self._pending = PendingRows(self._write, self._steps)
             self._closing = stack.pop_all()
         return self
 
@@ -155,12 +157,16 @@ class Logger:
         A compiled function keeps logging to the logger that it was traced with.
         """
         self._open_rows()
-        jax.debug.callback(self._receive, make_row(metrics, step))
+        row = make_row(metrics, step)
+        # The others stay on the host, as JAX would cut them to 32 bits.
+        arrays = {key: value for key, value in row.items() if isinstance(value, jax.Array)}
+        fixed = row | dict.fromkeys(arrays)
+        jax.debug.callback(lambda computed: self._receive(fixed | computed), arrays)
 
     def log_histogram(self, name: str, values: ArrayLike, step: int) -> None:
         """Add a histogram of any array. This waits for the values."""
         self._open_rows()
-        self._logbook.add_histogram(name, int(step), np.asarray(values))
+        self._logbook.add_histogram(name, self._steps.read(step), np.asarray(values))
 
     def log_image(self, name: str, frames: ArrayLike | Figure, step: int) -> None:
         """Add a uint8 picture [height, width, 3] or animation [time, height, width, 3].
@@ -169,7 +175,7 @@ class Logger:
         """
         self._open_rows()
         pixels = _draw(frames) if hasattr(frames, "savefig") else np.asarray(frames)
-        self._logbook.add_image(name, int(step), pixels)
+        self._logbook.add_image(name, self._steps.read(step), pixels)
 
     def _open_rows(self) -> PendingRows:
         if self._pending is None:
@@ -186,7 +192,7 @@ class Logger:
     def _write(self, rows: list[Row]) -> None:
         for index, row in enumerate(rows):
             self._updates += 1
-            step = int(row.pop("step"))
+            step = row.pop("step")
             rows[index] = {"step": step, "update": self._updates, "time": row["time"], **row}
             self._step = max(self._step, step)
         self._logbook.add_metrics(rows)
@@ -277,8 +283,8 @@ def _scalar(name: str, value: Any) -> Any:
 class PendingRows:
     """Rows that a device may still be computing. A thread writes each once it is ready."""
 
-    def __init__(self, write: Callable[[list[Row]], None]) -> None:
-        self._write = write
+    def __init__(self, write: Callable[[list[Row]], None], steps: StepCounter) -> None:
+        self._write, self._steps = write, steps
         # Two queues, or a row that waits for a running program would block that program's rows.
         self._on_device: deque[Row] = deque()
         self._on_host: deque[Row] = deque()
@@ -332,7 +338,9 @@ class PendingRows:
                     for _ in range(len(queue)):
                         if not _is_ready(queue[0]):
                             break
-                        rows.append({key: _number(v) for key, v in queue.popleft().items()})
+                        row = queue.popleft()
+                        step = self._steps.read(row.pop("step"))
+                        rows.append({key: _number(v) for key, v in row.items()} | {"step": step})
             finally:  # A computation that failed does not take the rows before it along.
                 if rows:
                     self._write(sorted(rows, key=lambda row: row["time"]))

@@ -98,6 +98,39 @@ def test_logging_inside_scan_and_vmap(tmp_path, capsys):
     assert capsys.readouterr().err.count("closed Logger") == 1
 
 
+def log_steps(folder, method, stride, updates, dtype="i4"):
+    with jaxrl.Logger(folder, sinks=[], options={"monitor.enabled": False}) as logger:
+
+        def log(update):
+            getattr(logger, method)({"x": 1}, update * stride)
+
+        log = jax.jit(log) if method == "log_in_jit" else log
+        for update in updates:
+            log(jnp.array(update, dtype))
+
+
+@pytest.mark.parametrize("method", ["log", "log_in_jit"])
+def test_a_step_that_wraps_at_32_bits_is_logged_as_it_was_meant(tmp_path, method):
+    log_steps(tmp_path, method, 10**9, range(5))
+    assert column(tmp_path, "step") == [n * 10**9 for n in range(5)]
+    assert read_manifest(tmp_path)["steps"] == 4 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("updates", "dtype", "kept"), [(range(9), "i4", 5), (range(9), "u4", 5), ([0, 4, 1], "i4", 1)]
+)
+def test_one_that_has_two_readings_is_refused(tmp_path, updates, dtype, kept):
+    with pytest.raises(jaxrl.InputError, match=r"step .* wrapped"):
+        log_steps(tmp_path, "log_in_jit", 10**9, updates, dtype)
+    assert column(tmp_path, "step") == [n * 10**9 for n in range(kept)]
+
+
+def test_numbers_from_the_host_keep_their_bits_inside_jit(tmp_path):
+    with jaxrl.Logger(tmp_path, sinks=[], options={"monitor.enabled": False}) as logger:
+        jax.jit(lambda x: logger.log_in_jit({"x": x, "n": 2**40}, np.int64(5 * 10**9)))(1)
+    assert (column(tmp_path, "step"), column(tmp_path, "n")) == ([5 * 10**9], [2**40])
+
+
 @pytest.mark.parametrize(
     ("error", "status"),
     [(KeyError(), "failed"), (KeyboardInterrupt(), "interrupted"), (SystemExit(0), "finished")],
