@@ -1,5 +1,9 @@
 """Refusing a run that cannot train, before anything is written."""
 
+import jax
+
+from jaxrl.algorithms.parts.learner import unpack
+from jaxrl.config.schema import EncodingConfig
 from jaxrl.core.agent import Agent
 from jaxrl.drivers import memory
 from jaxrl.drivers.driver import Executables
@@ -25,6 +29,7 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
         )
     if config.env.time_limit is not None and limit != config.env.time_limit:
         warn(f"env.time_limit has no effect: the environment's own limit is {limit} steps.")
+    _check_initial_std(agent)
     agent.env.check_info(config.logging.info)
     if config.evaluation.scenarios and not agent.scenarios:
         warn("evaluation.scenarios has no effect, as evaluation.episodes is 0.")
@@ -84,6 +89,21 @@ def check_compiled_memory(agent: Agent, layout: Layout, executables: Executables
     needed += waiting * needs.buffer.size
     if needed > free:
         raise _too_large(needs, layout.members_here, needed, free)
+
+
+def _check_initial_std(agent: Agent) -> None:
+    config = agent.config
+    # A run that has begun has its encoding, and must be able to go on with the config it has.
+    is_new = config.encoding == EncodingConfig()
+    if config.network.initial_std is None or not (is_new and agent.actions.deviations):
+        return
+    paths = jax.tree.leaves_with_path(jax.eval_shape(unpack, agent.param_shapes))
+    if not any("log_std" in jax.tree_util.keystr(path) for path, _ in paths):
+        knobs = [key for key, _ in config.algorithm if key in ("exploration_noise", "temperature")]
+        raise InputError(
+            f"network.initial_std has no effect in {config.algorithm.name}. Set it to null."
+            + "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
+        )
 
 
 def _alone(agent: Agent) -> Layout:
