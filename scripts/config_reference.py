@@ -47,8 +47,12 @@ steps, called a *rollout*, and then learns from them.
 unknown or duplicate key, a wrong type, a value out of range or NaN is refused with its file and
 line.
 
-`1e6`, `1_000_000` and `"1000000"` are the same number. That holds in `env.params` too, though
-values that you pass from Python [keep their types](environments.md#arguments-keep-their-types).
+`1e6` and `1_000_000` are the same number, and so is `"1000000"` for a key that wants a number.
+Elsewhere, as in `env.params`, quoted text stays text. In a shell, protect the quotes:
+`'env.params.data="2024.10"'`. Values that you pass from Python
+[keep their types](environments.md#arguments-keep-their-types).
+
+Any `${...}` other than [`${env:NAME}`](#secrets) is refused. Write `$${` for the text `${`.
 
 Each run stores every key in its `config.yaml`, and passing that file to `--config` repeats the run.
 It includes an `encoding` block, in which jaxrl
@@ -64,7 +68,7 @@ env:
 
 `${env:NAME}` in any text is read from that variable as the value is handed to your code. Only the
 reference is stored or sent, and every later command reads the variable again. One that is not set
-is refused. In a shell, put the override in single quotes. `$${env:NAME}` is the plain text.
+is refused. In a shell, put the override in single quotes.
 
 A variable that stands for a number or for one of jaxrl's own names, as in `seed: ${env:SEED}`, is
 no secret. It is read at once, and its value is stored.
