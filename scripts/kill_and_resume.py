@@ -1,6 +1,7 @@
 """Kill one run many times, resume it each time, and compare it with a run never stopped.
 
     python scripts/kill_and_resume.py --kills 50
+    python scripts/kill_and_resume.py --kills 50 --gymnasium
 
 Each kill is a SIGKILL at a random point of training; every third waits for a checkpoint to be
 half written. The exit status is 0 only if the two runs are the same.
@@ -33,6 +34,12 @@ CONFIG = {
     "logging": {"sinks": ["tensorboard"], "every_steps": 1500},
     "evaluation": {"episodes": 4, "every_steps": 10_000},
     "checkpoint": {"every_steps": 2000},
+}
+# Adds what only workers hold: Python environments, and a wrapper with a state of its own.
+GYMNASIUM = {
+    "id": "gymnasium:CartPole-v1",
+    "workers": 2,
+    "wrappers": [{"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}],
 }
 STEPS_FOR_EACH_KILL = 25_000
 CURVES = ("train/loss", "episode/return_mean", "eval/return_mean")
@@ -67,16 +74,16 @@ def logged_bytes(run: Path) -> int:
     return (run / "episodes.csv").stat().st_size if (run / "episodes.csv").exists() else 0
 
 
+def drafts(run: Path) -> set[Path]:
+    return set((run / "checkpoints").glob(".jaxrl-*.partial"))
+
+
 def kill_once(config: Path, run: Path, at_bytes: int, in_save: bool, delay: float) -> bool:
     """Return whether the kill left a checkpoint half written."""
-    partial, began = run / "checkpoints" / ".partial", time.time()
-    at_bytes = max(at_bytes, logged_bytes(run))
+    at_bytes, left_before = max(at_bytes, logged_bytes(run)), drafts(run)
 
     def is_saving() -> bool:
-        try:
-            return partial.stat().st_mtime > began
-        except FileNotFoundError:
-            return False
+        return bool(drafts(run) - left_before)
 
     process = start(config, run)
     wait_until(lambda: logged_bytes(run) > at_bytes, process)
@@ -109,9 +116,9 @@ def arrays(checkpoint: Path) -> dict[str, bytes]:
         return {name: archive[name].tobytes() for name in archive if name != "notes.json"}
 
 
-def compare(folder: Path, kills: int, chance: random.Random) -> bool:
+def compare(folder: Path, keys: dict[str, Any], kills: int, chance: random.Random) -> bool:
     config, whole, killed = folder / "config.json", folder / "whole", folder / "killed"
-    config.write_text(json.dumps(CONFIG | {"total_steps": STEPS_FOR_EACH_KILL * (kills + 6)}))
+    config.write_text(json.dumps(keys | {"total_steps": STEPS_FOR_EACH_KILL * (kills + 6)}))
     finish(config, whole)
     # Episodes lengthen as the agent learns, so the moments are drawn in steps and not in bytes.
     lines = (whole / "episodes.csv").read_bytes().splitlines(keepends=True)
@@ -137,14 +144,16 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     parser.add_argument("--folder", type=Path, help="keep the two runs in this new folder")
+    parser.add_argument("--gymnasium", action="store_true", help="train in worker processes")
     arguments = parser.parse_args()
+    keys = CONFIG | ({"env": GYMNASIUM} if arguments.gymnasium else {})
     os.environ["JAX_PLATFORMS"] = "cpu"
     use_compilation_cache()
     PROCESSES.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.folder or Path(temporary, "runs")
         folder.mkdir(parents=True)
-        return 0 if compare(folder, arguments.kills, random.Random(arguments.seed)) else 1
+        return 0 if compare(folder, keys, arguments.kills, random.Random(arguments.seed)) else 1
 
 
 if __name__ == "__main__":

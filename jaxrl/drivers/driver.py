@@ -36,7 +36,8 @@ class Driver(Protocol):
     def snapshot(self) -> list[State]:
         """Each member's state on the host, with PRNG keys as plain integers."""
 
-    def restore(self, states: Sequence[State]) -> None: ...
+    def restore(self, states: Sequence[State]) -> list[Bool[np.ndarray, " observer"]] | None:
+        """Gives, for each member, the observers whose episode could not be restored."""
 
     def close(self) -> None: ...
 

@@ -14,6 +14,7 @@ from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
 from jaxrl.envs.interface import Environment
 from jaxrl.envs.suites.gymnasium import making
+from jaxrl.envs.suites.gymnasium.instances import pickled_instance
 from jaxrl.envs.suites.gymnasium.making import Maker, named_arguments
 from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
 from jaxrl.envs.suites.gymnax.params import Found, field_names
@@ -90,7 +91,10 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
             (import_object(name, "env.wrappers"), reveal(arguments, f"env.wrappers.{i}.{name}"))
             for i, (name, arguments) in enumerate(config.named_wrappers())
         )
-        return Maker(found, config.params, wrappers, config.time_limit)
+        params = dict(config.params)
+        if str(params.get("max_episode_steps")).isdecimal():  # It may have been quoted.
+            params["max_episode_steps"] = int(params["max_episode_steps"])
+        return Maker(found, params, wrappers, config.time_limit)
     for key in ("workers", "wrappers"):
         if config[key] not in (None, ()):
             twin = making.is_registered(config.id)
@@ -148,7 +152,7 @@ def _find_own(thing: Any, config: EnvConfig) -> Any:
     if isinstance(thing, type) and issubclass(thing, gymnasium.Env):
         return thing
     if isinstance(thing, gymnasium.Env):
-        return making.pickled_instance(thing, config.params)
+        return pickled_instance(thing, config.params)
     if not (isinstance(thing, type) or (callable(thing) and not hasattr(thing, "action_space"))):
         return _compiled(thing, config.params)
     # Only what a function returns shows which of the params are its keywords.

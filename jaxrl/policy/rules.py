@@ -51,7 +51,7 @@ def score_rule(
 
 
 def _on_host(agent: Agent, act: Rule, update: Any, episodes: int, info: tuple[str, ...]) -> Any:
-    from jaxrl.envs.suites.gymnasium.worker import Group
+    from jaxrl.envs.suites.gymnasium.group import Group
 
     def play(seed: int) -> Steps:
         group.start([seed], restarts=False, playing=1)

@@ -119,12 +119,21 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
     normalizers = read_part(arrays, "normalizers", fresh.normalizers)
     progress = read_part(arrays, "progress", fresh.progress)
     try:
-        unfinished: Any = read_part(arrays, "rollout", fresh.unfinished)
+        unfinished: Any = _read_unfinished(arrays, fresh.unfinished)
     except InputError:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
         unfinished = None
     peak = read_part(arrays, "peak", fresh.peak)
     return State(Learner(**learner), normalizers, progress, unfinished, peak)
+
+
+def _read_unfinished(arrays: Arrays, fresh: Unfinished) -> Unfinished:
+    if fresh.observers is not None:
+        return read_part(arrays, "rollout", fresh)
+    # What restores a Python environment has no fixed shapes, so its driver checks it.
+    prefix = "rollout/observers/"
+    own: Any = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+    return Unfinished(own or None, read_part(arrays, "rollout/tally", fresh.sums))
 
 
 def _from_format_1(arrays: Arrays, fresh: State) -> Arrays:

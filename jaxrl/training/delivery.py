@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxrl import trees
 from jaxrl.training.callbacks import Callback, Callbacks, Episode, Step
@@ -35,6 +35,9 @@ class Delivery:
         self._callbacks = callbacks
         self._episodes, self._lengths = episodes.astype(np.int64), lengths.astype(np.int64)
         self._unfinished: dict[int, list[Columns]] = defaultdict(list)
+
+    def restart(self, observers: Bool[np.ndarray, " observer"]) -> None:
+        self._lengths[observers] = 0
 
     def deliver(self, log: ChunkLog, extras: dict[int, list[dict[str, float]]]) -> None:
         """Fill `extras` with what the callbacks return. Whatever they raise passes through."""

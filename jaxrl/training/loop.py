@@ -95,7 +95,8 @@ class Loop:
         fresh = self.driver.snapshot()
         states = [member.starting_state(fresh.pop(0), self.agent) for member in self.members]
         if not all(member.starts_afresh for member in self.members):
-            self.driver.restore(states)
+            for member, lost in zip(self.members, self.driver.restore(states) or (), strict=False):
+                member.drop_episodes(lost)
 
     def _run_chunks(self) -> None:
         self._device_free = self.stopwatch.now()

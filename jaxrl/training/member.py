@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from jaxrl import trees
 from jaxrl.algorithms.parts.replay import rewound
@@ -63,6 +64,7 @@ class Member:
         self.diverged = self.concluded = self._interrupted = False
         self.can_evaluate = True
         self._spoilt_ticks = 0
+        self._dropped_episodes: int = notes.get("dropped_episodes", 0)
         self._peak: dict[str, Any] | None = notes.get("peak")
         logbook = self._open_logs(notes)
         self.journal = Journal(logbook, self.config, notes)
@@ -99,6 +101,11 @@ class Member:
         if self.plan.group is None:  # The runs of a study would all say the same.
             self.watcher.start()
         return state
+
+    def drop_episodes(self, observers: Bool[np.ndarray, " observer"]) -> None:
+        self._dropped_episodes += int(observers.sum())
+        if self._delivery is not None:
+            self._delivery.restart(observers)
 
     @property
     def is_over(self) -> bool:
@@ -274,6 +281,7 @@ class Member:
             "updates": self.position.updates,
             "seconds": self.time(),
             "score": self.score,
+            "dropped_episodes": self._dropped_episodes,
             "peak": self._peak,
             "solved_with_target": [self.config.stop_at_return] if solved else [],
             "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
@@ -317,6 +325,7 @@ class Member:
             "seconds": round(self.time(), 3),
             "evaluation": self.evaluations.summary(self._is_scored(status)),
             "peak": self._peak,
+            "dropped_episodes": self._dropped_episodes,
             "error": self.error and scrubbed_error(self.error),
         } | ({"callbacks": callbacks} if self.plan.callbacks else {})
 

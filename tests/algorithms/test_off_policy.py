@@ -208,7 +208,7 @@ def test_a_study_resumes_byte_for_byte_with_its_buffers(tmp_path, monkeypatch, s
     assert read and not any("buffer" in name for name in read)
 
 
-def test_gymnasiums_restart_keeps_the_buffer_and_ends_its_windows(tmp_path):
+def test_resuming_on_gymnasium_keeps_the_buffer_and_its_windows(tmp_path):
     config = SMALL | {"env": {"id": "gymnasium:Pendulum-v1", "workers": 0}}
     config |= {"algorithm": REPLAY | {"name": "td3", "buffer_size": 1000}}
     before = arrays(jaxrl.fit(config, {"total_steps": 100}, run_dir=tmp_path, network=Plain))
@@ -216,7 +216,7 @@ def test_gymnasiums_restart_keeps_the_buffer_and_ends_its_windows(tmp_path):
     after = arrays(run)
     for name in ("buffer/steps/action", "buffer/frames/observation"):
         assert (after[name][:, : before[name].shape[1]] == before[name]).all()
-    assert np.diff(after["buffer/steps/frame"][0]).tolist() == [1] * 24 + [2] + [1] * 24
+    assert np.diff(after["buffer/steps/frame"][0]).tolist() == [1] * 49
     seen = np.random.default_rng(0).normal(size=(5, 3)).astype("f4")
     onnx = exported(run, "network.kind=tests.networks.user_torsos:Plain")
     assert_allclose(onnx({"observation": seen})["action"], run.policy(seen), atol=1e-5)

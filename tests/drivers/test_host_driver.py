@@ -70,9 +70,11 @@ def test_every_step_is_real_and_ends_on_its_own_final_observation(recall):
         assert (step.terminated, step.truncated) == (time + 1 == length, time + 1 == 4)
 
 
-def test_episodes_restart_on_resuming_and_are_logged_whole(recall):
+def test_episodes_go_on_after_resuming_and_are_logged_whole(recall):
     run, steps = recall
-    assert {step.observation["clock"][0][0] for step in steps[3200:3216]} == {0}
+    for before, after in zip(steps[3184:3200], steps[3200:3216], strict=True):
+        time = 0 if before.terminated or before.truncated else before.index + 1
+        assert after.observation["clock"][0][0] == after.index == time
     episodes = run.episodes
     assert len(episodes) == sum(step.terminated or step.truncated for step in steps)
     assert set(episodes["length"]) == {2, 3, 4}

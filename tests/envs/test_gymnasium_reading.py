@@ -181,7 +181,7 @@ def test_each_observer_gets_its_own_copy_of_the_arguments(given):
     assert config.params["settings"] == {"wage": 7}
 
 
-def test_an_instance_is_copied_as_it_is_and_what_a_copy_loses_is_said():
+def test_an_instance_is_copied_as_it_is_or_refused():
     instance = Scripted()
     instance.late["reward"] = 5.0
     env = adapted(instance)
@@ -191,8 +191,6 @@ def test_an_instance_is_copied_as_it_is_and_what_a_copy_loses_is_said():
         records(adapted(lambda: instance), observers=2)
     with pytest.raises(InputError, match=r"env\.params\.size: an instance"):
         adapted(instance, params={"size": 1})
-    instance.dice = np.random.default_rng()
-    assert "the same self.dice" in adapted(instance).warnings[0]
     instance.lock = threading.Lock()
     with pytest.raises(InputError, match=r"cannot be copied .* Pass its class"):
         adapted(instance)

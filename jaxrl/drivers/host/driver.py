@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.rollout import to_steps, until_done, zero_padding
-from jaxrl.core.state import Hyperparameters, PolicyState, State
+from jaxrl.core.state import Hyperparameters, PolicyState, State, Unfinished
 from jaxrl.core.step import Core, Recording
 from jaxrl.drivers.chunk import (
     NO_LIMITS,
@@ -37,10 +37,13 @@ from jaxrl.drivers.host.player import (
     evaluator,
     ticks_for_each_message,
 )
+from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.interface import HostEnvironment
 from jaxrl.envs.spaces import Percept
+from jaxrl.envs.suites.gymnasium.tracing import Replay
 from jaxrl.errors import InputError, TrainingError
+from jaxrl.messages import say, warn
 from jaxrl.signals import Abandoned
 from jaxrl.streams import Purpose
 
@@ -164,6 +167,11 @@ class _MemberState:
     group: ObserverGroup | None = None
     before: Any = None
     """On the host and without its buffer: the state that the latest chunk began from."""
+    trail: Trail | None = None
+    """None while no episode goes on from one update to the next."""
+    first_seeds: Sequence[int] = ()
+    stored: Stored | None = None
+    """Without a trail, the latest that is known of its environments."""
 
     @property
     def updates(self) -> int:
@@ -202,6 +210,8 @@ class HostDriver:
             raise self._failure
         for member in self._members:
             member.before = self._program.layout.fetch_state(member.state.with_buffer(None))
+            if member.trail:
+                member.trail.forget_before(member.updates)
         reports = [self._train(*each) for each in enumerate(trees.unstack(limits))]
         return trees.take(jax.device_get(reports), None)
 
@@ -230,14 +240,35 @@ class HostDriver:
         return trees.stack([play(member) if wanted else nothing for member, wanted in pairs])
 
     def snapshot(self) -> list[State]:
+        """In place of the observers, each has what it takes to replay their episodes."""
         fetch = self._program.layout.fetch_state
-        return [_between_episodes(fetch(member.state)) for member in self._members]
+        return [
+            _with_observers(fetch(member.state), self._stored(index))
+            for index, member in enumerate(self._members)
+        ]
 
-    def restore(self, states: Sequence[State]) -> None:
-        for member, state in zip(self._members, states, strict=True):
-            member.state = None  # Frees the buffer first.
-            placed = self._place(_between_episodes(state))
-            member.state, member.group = trees.with_keys(placed, self._program.state_shapes), None
+    def restore(self, states: Sequence[State]) -> list[Bool[np.ndarray, " observer"]]:
+        cuts, failures = [], 0
+        for index, (member, state) in enumerate(zip(self._members, states, strict=True)):
+            member.state = member.group = member.trail = None  # Frees the buffer first.
+            member.stored, member.first_seeds = cast(Any, state.unfinished.observers), ()
+            failed = self._replay(index, int(state.progress.updates))
+            failures, sums = failures + failed.sum(), state.unfinished.sums
+            cuts.append(failed & (sums.length > 0))
+            sums = jax.tree.map(lambda x, failed=failed: np.where(failed, x.dtype.type(0), x), sums)
+            placed = self._place(state._replace(unfinished=Unfinished(None, sums)))
+            member.state = trees.with_keys(placed, self._program.state_shapes)
+        if failures:
+            warn(
+                f"{failures:,} of the environment's copies could not be restored: the same seeds "
+                "and actions did not give the same steps again. They start afresh, which drops "
+                f"{np.sum(cuts):,} episodes that get no row in episodes.csv. run.json counts them "
+                "in dropped_episodes."
+            )
+        is_bare = any(each.updates and each.stored is None for each in self._members)
+        if is_bare and not self._agent.plays_whole_episodes:
+            say("The checkpoint holds no unfinished episodes, so each observer starts a new one.")
+        return cuts
 
     def close(self) -> None:
         for player in (self._player, *self._scenarios.values()):
@@ -245,6 +276,41 @@ class HostDriver:
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
+
+    def _stored(self, index: int) -> Stored | None:
+        member = self._members[index]
+        if member.trail:
+            return member.trail.stored(member.updates)
+        if member.first_seeds and (anchors := self._pool.anchors_now(index)):
+            pairs = zip(member.first_seeds, anchors, strict=True)
+            member.stored = to_stored([Replay(*pair) for pair in pairs], None)
+        return member.stored
+
+    def _replay(self, index: int, update: int) -> Bool[np.ndarray, " observer"]:
+        """Bring a member's environments to where they were. Gives those that could not be."""
+        member, observers = self._members[index], self._pool.observers
+        if member.stored is None or self._failure:
+            return np.zeros(observers, bool)
+        whole = self._agent.plays_whole_episodes
+        blank = None if whole else blank_memory(self._agent, observers)
+        if (found := from_stored(member.stored, observers, blank)) is None:
+            member.stored = {}
+            return np.ones(observers, bool)
+        replays, memory = found
+        seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, observers)
+        try:
+            records, failed = self._pool.restore(index, replays, seeds, restarts=not whole)
+        except (TrainingError, Abandoned) as error:  # The run is saved as it was found.
+            self._failure = error
+            return np.zeros(observers, bool)
+        for observer in np.flatnonzero(failed):
+            replays[observer] = Replay(int(seeds[observer]))
+        member.first_seeds = [replay.seed for replay in replays]
+        if not whole:
+            member.group = ObserverGroup(index, records, memory, None)
+            member.trail = Trail(replays, records.dtype["action"], update, memory)
+            member.trail.mark(update, records, memory, self._pool.new_anchors(index))
+        return failed
 
     def _train(self, index: int, limits: Limits) -> Report:
         member, limits = self._members[index], self._place(limits)
@@ -268,6 +334,10 @@ class HostDriver:
         if whole or member.group is None:
             seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
             member.group = self._player.start(index, seeds, restarts=not whole)
+            member.first_seeds = member.first_seeds or seeds.tolist()
+            if not whole:
+                replays, action = list(map(Replay, seeds.tolist())), member.group.records["action"]
+                member.trail = Trail(replays, action.dtype, update, member.group.memory)
         first_memory, before = member.group.memory, member.group.records
         shapes, rollout = self._program.rollout_shapes, None
         now = member.state.for_acting(member.numbers)
@@ -278,6 +348,8 @@ class HostDriver:
             actions, dropouts, records = zip(*some, strict=True)
             rows = _stacked((before, *records))
             after = rows[1:]
+            if member.trail:
+                member.trail.add(after)
             played = HostRollout(
                 None,
                 self._env.percept(rows["now"][:-1]),
@@ -298,12 +370,14 @@ class HostDriver:
                 column[start : start + len(some)] = part
             before, start = records[-1], start + len(some)
         assert rollout is not None
+        if member.trail:
+            anchors = self._pool.new_anchors(index)
+            member.trail.mark(update + 1, member.group.records, member.group.memory, anchors)
         return rollout._replace(first_memory=first_memory)
 
 
-def _between_episodes(state: State) -> State:
-    """Python environments cannot be saved, so neither are their episodes' running sums."""
-    return state._replace(unfinished=jax.tree.map(np.zeros_like, state.unfinished))
+def _with_observers(state: State, observers: Any) -> State:
+    return state._replace(unfinished=state.unfinished._replace(observers=observers))
 
 
 def _stacked(rows: Sequence[np.ndarray]) -> Any:

@@ -87,7 +87,8 @@ class Player:
     def start(
         self, name: Hashable, seeds: np.ndarray, restarts: bool, playing: int | None = None
     ) -> ObserverGroup:
-        records = self._pool.start(name, seeds, restarts=restarts, playing=playing)
+        traced = self._purpose == Purpose.TRAINING
+        records = self._pool.start(name, seeds, restarts=restarts, playing=playing, traced=traced)
         alive = None if restarts else np.arange(len(seeds)) < (playing or len(seeds))
         return ObserverGroup(name, records, self._blank, alive)
 

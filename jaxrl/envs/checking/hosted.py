@@ -17,8 +17,8 @@ from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.envs.suites.gymnasium import reading
 from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment, first_env
+from jaxrl.envs.suites.gymnasium.group import in_space
 from jaxrl.envs.suites.gymnasium.making import Maker
-from jaxrl.envs.suites.gymnasium.worker import in_space
 from jaxrl.errors import InputError, TrainingError
 
 _EPISODES = 16

@@ -1,12 +1,11 @@
 """Ordinary Python environments, which run on the host."""
 
 import contextlib
+import copy
 import difflib
 import gc
 import inspect
 import math
-import pickle
-import random
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,9 +25,11 @@ from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.interface import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import MASK_NAMES, Field, Percept, Spaces, as_mask, describe_observation
 from jaxrl.envs.suites.gymnasium import reading
-from jaxrl.envs.suites.gymnasium.making import Maker, layers
+from jaxrl.envs.suites.gymnasium.group import Group, Recipe, in_space
+from jaxrl.envs.suites.gymnasium.making import Maker
+from jaxrl.envs.suites.gymnasium.objects import layers
 from jaxrl.envs.suites.gymnasium.pool import Pool
-from jaxrl.envs.suites.gymnasium.worker import Group, Recipe, in_space
+from jaxrl.envs.suites.gymnasium.randomness import survey
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
 from jaxrl.redaction import note_held_text
@@ -49,11 +50,15 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def __init__(self, maker: Maker, config: EnvConfig, version: int = 2) -> None:
         self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
-        with contextlib.closing(first_env(maker, config.id)) as env:
+        with contextlib.ExitStack() as on_error:
+            env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
             limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
             self.limit = min((own._max_episode_steps for own in limits), default=None)
             self._check_layers(env, version)
-            self._inspect(env, config.mask_layout, version)
+            action = self._inspect(env, config.mask_layout, version)
+            on_error.pop_all()
+        self._maker = replace(maker, randomness=survey(env, maker, action))
+        self.recipe: Recipe = self.recipe._replace(make=self._maker)
 
     def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Pool:
         workers = (
@@ -159,24 +164,16 @@ class GymnasiumEnvironment(HostEnvironment):
                 is_running = type(value).__name__ == "RunningMeanStd"
                 if is_running and getattr(layer, "update_running_mean", True):
                     self._refuse_normalizer(name, "ret" in key or "rew" in key, version)
-            if isinstance(self._maker.source, bytes) and isinstance(
-                layer, gymnasium.utils.EzPickle
-            ):
-                self.warnings.append(
-                    f"Copies of a {name} are made from its constructor's arguments, so a change "
-                    "made to it since is lost. To keep one, pass a function that makes it."
-                )
 
-    def _inspect(self, env: gymnasium.Env, mask_layout: str | None, version: int) -> None:
-        """Take a few steps, since no space declares a mask."""
+    def _inspect(self, env: gymnasium.Env, mask_layout: str | None, version: int) -> Any:
+        """Take a few steps, since no space declares a mask. Returns the first action."""
         describe_actions(env.action_space)
         sample, left_out = _blank(env.observation_space, version)
         observation = describe_observation(sample, env.observation_space)
         self.frame_rate = env.metadata.get("render_fps") or 30
         self._checked_info: set[str] = set()
 
-        if left_out or isinstance(self._maker.source, bytes):
-            self._compare_starts(env, left_out)
+        self._compare_starts(env, left_out)
         seen, info = reading.reset(env, 0)
         source = _find_mask(env, seen, info, version)
         mask = source and trees.shapes_of(as_mask(source.read(env, seen, info)))
@@ -192,10 +189,13 @@ class GymnasiumEnvironment(HostEnvironment):
         self.spaces = Spaces(observation, actions, mask, key, tuple(left_out))
         self._structure = jax.tree.structure(Percept(observation, mask))
         parts = tuple(_parts(observation, mask, env.observation_space))
-        self.recipe = Recipe(self._maker, parts, source, self.limit)
+        leaves = enumerate(jax.tree.leaves(actions.env_shapes()))
+        action_record = np.dtype([(str(index), leaf.dtype, leaf.shape) for index, leaf in leaves])
+        self.recipe = Recipe(self._maker, parts, source, self.limit, action_record)
 
         self._step_seconds, generator = math.inf, np.random.default_rng(0)
         names = [*info, *(seen if isinstance(seen, Mapping) else ())]
+        taken = []
         for _ in range(2):  # The first step is slower than the rest.
             allowed = source and source.read(env, seen, info)
             arrays = [
@@ -205,10 +205,10 @@ class GymnasiumEnvironment(HostEnvironment):
                 for part in parts
             ]
             action = self.random_action(generator, self._structure.unflatten(arrays).mask)
+            (chosen,) = in_space(env.action_space, iter(action))
+            taken.append(copy.deepcopy(chosen))
             began = time.perf_counter()
-            seen, _, terminated, truncated, info = reading.step(
-                env, in_space(env.action_space, iter(action))[0]
-            )
+            seen, _, terminated, truncated, info = reading.step(env, chosen)
             self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
             names += info
             if source is None and version > 1 and (late := info.keys() & set(MASK_NAMES)):
@@ -221,9 +221,10 @@ class GymnasiumEnvironment(HostEnvironment):
         if source is None and actions.deviations < actions.size:
             remedy = "return the mask from a method action_masks()"
             self.warnings += unread_masks(names, dir(env.unwrapped), remedy)
+        return taken[0]
 
     def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
-        """Text may be left out only if it tells nothing, and copies must not be twins."""
+        """Text may be left out only if it tells nothing."""
         starts = [reading.reset(env, seed)[0] for seed in range(8 if texts else 0)]
         for key in texts:
             if len({repr(start[key]) for start in starts}) > 1:
@@ -231,17 +232,6 @@ class GymnasiumEnvironment(HostEnvironment):
                     f"The observation's {key!r} is text that differs between episodes, and jaxrl "
                     "needs numbers. In env.wrappers, encode it, or leave it out with "
                     "gymnasium.wrappers:FilterObservation."
-                )
-        if isinstance(self._maker.source, bytes):
-            generators = []
-            for seed in (1, 2):
-                with contextlib.closing(self._maker()) as copy:
-                    reading.reset(copy, seed)
-                    generators.append(dict(_own_generators(copy)))
-            for name in [n for n, state in generators[0].items() if state == generators[1].get(n)]:
-                self.warnings.append(
-                    f"Every observer's copy of the environment has the same self.{name}, and so "
-                    "draws the same numbers. Use self.np_random, or seed it in reset."
                 )
 
 
@@ -352,12 +342,3 @@ def _is_offered(env: gymnasium.Env, name: str) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _own_generators(env: gymnasium.Env) -> Iterator[tuple[str, bytes]]:
-    for layer in layers(env):
-        for name, value in vars(layer).items():
-            if name != "_np_random" and isinstance(
-                value, np.random.Generator | np.random.RandomState | random.Random
-            ):
-                yield name, pickle.dumps(value)

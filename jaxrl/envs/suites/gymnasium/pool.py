@@ -1,6 +1,7 @@
 """Worker processes that step Gymnasium's environments."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -14,13 +15,17 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
-from jaxrl.envs.suites.gymnasium.making import export_registry, for_workers
+from jaxrl.envs.suites.gymnasium.group import Recipe
+from jaxrl.envs.suites.gymnasium.making import export_registry
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
-from jaxrl.envs.suites.gymnasium.worker import Recipe, Worker, explain
+from jaxrl.envs.suites.gymnasium.pickling import for_workers
+from jaxrl.envs.suites.gymnasium.tracing import Anchored, Replay
+from jaxrl.envs.suites.gymnasium.worker import Worker, explain
 from jaxrl.errors import TrainingError
 from jaxrl.messages import warn
-from jaxrl.signals import abandonable, signals_interrupt_reads
+from jaxrl.signals import Abandoned, abandonable, signals_interrupt_reads
 
 # A new interpreter, because forking would copy JAX's threads in mid-work, and `multiprocessing`
 # would run the user's script again.
@@ -168,6 +173,8 @@ class Pool:
         self._shares = [slice(*ends) for ends in pairwise(edges)]
         self._workers: list[_InProcess | _Subprocess] = []
         self._watchdog = _Watchdog()
+        self._anchored: dict[Hashable, list[Anchored]] = {}
+        self._is_in_step = True
         if not workers:
             self._workers.append(_InProcess(recipe))
             return
@@ -184,20 +191,55 @@ class Pool:
             ) from error
 
     def start(
-        self, group: Hashable, seeds: np.ndarray, *, restarts: bool, playing: int | None = None
+        self,
+        group: Hashable,
+        seeds: np.ndarray,
+        *,
+        restarts: bool,
+        playing: int | None = None,
+        traced: bool = False,
     ) -> np.ndarray:
-        """Begin episodes for the first `playing` observers. Without `restarts`, only one each."""
+        """Begin episodes for the first `playing` observers. Without `restarts`, only one each.
+
+        A `traced` group can be restored.
+        """
         playing = self.observers if playing is None else playing
-        return self._records(
-            ("start", group, seeds[share].tolist(), restarts, max(playing - share.start, 0))
+        answers = self._answers(
+            ("start", group, seeds[share].tolist(), restarts, max(playing - share.start, 0), traced)
             for share in self._shares
         )
+        return self._records(answers)
+
+    def restore(
+        self, group: Hashable, replays: Sequence[Replay], seeds: np.ndarray, *, restarts: bool
+    ) -> tuple[np.ndarray, Bool[np.ndarray, " observer"]]:
+        """The records, and whose replay failed. Those start again from `seeds`."""
+        self._anchored.pop(group, None)
+        requests = (
+            ("restore", group, replays[share], seeds[share].tolist(), restarts)
+            for share in self._shares
+        )
+        answers = self._without_anchors(group, self._answers(requests, may_be_long=True))
+        records, failed = zip(*answers, strict=True)
+        return self._records(records), np.concatenate(failed)
 
     def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> np.ndarray:
         """`actions` are the arrays of one action for each observer."""
-        return self._records(
+        answers = self._answers(
             ("step", group, [part[share] for part in actions]) for share in self._shares
         )
+        return self._records([records for (records,) in self._without_anchors(group, answers)])
+
+    def new_anchors(self, group: Hashable) -> list[Anchored]:
+        return self._anchored.pop(group, [])
+
+    def anchors_now(self, group: Hashable) -> list[bytes] | None:
+        """None once a worker has failed to answer."""
+        if self._is_in_step:
+            with contextlib.suppress(TrainingError, Abandoned):
+                answers = self._answers(("anchors_now", group) for _ in self._shares)
+                return [anchor for answer in answers for anchor in answer]
+        return None
 
     @property
     def share_sizes(self) -> set[int]:
@@ -218,6 +260,7 @@ class Pool:
             ("play", group, policies[share.stop - share.start], fixed, noises[:, share])
             for share in self._shares
         )
+        answers = self._without_anchors(group, answers)
         longest = max((drawn for drawn, _ in answers), key=len)
         actions = np.zeros((len(longest), self.observers, *longest.shape[2:]), longest.dtype)
         records = np.zeros(actions.shape[:2], self._record)
@@ -235,12 +278,21 @@ class Pool:
         for worker in self._workers:
             worker.wait(deadline)
 
-    def _records(self, requests: Iterable[tuple[Any, ...]]) -> np.ndarray:
-        return np.frombuffer(b"".join(self._answers(requests)), self._record)
+    def _records(self, answers: Iterable[bytes]) -> np.ndarray:
+        return np.frombuffer(b"".join(answers), self._record)
 
-    def _answers(self, requests: Iterable[tuple[Any, ...]]) -> list[Any]:
+    def _without_anchors(self, group: Hashable, answers: list[Any]) -> list[Any]:
+        """Anchors come with the answers, since a worker that dies can no longer be asked."""
+        for answer, share in zip(answers, self._shares, strict=True):
+            for index, tick, anchor in answer[-1]:
+                self._anchored.setdefault(group, []).append((share.start + index, tick, anchor))
+        return [answer[:-1] for answer in answers]
+
+    def _answers(self, requests: Iterable[tuple[Any, ...]], may_be_long: bool = False) -> list[Any]:
         """Send each worker its request, and wait for them all."""
-        answers, watchdog, began = [], self._watchdog, time.monotonic()
+        answers, watchdog = [], self._watchdog
+        began = math.inf if may_be_long else time.monotonic()
+        was_in_step, self._is_in_step = self._is_in_step, False
         try:
             with abandonable():
                 for worker, request in zip(self._workers, requests, strict=True):
@@ -252,4 +304,5 @@ class Pool:
         finally:
             watchdog.waiting = None
         watchdog.longest = max(watchdog.longest, time.monotonic() - began)
+        self._is_in_step = was_in_step
         return answers
