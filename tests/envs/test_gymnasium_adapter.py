@@ -106,6 +106,7 @@ def test_limits_come_from_the_registry_the_arguments_or_the_config():
 
     assert limit() == limit(time_limit=900) == 500
     assert limit(params={"max_episode_steps": 900}) == 900
+    assert limit(params={"max_episode_steps": "900"}) == 900
     assert limit(time_limit=7) == 7
 
 
