@@ -11,13 +11,14 @@ _LIBRARIES = (
     *("jax.", "jaxlib.", "flax.", "optax.", "numpy.", "jaxrl.", "contextlib.", "gymnax.wrappers."),
     *("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers."),
 )
+_MOST_LISTED = 6
 
 
 class _Discreet(Exception):
     """Its message may quote the user's own, and that may quote a secret."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(hide_secrets(str(message)))
+        super().__init__(hide_secrets(str(message)).rstrip())
 
 
 class InputError(_Discreet, ValueError):
@@ -40,10 +41,18 @@ class Terminated(SystemExit):
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the choice nearest to `name`."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
-    return f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    """A sentence that names a choice that is like `name`, or else all of a few, or nothing."""
+    by_folded, folded = {choice.casefold(): choice for choice in choices}, name.casefold()
+    alike = difflib.get_close_matches(folded, by_folded, n=1, cutoff=0.7)
+    alike += sorted((x for x in by_folded if len(folded) > 2 and folded in x), key=len)
+    # Two letters that changed places make a short word look quite unlike itself.
+    alike += [x for x in by_folded if len(x) < 5 and sorted(x) == sorted(folded)]
+    if alike:
+        return f"Did you mean {by_folded[alike[0]]!r}?"
+    is_few = 0 < len(by_folded) <= _MOST_LISTED
+    return (
+        f"There {'are' if len(by_folded) > 1 else 'is'} {', '.join(by_folded.values())}." * is_few
+    )
 
 
 def users_frames(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -78,6 +78,13 @@ def given_name(given: Any) -> str:
     """What a config records for an object that was passed in, and so cannot be imported."""
     thing = given[0] if type(given) is tuple else given
     thing = thing.func if isinstance(thing, partial) else thing
+    # A wrapper's name would be the same for all tasks. Gymnasium's has `env`, and gymnax's `_env`.
+    while any(base.__name__.endswith("Wrapper") for base in type(thing).__mro__):
+        if (inner := vars(thing).get("env", vars(thing).get("_env"))) is None:
+            break
+        thing = inner
+    if isinstance(name := getattr(getattr(thing, "spec", None), "id", None), str):
+        return GIVEN + name
     return GIVEN + getattr(thing, "__name__", type(thing).__name__)
 
 

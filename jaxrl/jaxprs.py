@@ -1,8 +1,11 @@
-"""Reading traced programs, for the code that translates them."""
+"""Reading traced programs, to translate them or to see what they use."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 
@@ -16,6 +19,13 @@ def needed(jaxpr: Any) -> list[JaxprEqn]:
             wanted.update(map(id, operands(equation)))
             equations.append(equation)
     return equations[::-1]
+
+
+def depends(function: Callable[..., Any], suspect: Any, *others: Any) -> bool:
+    """Whether the result of `function(suspect, *others)` is computed from `suspect` at all."""
+    jaxpr = jax.make_jaxpr(function)(suspect, *others).jaxpr
+    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return any(used[: len(jax.tree.leaves(suspect))])
 
 
 def operands(equation: JaxprEqn) -> list[Any]:

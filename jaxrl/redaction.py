@@ -1,18 +1,20 @@
 """Telling text that may be a secret, and keeping it out of messages."""
 
+import json
 import os
 import re
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 HIDDEN = "***"
 
 # A name is judged by its last words, so `num_tokens` and `key_reward` are innocent.
 _ALWAYS_SECRET = re.compile(
-    r"(password|passwd|passphrase|(^|_)pwd"
-    r"|(^|_)(api|access|secret|private|auth|account|licen[cs]e|wandb|subscription)_?key(_id)?"
+    r"(password|passwd|passphrase|passcode|(^|_)pwd"
+    r"|(^|_)(api|app|access|secret|private|auth|account|licen[cs]e|wandb|subscription)_?key(_id)?"
     r"|(^|_)(api|access|auth|bearer|refresh|session)_?token|(^|_)client_?secret)$"
 )
 # With a number, these are more likely a part of the task: `secret: 7`, `token: 3`.
@@ -27,6 +29,8 @@ _TICKER = re.compile(r"[A-Z]{1,5}")  # Such as `token: ETH`.
 
 # A password may hold "/" or "@", but `host:5000/a@b` has none.
 _URL_LOGIN = re.compile(r"(?<=://)(?:[^\s/:]{0,256}:(?!\d+/)(?:(?!://)\S){0,2048}|[^\s/]{1,2048})@")
+# Oracle's and MySQL's connection strings have a login with no "://" before it.
+_DATABASE_LOGIN = re.compile(r"(?<=jdbc:oracle:thin:)[^\s@]{1,512}@|(?<!\S)[^\s@]{1,512}@(?=tcp\()")
 _URL_PARAMETER = re.compile(r"(?i)([?&;](?:[\w-]{0,32}signature|sig|key)=)[^\s&;'\"]+")
 # HTTP clients also quote a path without its host: "with url: /v2/quote".
 _URL_TAIL = re.compile(r"""(://[^\s/?#'"]{1,256}|\burl: (?=/))([/?#][^\s'")]+)""")
@@ -130,7 +134,7 @@ def scrubbed_error(error: BaseException) -> str:
 
 def redact(text: str) -> str:
     """Drop URLs' logins, and hide the values of secret names. Give one argument at a time."""
-    text = _URL_LOGIN.sub("", text)
+    text = _DATABASE_LOGIN.sub("", _URL_LOGIN.sub("", text))
     text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", text)
     text = _KNOWN_TOKEN.sub(HIDDEN, text)
     pieces, done = [], 0
@@ -157,7 +161,19 @@ def _secret_variables() -> dict[str, str]:
     }
 
 
+@lru_cache(4096)
+def _spellings(value: str) -> set[str]:
+    """As a message may quote it: trimmed, escaped, in a URL, or a line at a time."""
+    forms = {value.strip(), *(x for x in map(str.strip, value.splitlines()) if len(x) >= 8)}
+    for whole in (value, value.strip()):
+        raw = whole.encode(errors="replace")
+        forms |= {repr(whole)[1:-1], repr(raw)[2:-1], json.dumps(whole)[1:-1]}
+        forms |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    return {form for form in forms if len(form) >= _SHORTEST_SECRET}
+
+
 def _replace(text: str, shown: dict[str, str]) -> str:
+    shown = {form: mark for value, mark in shown.items() for form in _spellings(value)} | shown
     for value in sorted((each for each in shown if each in text), key=len, reverse=True):
         edge = (
             r"" if len(value) >= _SHORTEST_GUESS else r"(?<!\w)"

@@ -6,7 +6,7 @@ long to compile, because XLA copies the whole chain into every kernel that uses 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -121,6 +121,16 @@ def to_uniform(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
 def library_keys(bits: UInt32[Array, "*batch 1"]) -> Key[Array, "*batch"]:
     """The kind of key that is quickest to compile and to draw from."""
     return jax.random.wrap_key_data(bits, impl=_PHILOX_KEYS)
+
+
+def call_with_key(function: Callable[[Key[Array, ""]], Any], key: Key[Array, ""]) -> Any:
+    """Trace `function(key)`, with JAX's default kind of key if a sampler in it takes no other."""
+    try:
+        return function(key)
+    except NotImplementedError as error:
+        if "threefry" not in str(error):
+            raise
+    return function(env_keys(jax.random.bits(key, (2,), jnp.uint32)))
 
 
 def env_keys(bits: UInt32[Array, "*batch 2"]) -> Key[Array, "*batch"]:

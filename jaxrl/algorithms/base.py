@@ -1,6 +1,7 @@
 """The interface that every algorithm is written against: ours, and a user's own."""
 
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import jax
@@ -16,7 +17,7 @@ from jaxrl.algorithms.parts.optimizer import Metrics, Optimizer
 from jaxrl.algorithms.parts.replay import ReplayBuffer
 from jaxrl.batch import Batch
 from jaxrl.config.algorithms import AlgorithmConfig
-from jaxrl.networks.network import Network, Params
+from jaxrl.networks.network import Network, Params, Reader
 
 
 class Algorithm:
@@ -81,15 +82,35 @@ class Algorithm:
         """The config's torso under linear heads, each given as a shape or as `self.actions`.
 
         `layer_norm` applies where the config's `network.layer_norm` is null. With `takes_action`,
-        the network is also given the column `action`.
+        the network is also given the column `action`. That makes it a critic, and so is a head
+        with `value` in its name. Only a critic reads privileged entries.
         """
+        context, config = self._context, self._context.config
+        # Before encoding 3, `shared` fused twin critics.
+        can_share = len(heads) > 1 and not (takes_action and config.encoding.version > 2)
+        shared = config.network.shared and can_share
+        critics = [name for name in heads if takes_action or "value" in name]
+        critics = [] if shared and len(critics) < len(heads) else critics
+        effects = {
+            "shared": can_share,
+            "critic_inputs": critics,
+            "initial_std": any(getattr(head, "deviations", 0) for head in heads.values()),
+        }
+        context.used.update(f"network.{key}" for key, applies in effects.items() if applies)
 
-        def features(inputs: Batch) -> Any:
-            encoded = self.encode(inputs.observation)
+        def features(names: tuple[str, ...], inputs: Batch) -> Any:
+            encoded = self._encode(inputs.observation, names)
             return (encoded, inputs.action) if takes_action else encoded
 
-        config, torso = self._context.config.network, self._context.torso(layer_norm, takes_action)
-        return Network(torso, heads, config.shared, config.initial_std, features)
+        def reader(names: tuple[str, ...]) -> Reader:
+            return Reader(context.torso(layer_norm, takes_action, names), partial(features, names))
+
+        by_role = cache(reader)
+        readers = {
+            name: by_role(context.inputs.critic if name in critics else context.inputs.policy)
+            for name in heads
+        }
+        return Network(readers, heads, shared, config.network.initial_std)
 
     def make_buffer(
         self,
@@ -110,8 +131,8 @@ class Algorithm:
         return Minibatches(epochs, count, self._context, bool(jax.tree.leaves(memory)))
 
     def encode(self, observation: PyTree[Array]) -> PyTree[Float[Array, "..."]]:
-        """Raw observations as a network takes them: float32, and normalised if the config asks."""
-        return self._context.normalizers.standardize(self._context.spaces.encode(observation))
+        """Raw observations as the policy takes them: float32, and normalised if the config asks."""
+        return self._encode(observation, self._context.inputs.policy)
 
     def advantages(self, rollout: Batch, critic: Callable[[Batch], Array], lam: ArrayLike) -> Batch:
         """Add the columns `value`, `advantage` (by GAE) and `target`, which is their sum.
@@ -151,6 +172,11 @@ class Algorithm:
     def sum_over_devices(self, values: PyTree[Array]) -> PyTree[Array]:
         """Each device has only its own observers' steps, so a total over all needs this."""
         return self._context.whole.add(values)
+
+    def _encode(self, observation: PyTree[Array], names: tuple[str, ...]) -> PyTree[Array]:
+        context = self._context
+        encoded = context.normalizers.standardize(context.spaces.encode(observation))
+        return context.inputs.only(encoded, names)
 
     def _optimizer(self) -> Optimizer:
         return Optimizer(self.config, self._context.optimizer, self.progress)

@@ -1,6 +1,7 @@
 """A run folder, opened for reading."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -40,6 +41,7 @@ class Run:
         self._folder = path.absolute()  # Still right after the caller changes folder.
         self._given = given
         self._allow_imports = allow_imports
+        self._policy: tuple[int | None, Policy] | None = None
 
     @cached_property
     def config(self) -> Any:
@@ -83,10 +85,15 @@ class Run:
 
         return diagnose(self._folder)
 
-    @cached_property
+    @property
     def policy(self) -> "Policy":
-        """The last checkpoint's greedy policy."""
-        return self.policy_at("last")
+        """The last checkpoint's policy, which acts as it did when it was scored."""
+        from jaxrl.runs.checkpoints import latest_step
+
+        step = latest_step(self._folder)  # The run may have trained on since.
+        if self._policy is None or step not in (None, self._policy[0]):
+            self._policy = step, self.policy_at("last")
+        return self._policy[1]
 
     @property
     def checkpoints(self) -> list[int]:
@@ -96,10 +103,10 @@ class Run:
         return kept_steps(self._folder)
 
     def policy_at(self, checkpoint: Which, overrides: Mapping[str, Any] | None = None) -> "Policy":
-        """The greedy policy of the "last" checkpoint, the "best", or that of a step."""
+        """The policy of the "last" checkpoint, the "best", or that of a step."""
         from jaxrl.policy.acting import Policy
 
-        return Policy(self._trained(checkpoint, overrides or {}))
+        return Policy(self._handed_over(checkpoint, overrides or {}))
 
     def evaluate(
         self,
@@ -119,8 +126,23 @@ class Run:
         if policy is not None and not callable(policy):
             raise InputError(f"policy must be a function of an observation, not {policy!r:.80}.")
         trained = self._trained(checkpoint, overrides or {})
-        chosen = trained.agent.evaluation_selection if policy is None else policy
+        chosen = trained.selection if policy is None else policy
         return evaluate(trained, episodes, chosen)
+
+    def _handed_over(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
+        trained = self._trained(which, overrides)
+        is_old = self.summary["format_version"] == 1
+        if (
+            is_old
+            and trained.selection == "sampled"
+            and "evaluation.greedy" not in flatten(overrides)
+        ):
+            warn(
+                "This run was scored by sampling, but a policy of its release is greedy. To get "
+                "the one that was scored, give the override evaluation.greedy=false."
+            )
+            return replace(trained, selection="greedy", score=None)
+        return trained
 
     def _trained(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
         """Also the way in for the commands that evaluate and export."""
@@ -137,9 +159,16 @@ class Run:
         checkpoint = checkpoints.load(self._folder, which)
 
         from jaxrl.core.agent import Agent
+        from jaxrl.core.effects import without_idle_keys
         from jaxrl.policy.trained import Trained
+        from jaxrl.runs.fingerprints import code_changes, code_of
 
         agent = Agent(config, given)
+        without_idle_keys(config, agent)
+        edited = code_changes(self.summary.get("code"), code_of(agent))
+        for part in (name.removeprefix("code.") for name in edited):
+            if KEYS.get(part, "env.wrappers") not in changed:
+                warn(f"The code of the run's {part} is not what it was trained with.")
         for name, (old, new) in suite_changes(self.summary, config.env.id).items():
             warn(f"The run was trained with {name} {old}, and the task may differ in {new}.")
         return Trained.from_checkpoint(agent, checkpoint)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxrl.analysis.run import Run
     from jaxrl.policy.evaluation import Evaluation
     from jaxrl.policy.trained import Trained
 
@@ -30,12 +31,13 @@ def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
     )
 
 
-def load_policy(arguments: Namespace) -> "Trained":
+def open_run(arguments: Namespace) -> tuple["Run", dict[str, Any]]:
+    """The run, and the overrides."""
     from jaxrl.analysis.run import load_run
     from jaxrl.config.loading import parse_overrides
 
     stored = load_run(arguments.run, allow_imports=arguments.allow_imports)
-    return stored._trained(arguments.checkpoint, parse_overrides(arguments.overrides))
+    return stored, parse_overrides(arguments.overrides)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -60,14 +62,15 @@ def run(arguments: Namespace) -> None:
     episodes = checked_episodes(arguments.episodes)
     if arguments.gif:
         check_output(arguments.gif)
-    trained = load_policy(arguments)
+    stored, overrides = open_run(arguments)
+    trained = stored._trained(arguments.checkpoint, overrides)
 
     from jaxrl.core.evaluation import cut_notice
     from jaxrl.policy.evaluation import evaluate
 
     if arguments.gif:
         _draw(trained, arguments.gif)
-    selection = trained.agent.evaluation_selection
+    selection = trained.selection
     policy, random = evaluate(trained, episodes, selection), evaluate(trained, episodes, "random")
     if arguments.json:
         setting = {"checkpoint": arguments.checkpoint, "step": trained.steps, "episodes": episodes}

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from jaxrl.cli.evaluate import add_policy_arguments, load_policy
+from jaxrl.cli.evaluate import add_policy_arguments, open_run
 from jaxrl.imports import import_extra
 
 
@@ -19,9 +19,12 @@ def run(arguments: Namespace) -> None:
 
     check_output(arguments.output)
     import_extra("onnx", "onnx")
-    trained = load_policy(arguments)
+    stored, overrides = open_run(arguments)
+    trained = stored._handed_over(arguments.checkpoint, overrides)
 
     from jaxrl.policy.export import export_onnx
 
-    inputs, outputs = export_onnx(trained, arguments.output)
+    inputs, outputs = export_onnx(trained, arguments.output, stored.summary)
     print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")
+    if trained.selection == "sampled":
+        print("It samples its actions. For the likeliest ones, add evaluation.greedy=true.")

@@ -38,7 +38,9 @@ class Section(BaseModel):
     )
 
     def __getitem__(self, key: str) -> Any:
-        return dict(self)[key]
+        if key not in type(self).model_fields and key not in (self.model_extra or ()):
+            raise KeyError(key)
+        return getattr(self, key)
 
 
 def alternatives(annotation: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What the schema says about its keys, and which of them a mistyped key may have meant."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
@@ -20,6 +21,7 @@ _SYNONYMS = {
     "steps": "total_steps",
     "algo": "algorithm",
 }
+_ARGUMENTS = ("run_dir", "resume", "seeds")
 
 
 def sections_in(annotation: Any) -> list[Any]:
@@ -58,6 +60,14 @@ def explain_unknown(path: KeyPath, section: type[Section], algorithm: AlgorithmN
     key = _SYNONYMS.get(key.lower(), key.lower().replace("-", "_"))
     if translated := _translate(key, algorithm):
         return translated
+    if key in _ARGUMENTS:
+        return f"It is no key of the config: pass --{key.replace('_', '-')}, or {key}= in Python."
+    if re.search(r"second|minute|hour|timeout|wall|duration|max_time", key) and not block:
+        return "No key limits a run's time. total_steps limits its steps."
+    if key == "time_limit":
+        return (
+            "env.time_limit limits an episode's steps, and total_steps a run's. None counts time."
+        )
     siblings = list(section.model_fields)
     owners = [name for name, other in BUILT_IN.items() if key in other.model_fields]
     if block == ["algorithm"] and owners and key not in siblings:

@@ -12,12 +12,12 @@ from jaxrl.config.overrides import parse_grid, parse_overrides
 from jaxrl.config.parsing import read_file
 from jaxrl.config.presets import preset_names, preset_path
 from jaxrl.config.raw import RawConfig, flatten, gather
-from jaxrl.config.schema import Config, EnvConfig
+from jaxrl.config.schema import Config, EnvConfig, Layer
 from jaxrl.config.secrets import expand_settings, interpolations
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
 from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import NOTHING_GIVEN, Given, given_name
+from jaxrl.imports import GIVEN, NOTHING_GIVEN, Given, given_name
 from jaxrl.messages import say, warn
 from jaxrl.redaction import redact
 
@@ -31,6 +31,17 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 _IN_GYMNAX = re.compile(
     r"(CartPole|Pendulum|Acrobot|MountainCar(Continuous)?)-v\d|\w+-(bsuite|misc|MinAtar)"
 )
+_FIRST_KEYS = {
+    "env": "id time_limit time_limit_is_terminal workers",
+    "algorithm": "name gamma learning_rate schedule max_grad_norm adam_epsilon rollout_steps",
+    "network": "kind hidden activation channels memory layer_norm dropout shared initial_std dtype",
+    "normalize": "observations rewards",
+    "logging": "sinks every_steps info console.interval wandb.mode mlflow.experiment",
+    "monitor": "enabled interval flush_interval",
+    "evaluation": "every_steps episodes greedy gif",
+    "checkpoint": "every_steps every_seconds keep",
+    "callbacks": "on_episode on_step",
+}
 
 
 class NamedConfig(dict[str, Any]):
@@ -67,8 +78,12 @@ def load_config(
     changes.update(gather(naming(given), {}))
     if is_users := imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
-    if upgrade is None and _was_stored_without_encoding(raw_config.values):
+    if upgrade is None and _is_of_format_1(raw_config.values):
         raw_config.values["encoding"] = {"version": 1}
+    layers = _layers(source, raw_config.values, is_stored=upgrade is not None or not imports)
+    for key, value in flatten(changes.values).items():
+        # An object that was passed in belongs with the config that was passed beside it.
+        layers[key] = Layer.CONFIG if str(value).startswith(GIVEN) else Layer.OVERRIDE
     name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
     try:
         raw_config.algorithm = look_up(name, imports)
@@ -84,7 +99,7 @@ def load_config(
         if _IN_GYMNAX.fullmatch(str(env.get("id", EnvConfig().id))):
             params = unquoted(params)
         env |= gather({"env": {"params": params}}, raw_config.origins).values["env"]
-    config = validate(raw_config)
+    config = validate(raw_config).with_layers(layers)
     if notice:
         say(notice)
     return config
@@ -107,10 +122,26 @@ def _refuse_interpolations(raw_config: RawConfig) -> None:
         )
 
 
-def _was_stored_without_encoding(values: dict[str, Any]) -> bool:
-    """A file alone has no format version. Only a stored one has all these rare keys."""
-    rare = {"env.time_limit_is_terminal", "env.workers", "network.memory", "monitor.flush_interval"}
-    return "encoding" not in values and rare <= flatten(values).keys()
+def _is_of_format_1(values: dict[str, Any]) -> bool:
+    """A file alone has no format version, but a stored one lists every key that there was."""
+    keys = flatten(values).keys()
+    return "encoding" not in values and all(
+        f"{block}.{key}" in keys for block, own in _FIRST_KEYS.items() for key in own.split()
+    )
+
+
+def _layers(source: ConfigSource, values: dict[str, Any], is_stored: bool) -> dict[str, Layer]:
+    if isinstance(source, Config):
+        return dict(source._layers)
+    flat = flatten(values)
+    is_preset = isinstance(source, NamedConfig) or (
+        isinstance(source, str) and source in preset_names()
+    )
+    if isinstance(source, str | os.PathLike) and "encoding" in values:
+        folder = Path(source).expanduser().parent
+        is_stored |= any((folder / name).is_file() for name in ("run.json", "study.json"))
+    is_old = flat.get("encoding.version") in (1, 2)
+    return {} if is_stored or is_preset or is_old else dict.fromkeys(flat, Layer.CONFIG)
 
 
 def config_name(source: ConfigSource) -> str:

@@ -1,11 +1,14 @@
 """Every config key, with its type, range and default."""
 
 import re
+from collections.abc import Mapping
+from enum import IntEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
     PlainSerializer,
+    PrivateAttr,
     SerializeAsAny,
     ValidationInfo,
     field_serializer,
@@ -21,6 +24,18 @@ from jaxrl.errors import did_you_mean
 
 Arguments = Annotated[dict[str, Any], PlainSerializer(with_tags)]
 SUITES = ("gymnasium", "brax", "jumanji", "navix", "playground")
+
+
+class Layer(IntEnum):
+    """Where a key was set. Each overrules those before it."""
+
+    TRAINED = -1
+    """The parameters have been trained with this value, so it stays."""
+    INHERITED = 0
+    """By a default, a preset or an earlier release, and not by the user."""
+    CONFIG = 1
+    OVERRIDE = 2
+    GRID = 3
 
 
 def split_id(env_id: str) -> tuple[str | None, str]:
@@ -40,7 +55,8 @@ class EnvConfig(Section):
     """Gymnasium wrappers, the innermost first. Write each as `my_module:Name` or `{my_module:Name:
     {its: arguments}}`."""
     time_limit: Count | None = None
-    """Cut an episode off after this many steps. Null keeps the environment's own limit."""
+    """Cut an episode off after this many steps, up to the environment's own limit. Null keeps
+    that limit."""
     time_limit_is_terminal: bool | None = None
     """True learns as if the task ended at the time limit, and false as if it would have gone on.
     Null means false, except in the few built-in tasks whose length is part of the task."""
@@ -79,9 +95,9 @@ class EnvConfig(Section):
 
 
 class EncodingConfig(Section):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     """How the environment is read. A run that was stored without this block has version 1, which
-    needs no other key here."""
+    needs no other key here. Before version 3, the policy read privileged entries."""
     scales: tuple[Positive, ...] = ()
     """What each array of the observation is divided by."""
     image_axes: tuple[Annotated[Integer, Field(ge=0)], ...] = ()
@@ -93,6 +109,21 @@ class EncodingConfig(Section):
     scaled_means: bool | None = None
     """If true, network outputs of -1 and 1 stand for an action's bounds. If false, the output is
     the action itself."""
+    inputs: tuple[str, ...] = ()
+    """Each array that the policy reads, with its shape or its range."""
+    critic_inputs: tuple[str, ...] = ()
+    """The same for the critics."""
+    actions: tuple[str, ...] = ()
+    """The same for each part of the action."""
+    privileged: tuple[str, ...] = ()
+    """The privileged entries of the observation."""
+    carried: tuple[str, ...] | None = None
+    """The parts of a JAX environment's state that outlast an episode. Null until it is probed."""
+
+    @property
+    def is_new(self) -> bool:
+        """No run has trained with it yet, so it is not too late to refuse one."""
+        return self.version > 2 and self.carried is None
 
 
 class NetworkConfig(Section):
@@ -119,7 +150,12 @@ class NetworkConfig(Section):
     dropout: Fraction = Field(default=0.0, lt=1)
     """The share of each dense layer's units that is dropped in training."""
     shared: bool = False
-    """Let the policy and the value function share their hidden layers."""
+    """Let the policy and the value function share their hidden layers, and so their inputs."""
+    policy_inputs: tuple[str, ...] | None = None
+    """The entries of a dict observation that the policy reads. Null is all but those called
+    `privileged_state`, `world_state` or `critic`."""
+    critic_inputs: tuple[str, ...] | None = None
+    """The entries that the critics read. Null is all of them."""
     initial_std: Positive | None = None
     """The standard deviation of continuous actions at the start, in the actions' own units. Null
     uses half of their range."""
@@ -149,8 +185,9 @@ class EvaluationConfig(Section):
     the end."""
     episodes: Annotated[Integer, Field(ge=0, lt=2**31)] = 100
     """How many episodes each evaluation plays. 0 turns evaluation off."""
-    greedy: bool = True
-    """True takes the likeliest action, and false samples from the policy."""
+    greedy: bool | None = None
+    """True takes the likeliest action, and false samples from the policy, in evaluation and in the
+    policy that you get. Null is greedy unless sampling scores far higher."""
     gif: bool = False
     """Film one episode of the final policy, for `media/` and the sinks."""
     scenarios: dict[str, Arguments] = Field(default_factory=dict)
@@ -219,6 +256,21 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
     encoding: EncodingConfig = Field(default_factory=EncodingConfig)
+    _layers: dict[str, Layer] = PrivateAttr(default_factory=dict)
+    """Where each dotted key was set. It is not stored, and no part of equality."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
+
+    def layer(self, key: str) -> Layer:
+        """Of a key or of anything within it."""
+        found = (x for name, x in self._layers.items() if f"{name}.".startswith(f"{key}."))
+        return max(found, default=Layer.INHERITED)
+
+    def with_layers(self, layers: Mapping[str, Layer]) -> Self:
+        copy = self.model_copy()
+        copy._layers = self._layers | dict(layers)
+        return copy
 
     @field_validator("algorithm", mode="plain")
     @classmethod

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from jaxrl.config.algorithms import BUILT_IN
@@ -39,6 +40,8 @@ _DASHBOARD_KEYS = ("project", "entity", "tags", "tracking_uri", "experiment")
 
 def reveal(value: Any, key: str) -> Any:
     """The value of a config's `key` as code is to get it, with each variable read."""
+    for text in _named_beside(value):
+        note_secret(text)
     if type(value) is dict:
         return {name: reveal(item, f"{key}.{name}") for name, item in value.items()}
     if type(value) in (list, tuple, set, frozenset):
@@ -167,11 +170,22 @@ def _may_be_secret(path: KeyPath, value: Any) -> bool:
     if is_secret(path[-1], without_tags(value) if is_tagged(value) else value):
         return not (isinstance(value, Mapping) and any(map(is_withheld, texts)))
     if not isinstance(value, str):
-        return False
+        return bool(_named_beside(value))
     is_for_show = path[0] in ("label", "init_from", "logging") or _DIGEST_NAME.search(path[-1])
     # Unlike pathlib's, this function answers for any text at all.
     is_key = not is_for_show and looks_random(value) and not os.path.exists(value)  # noqa: PTH110
     return is_key or holds_secret(value)
+
+
+def _named_beside(value: Any) -> list[str]:
+    """Secrets whose name is a value too: in a pair, in a command's words, or as name and value."""
+    pairs: list[Any] = []
+    if isinstance(value, Mapping):
+        pairs = [(value.get("name", value.get("key")), value.get("value"))]
+    elif isinstance(value, list | tuple):
+        pairs = [x for x in pairwise(value) if len(value) == 2 or str(x[0]).startswith("--")]
+    texts = (pair for pair in pairs if all(isinstance(each, str) for each in pair))
+    return [text for name, text in texts if is_secret(name, text) and not is_withheld(text)]
 
 
 def _mark(path: KeyPath, value: Any) -> str:

@@ -1,6 +1,6 @@
 """An environment and an algorithm, fitted together from a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -8,26 +8,32 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
+from jaxrl import jaxprs
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Packed, pack, unpack
 from jaxrl.algorithms.registry import find_algorithm
 from jaxrl.batch import Batch
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config, EncodingConfig
+from jaxrl.config.schema import Config
 from jaxrl.config.secrets import reveal, reveal_section
 from jaxrl.core.blame import blaming_the_user
+from jaxrl.core.meaning import with_meaning
+from jaxrl.core.reads import Reads, Stage
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
+from jaxrl.envs.inputs import choose_inputs, entry_name
+from jaxrl.envs.interface import HostEnvironment, overruled_limit
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.spaces import Percept
 from jaxrl.errors import InputError
 from jaxrl.imports import Given
+from jaxrl.networks.contract import check_contract
 from jaxrl.networks.normalizers import Moments, Normalizers
-from jaxrl.networks.torsos import Torso
+from jaxrl.networks.torsos import SWITCHES, Torso
 from jaxrl.precision import full_precision
-from jaxrl.streams import Purpose, Stream
+from jaxrl.streams import Purpose, Stream, call_with_key
 
 Selection = Literal["sampled", "greedy", "random"]
 """How an action is chosen."""
@@ -51,8 +57,14 @@ class Agent:
         self.actions = self.env.spaces.actions
         self._class = find_algorithm(config.algorithm.name, given.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")
-        self._torsos: dict[tuple[bool, bool], Torso] = {}
-        self._context = Context(config, self.env.spaces, self._torso, given.optimizer)
+        self.reads = Reads(type(self._keys))
+        self.sees = choose_inputs(self.env.spaces, config.network, config.encoding.version)
+        self.used: set[str] = set()
+        """The `network` keys that shape the algorithm's networks, of those that need not."""
+        self._torsos: dict[Hashable, Torso] = {}
+        self._context = Context(
+            config, self.env.spaces, self.sees, self._torso, self.used, given.optimizer
+        )
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
         with blaming_the_user(config):
             algorithm = self.untraced_algorithm()
@@ -67,11 +79,18 @@ class Agent:
             )
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
-
-    @property
-    def encoding(self) -> EncodingConfig:
+        self.encoding = with_meaning(
+            config.encoding if config.encoding.version == 1 else self.env.encoding,
+            config.encoding,
+            self.env.spaces,
+            self.sees,
+            has_critic="network.critic_inputs" in self.used,
+            any_shape=":" in config.network.kind,
+        )
         """As a run stores it."""
-        return self.config.encoding if self.config.encoding.version == 1 else self.env.encoding
+        if self.sees.unread and ":" in config.algorithm.name:
+            with blaming_the_user(config):
+                self._refuse_peeking()
 
     @cached_property
     def scenarios(self) -> dict[str, "Agent"]:
@@ -84,9 +103,13 @@ class Agent:
                 env = load_config({"env": self.config.env}, {"env.params": changes}).env
                 update = {"env": env, "encoding": self.encoding, "evaluation": alone}
                 agents[name] = agent = Agent(self.config.model_copy(update=update), self._given)
+                if isinstance(self.env, HostEnvironment) and isinstance(agent.env, HostEnvironment):
+                    agent.env.probe = self.env.probe  # Its code is the same.
                 agent.env.check_info(self.config.logging.info)
                 if agent._interface() != self._interface():
                     raise InputError("it changes the shapes of the observations or the actions.")
+                if self.encoding.version > 2 and (key := overruled_limit(changes, env.time_limit)):
+                    raise InputError(f"its {key} has no effect, as env.time_limit is shorter.")
             except InputError as error:
                 raise InputError(f"evaluation.scenarios.{name}: {error}") from error.__cause__
         return agents
@@ -117,10 +140,6 @@ class Agent:
         return self.env.horizon_is_task if chosen is None else chosen
 
     @property
-    def evaluation_selection(self) -> Selection:
-        return "greedy" if self.config.evaluation.greedy else "sampled"
-
-    @property
     def own_hyperparameters(self) -> Hyperparameters:
         return self.hyperparameters(self.config)
 
@@ -149,17 +168,19 @@ class Agent:
         """Making one runs its checks."""
         return self._class(self._keys, replace(self._context, **context))
 
-    def algorithm(self, now: PolicyState, **context: Any) -> Algorithm:
+    def algorithm(self, now: PolicyState, stage: Stage = "update", **context: Any) -> Algorithm:
         """The algorithm at this point of training. Its real-valued keys are traced."""
-        numbers = now.hyperparameters
-        steps = to_float(now.steps)
-        progress = jnp.minimum(steps / to_float(numbers.total_steps), 1)
-        keys = {key: value for key, value in numbers.algorithm.items() if "." not in key}
-        for key in self.config.algorithm.anneal:
-            keys[key] += progress * (numbers.algorithm[f"anneal.{key}"] - keys[key])
-        config = self._keys.model_copy(update=keys)
-        context |= {"normalizers": now.normalizers, "steps": steps, "progress": progress}
-        return self._class(config, replace(self._context, **context))
+        keys = {key: x for key, x in now.hyperparameters.algorithm.items() if "." not in key}
+        config = self.reads.watched(self._keys.model_copy(update=keys | self.annealed(now)), stage)
+        context |= {"steps": to_float(now.steps), "progress": _progress(now)}
+        return self._class(config, replace(self._context, normalizers=now.normalizers, **context))
+
+    def annealed(self, now: PolicyState) -> dict[str, Float[Array, ""]]:
+        numbers = now.hyperparameters.algorithm
+        return {
+            key: numbers[key] + _progress(now) * (numbers[f"anneal.{key}"] - numbers[key])
+            for key in self.config.algorithm.anneal
+        }
 
     def inputs(
         self,
@@ -170,8 +191,11 @@ class Agent:
         mask = self.actions.flat_mask(percept.mask)
         return Batch(observation=percept.observation, mask=mask, memory=memory, dropout=dropout)
 
-    def actor(self, now: PolicyState, selection: Selection) -> Actor:
-        """Training, evaluation, workers, `run.policy` and ONNX all act through this."""
+    def actor(self, now: PolicyState, selection: Selection | Bool[Array, ""]) -> Actor:
+        """Training, evaluation, workers, `run.policy` and ONNX all act through this.
+
+        A traced `selection` is true for sampled actions, and false for greedy ones.
+        """
         algorithm, params = self.algorithm(now), unpack(now.params)
 
         @full_precision()
@@ -184,7 +208,9 @@ class Agent:
                     f"{self._class.__name__}.act must return a jaxrl.Batch whose `policy` is a "
                     "distribution, such as one from self.actions.distribution."
                 )
-            if selection == "greedy":
+            if not isinstance(selection, str):
+                action = jnp.where(selection, decision.policy.sample(noise), decision.policy.mode())
+            elif selection == "greedy":
                 action = decision.policy.mode()
             elif selection == "random":
                 action = self.actions.random(noise, inputs.mask)
@@ -200,21 +226,55 @@ class Agent:
 
     def _initial_params(self, numbers: Hyperparameters) -> Packed:
         now = PolicyState(None, self.initial_normalizers(), to_words([0])[0], numbers)
-        return pack(self.algorithm(now).init(Stream(numbers.seed, Purpose.PARAMETERS).key()))
+        key = Stream(numbers.seed, Purpose.PARAMETERS).key()
+        return pack(call_with_key(self.algorithm(now, "init").init, key))
 
-    def _torso(self, layer_norm: bool, takes_action: bool) -> Torso:
-        """Each is made once, as that traces it."""
-        if (layer_norm, takes_action) not in self._torsos:
+    def _refuse_peeking(self) -> None:
+        """A user's `act` gets raw observations, so only its program shows what it reads."""
+        observation, mask = self.env.spaces.percept_shapes(1)
+        leaves, structure = jax.tree.flatten(observation)
+        shapes = dict(zip(self.sees.every, leaves, strict=True))
+
+        def actions(unread: Any, read: Any, mask: Any, params: Any, normalizers: Any) -> Any:
+            seen = jax.tree.unflatten(structure, map((read | unread).get, shapes))
+            now = PolicyState(params, normalizers, to_words([0])[0], self.own_hyperparameters)
+            act, memory = self.actor(now, "sampled"), self.initial_memory(1)
+            for _ in range(3):  # An entry may reach the action by way of memory.
+                noise = jnp.zeros((1, self.actions.noise_size))
+                decision = act(self.inputs(Percept(seen, mask), memory), noise)
+                memory = decision.memory
+            return decision.action
+
+        given = [{x: shapes[x] for x in names} for names in (self.sees.unread, self.sees.policy)]
+        normalizers = jax.eval_shape(self.initial_normalizers)
+        if jaxprs.depends(actions, *given, mask, self.param_shapes, normalizers):
+            raise InputError(
+                f"network.policy_inputs: {self._class.__name__}.act reads "
+                f"{' or '.join(map(entry_name, self.sees.unread))}, which the policy is not given. "
+                "If it should be, name every entry that the policy reads."
+            )
+
+    def _torso(self, layer_norm: bool, takes_action: bool, names: tuple[str, ...]) -> Torso:
+        """Each is made once, as that traces it. `names` are those of the arrays that it reads."""
+        if (key := (layer_norm, takes_action, names)) not in self._torsos:
             config = self.config.network
             if config.layer_norm is None:
                 config = config.model_copy(update={"layer_norm": layer_norm})
             row = jax.tree.map(
                 lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
-                self.env.spaces.observation,
+                self.sees.only(self.env.spaces.observation, names),
             )
             if takes_action:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
-            axes = self.env.spaces.height_axes
-            torso = Torso(config, self._given.network, row, takes_action, axes)
-            self._torsos[layer_norm, takes_action] = torso
-        return self._torsos[layer_norm, takes_action]
+                self.used.add("network.hidden")
+            axes, encoding = self.env.spaces.height_axes, self.config.encoding
+            switches = SWITCHES if encoding.version > 2 else {"train": True}
+            torso = Torso(config, self._given.network, row, takes_action, axes, switches)
+            if encoding.is_new and ":" in config.kind:
+                check_contract(torso)
+            self._torsos[key] = torso
+        return self._torsos[key]
+
+
+def _progress(now: PolicyState) -> Float[Array, ""]:
+    return jnp.minimum(to_float(now.steps) / to_float(now.hyperparameters.total_steps), 1)

@@ -1,8 +1,10 @@
 """Scoring a policy: each episode has an observer of its own, so short ones are not favoured."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -14,8 +16,11 @@ from jaxrl.core.state import Observers
 from jaxrl.streams import Stream
 from jaxrl.sums import add_exactly, scan_ticks
 
-LONGEST_EPISODE = 100_000
-"""Where evaluation cuts off an episode of an environment with no time limit."""
+LONGEST_EPISODE = 1_000_000
+"""How long evaluation waits for an episode's end, in an environment with no time limit."""
+CUT_AT = 100_000
+"""An episode that has not ended by then counts by only this many steps. Once some have proved
+endless, no more need be played."""
 
 
 class Scores(NamedTuple):
@@ -46,14 +51,20 @@ class Scores(NamedTuple):
         return Scores(returns, self.lengths + alive, latest, remainders, self.scenarios)
 
 
+def whole_or_cut(scores: Scores, starts: Scores) -> Scores:
+    """`starts` has what each episode had reached by step `CUT_AT`."""
+    is_whole = scores.lengths < LONGEST_EPISODE
+    return jax.tree.map(partial(is_whole.__array_namespace__().where, is_whole), scores, starts)
+
+
 def cut_episodes(scores: Scores, limit: int | None) -> int:
     """How many of the returns are of only the start of an episode."""
-    return 0 if limit else int((np.asarray(scores.lengths) == LONGEST_EPISODE).sum())
+    return 0 if limit else int((np.asarray(scores.lengths) == CUT_AT).sum())
 
 
 def cut_notice(cut: int) -> str:
     return (
-        f"{cut:,} of the episodes had not ended, and count by their first {LONGEST_EPISODE:,} "
+        f"{cut:,} of the episodes did not end, and count by their first {CUT_AT:,} "
         "steps alone. Set env.time_limit to play them for longer, or for less."
     )
 
@@ -66,11 +77,16 @@ def evaluation_tick(
 
 
 def play_evaluation(envs: VectorEnv, actor: Actor, stream: Stream) -> Scores:
-    def add(scores: Scores, _: Array, steps: Batch) -> Scores:
-        ticks = steps.valid, steps.reward, steps.info
-        return scan_ticks(lambda scores, tick: (scores.add(*tick), None), scores, ticks)[0]
+    def add_tick(both: tuple[Scores, Any], tick: tuple[Array, ...]) -> tuple[Any, None]:
+        scores, starts = both[0].add(*tick), both[1]
+        return (scores, starts and trees.select(scores.lengths <= CUT_AT, scores, starts)), None
 
-    nothing = Scores.zeros(len(envs.indices), envs.info)
-    return envs.until_all_end(
-        actor, stream, envs.env.limit or LONGEST_EPISODE, add, lambda _: nothing
+    def add(both: tuple[Scores, Any], _: Array, steps: Batch) -> tuple[Scores, Any]:
+        return scan_ticks(add_tick, both, (steps.valid, steps.reward, steps.info))[0]
+
+    limit, nothing = envs.env.limit, Scores.zeros(len(envs.indices), envs.info)
+    first = nothing, None if limit else nothing
+    scores, starts = envs.until_all_end(
+        actor, stream, limit or LONGEST_EPISODE, add, lambda _: first
     )
+    return scores if limit else whole_or_cut(scores, starts)

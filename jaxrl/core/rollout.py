@@ -131,7 +131,11 @@ class VectorEnv:
             truncated=outcome.truncated,
             info=named_info(outcome.info, self.info, self.agent.config.logging.info),
         )
-        return Observers(outcome.state, outcome.percept, decision.memory, length), steps
+        percept = outcome.percept
+        if outcome.restart is not None:
+            has_restarted, percept = outcome.restart
+            length = jnp.where(has_restarted, 0, length)
+        return Observers(outcome.state, percept, decision.memory, length), steps
 
     def play_ticks(
         self, actor: Actor, observers: Observers, stream: Stream
@@ -151,7 +155,11 @@ class VectorEnv:
             done = steps.terminated | steps.truncated
 
             def restart(observers: Observers) -> Observers:
-                return trees.select(done, fresh or self._reset(draws.reset), observers)
+                first = fresh or self._reset(draws.reset)
+                if self.env.carried:  # Where it has reset itself, its own state goes on.
+                    own = observers._replace(memory=first.memory)
+                    first = trees.select(observers.length == 0, own, first)
+                return trees.select(done, first, observers)
 
             return self.tuning.only_if(done.any(), restart, observers), steps
 

@@ -1,6 +1,7 @@
 """Starting a run, and one update: play a rollout, learn from it and count it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ from jaxrl.errors import InputError
 from jaxrl.networks.normalizers import Normalizers, discounted_so_far
 from jaxrl.precision import full_precision
 from jaxrl.reductions import WholeBatch
-from jaxrl.streams import Purpose, Stream
+from jaxrl.streams import Purpose, Stream, call_with_key
 from jaxrl.sums import add_exactly, count_true, scan_ticks, sum_over_time
 
 NO_STRAY = -(2**31)
@@ -87,7 +88,7 @@ class Core:
         progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), jnp.int32(Status.RUNNING), score)
         params, normalizers = agent.initial_params(numbers), agent.initial_normalizers()
         now = PolicyState(params, normalizers, progress.steps, numbers)
-        learner = agent.algorithm(now, whole=self.whole)._new_learner(params)
+        learner = agent.algorithm(now, "start", whole=self.whole)._new_learner(params)
         unfinished = Unfinished(observers, EpisodeSums.initial(len(envs.indices)))
         first = peak.Snapshot(params, normalizers, progress.steps, progress.updates)
         best = peak.initial_peak(first, agent.plays_whole_episodes)
@@ -129,8 +130,9 @@ class Core:
         )
         key = Stream(numbers.seed, Purpose.LEARNING, progress.updates).key(whole.shard_index())
         given = self._for_algorithm(rollout, normalizers)
-        learner, metrics = _checked(algorithm.update(state.learner, given, key), state, algorithm)
-        annealed = {name: algorithm.config[name] for name in agent.config.algorithm.anneal}
+        found = call_with_key(partial(algorithm.update, state.learner, given), key)
+        learner, metrics = _checked(found, state, algorithm)
+        annealed = agent.annealed(state.for_acting(numbers))
         # A metric of an algorithm's own may describe only this device's steps.
         metrics = jax.tree.map(lambda x: x / whole.shards, whole.add(annealed | metrics))
         # Only now, so that learning saw the observations exactly as acting did.

@@ -1,16 +1,12 @@
 """Refusing a run that cannot train, before anything is written."""
 
-import jax
-
-from jaxrl.algorithms.parts.learner import unpack
-from jaxrl.config.schema import EncodingConfig
 from jaxrl.core.agent import Agent
 from jaxrl.drivers import memory
 from jaxrl.drivers.driver import Executables
 from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.drivers.memory import Need, Needs, culprits, device_needs
+from jaxrl.envs.interface import HostEnvironment
 from jaxrl.errors import InputError
-from jaxrl.messages import warn
 from jaxrl.resources import free_file_descriptors, free_host_bytes, host_memory
 
 _GIB = 2**30
@@ -27,12 +23,17 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
             "env.time_limit: each update plays whole episodes, and this environment sets no "
             "limit to their length. Set one, or set algorithm.rollout_steps."
         )
-    if config.env.time_limit is not None and limit != config.env.time_limit:
-        warn(f"env.time_limit has no effect: the environment's own limit is {limit} steps.")
-    _check_initial_std(agent)
+    if agent.plays_whole_episodes and agent.env.carried:
+        raise InputError(
+            f"algorithm.rollout_steps: the environment carries {', '.join(agent.env.carried)} from "
+            "one episode to the next, and an update of whole episodes would reset it. Set "
+            "rollout_steps, as ppo does."
+        )
+    interrupts = config.env.workers == 0 and config.evaluation.every_steps
+    if interrupts and isinstance(agent.env, HostEnvironment):
+        agent.env.processes(1, groups=2)  # Evaluation then plays between training's steps.
     agent.env.check_info(config.logging.info)
-    if config.evaluation.scenarios and not agent.scenarios:
-        warn("evaluation.scenarios has no effect, as evaluation.episodes is 0.")
+    agent.scenarios  # noqa: B018 (Making them checks them.)
     _check_device(agent, layout)
     _check_host(agent, layout)
 
@@ -45,7 +46,8 @@ def check_evaluation(agent: Agent, episodes: int) -> None:
             f"episodes: {episodes:,} at once would need about {needed / _GIB:,.1f} GiB of memory, "
             f"and {free / _GIB:,.1f} GiB is free. Lower --episodes."
         )
-    _check_workers(min(agent.config.env.workers or 0, agent.config.num_observers, episodes))
+    if isinstance(env := agent.env, HostEnvironment):
+        _check_workers(env.processes(min(agent.config.num_observers, episodes)))
 
 
 def out_of_memory_message(agent: Agent) -> str:
@@ -91,21 +93,6 @@ def check_compiled_memory(agent: Agent, layout: Layout, executables: Executables
         raise _too_large(needs, layout.members_here, needed, free)
 
 
-def _check_initial_std(agent: Agent) -> None:
-    config = agent.config
-    # A run that has begun has its encoding, and must be able to go on with the config it has.
-    is_new = config.encoding == EncodingConfig()
-    if config.network.initial_std is None or not (is_new and agent.actions.deviations):
-        return
-    paths = jax.tree.leaves_with_path(jax.eval_shape(unpack, agent.param_shapes))
-    if not any("log_std" in jax.tree_util.keystr(path) for path, _ in paths):
-        knobs = [key for key, _ in config.algorithm if key in ("exploration_noise", "temperature")]
-        raise InputError(
-            f"network.initial_std has no effect in {config.algorithm.name}. Set it to null."
-            + "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
-        )
-
-
 def _alone(agent: Agent) -> Layout:
     return Layout([default_device()], 1, agent.config.num_observers)
 
@@ -141,7 +128,7 @@ def _check_device(agent: Agent, layout: Layout) -> None:
 
 
 def _check_host(agent: Agent, layout: Layout) -> None:
-    _check_workers(memory.worker_processes(agent))
+    _check_workers(memory.worker_processes(agent, layout.members))
     needs, free = memory.host_needs(agent, layout), host_memory().free
     if (needed := needs.size * layout.members) > free:
         raise _too_large(needs, layout.members, needed, free, " on the host")

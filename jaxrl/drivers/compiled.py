@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Int
 
 from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Learner
@@ -21,7 +21,7 @@ from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.state import Hyperparameters, PolicyState, State
 from jaxrl.core.step import Core, Recording
 from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, run_chunk
-from jaxrl.drivers.driver import Executables
+from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.layout import SHARED, Layout
 from jaxrl.drivers.trace_cache import TraceCache
 from jaxrl.streams import Purpose, Stream
@@ -85,7 +85,7 @@ class CompiledProgram:
         )
         if agent.config.evaluation.episodes:
             policy = trees.shapes_of(state.peak.policy)
-            given, takes = (policy, numbers, for_members(np.False_)), (SHARED,) * 3
+            given, takes = (policy, numbers, for_members(np.int32(Play.NOT))), (SHARED,) * 3
             trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
         slowest_first = {"chunk": traced["chunk"]} | traced
         self.executables = Executables(slowest_first, agent, layout)
@@ -93,27 +93,28 @@ class CompiledProgram:
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)
 
-    def _evaluate(self, each: Any, policy: Snapshot, numbers: Any, due: Array) -> Scores:
+    def _evaluate(self, each: Any, policy: Snapshot, numbers: Any, orders: Array) -> Scores:
         agent, info = self.agent, self.agent.config.logging.info
         episodes = agent.config.evaluation.episodes
 
-        def score(agent: Agent, now: Any, update: Array) -> Scores:
+        def score(agent: Agent, now: Any, update: Array, samples: Array) -> Scores:
             numbers = now.hyperparameters
             envs = VectorEnv(agent, numbers.env, jnp.arange(episodes), self.layout.tuning, info)
             stream = Stream(numbers.seed, Purpose.EVALUATION, update)
-            scores = play_evaluation(envs, agent.actor(now, agent.evaluation_selection), stream)
+            scores = play_evaluation(envs, agent.actor(now, samples), stream)
             return scores._replace(
                 scenarios={
-                    name: score(other, agent.in_scenario(name, now), update)
+                    name: score(other, agent.in_scenario(name, now), update, samples)
                     for name, other in agent.scenarios.items()
                 }
             )
 
-        def play(now: Any, update: Array, due: Bool[Array, ""]) -> Scores:
+        def play(now: Any, update: Array, order: Int[Array, ""]) -> Scores:
             nothing = partial(Scores.zeros, episodes, info, agent.scenarios)
-            return jax.lax.cond(due, lambda: score(agent, now, update), nothing)
+            scoring = partial(score, agent, now, update, order == int(Play.SAMPLED))
+            return jax.lax.cond(order != int(Play.NOT), scoring, nothing)
 
-        return each(play)(PolicyState(*policy[:3], numbers), policy.updates, due)
+        return each(play)(PolicyState(*policy[:3], numbers), policy.updates, orders)
 
 
 class CompiledDriver:
@@ -150,9 +151,9 @@ class CompiledDriver:
                     self.states = states
                     return
 
-    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
+    def evaluate(self, orders: Int[np.ndarray, " member"], peak: bool = False) -> Scores:
         policies = [state.peak.policy if peak else state.snapshot() for state in self.states]
-        return trees.merge_leading_axes(trees.stack(self._run_each("evaluate", due, policies)))
+        return trees.merge_leading_axes(trees.stack(self._run_each("evaluate", orders, policies)))
 
     def snapshot(self) -> list[State]:
         return [

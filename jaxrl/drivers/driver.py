@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import IntEnum
 from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
@@ -14,6 +15,14 @@ from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import State
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.layout import Layout
+
+
+class Play(IntEnum):
+    """How to evaluate a member."""
+
+    NOT = 0
+    GREEDY = 1
+    SAMPLED = 2
 
 
 class Driver(Protocol):
@@ -30,8 +39,8 @@ class Driver(Protocol):
     def go_back(self, updates: Sequence[int]) -> None:
         """After a chunk has raised: return to the states that had these counts, without buffers."""
 
-    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
-        """Score each member's policy, or with `peak` that of its highest training return."""
+    def evaluate(self, orders: Int[np.ndarray, " member"], peak: bool = False) -> Scores:
+        """Score each member's policy as its `Play` says, or with `peak` that of its peak."""
 
     def snapshot(self) -> list[State]:
         """Each member's state on the host, with PRNG keys as plain integers."""

@@ -99,11 +99,13 @@ def host_needs(agent: Agent, layout: Layout) -> Needs:
     return Needs(buffer._replace(size=buffer.size * layout.whole.shards), Need(0, {}), others)
 
 
-def worker_processes(agent: Agent) -> int:
-    """How many `env.workers` asks for, with those of the scenarios. All members share them."""
-    config = agent.config
-    count = min(config.env.workers or 0, config.num_observers)
-    return count + min(count, config.evaluation.episodes) * len(config.evaluation.scenarios)
+def worker_processes(agent: Agent, members: int = 1) -> int:
+    """How many must start, with those of evaluation and of each scenario."""
+    if not isinstance(env := agent.env, HostEnvironment):
+        return 0
+    observers, evaluation = agent.config.num_observers, agent.config.evaluation
+    scoring = env.processes(min(observers, evaluation.episodes)) * (1 + len(evaluation.scenarios))
+    return env.processes(observers, members) + scoring
 
 
 def rollout_keys(agent: Agent) -> Keys:

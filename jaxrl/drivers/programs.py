@@ -37,6 +37,7 @@ _NEVER_COMPILED = (
     "callbacks.",
     "evaluation.every_steps",
     "evaluation.gif",
+    "evaluation.greedy",
 )
 _KEPT = 16
 _recent: OrderedDict[Hashable, Any] = OrderedDict()
@@ -78,7 +79,8 @@ def _cache(agent: Agent, layout: Layout, recording: Recording) -> TraceCache | N
     if [device.platform for device in layout.devices] != ["cpu"]:
         return None
     work = structure(agent.config, agent.env.numbers), layout.members, layout.tuning, recording
-    return TraceCache(trace_cache.folder, repr((*work, sorted(jax.config.values.items()))))
+    settings = sorted(jax.config.values.items())
+    return TraceCache(trace_cache.folder, repr((*work, settings)), agent.reads.noted)
 
 
 def _reused(key: Hashable, make: Callable[[], T]) -> T:

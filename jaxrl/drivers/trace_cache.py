@@ -24,8 +24,9 @@ Stamps = dict[str, tuple[str, int, int]]
 
 
 class TraceCache:
-    def __init__(self, folder: Path, work: str) -> None:
-        """`work` must tell apart all the settings that are compiled."""
+    def __init__(self, folder: Path, work: str, noted: set[Any]) -> None:
+        """`work` must tell apart all the settings that are compiled. Tracing adds to `noted`."""
+        self._noted = noted
         key = repr((work, sys.executable, sys.path[1:]))
         self._stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -36,8 +37,9 @@ class TraceCache:
         file = self._stem.with_suffix(f".{name}")
         takes: Any = jax.tree.structure(given)
         try:
-            program, gives = _read(file)
+            program, (gives, noted) = _read(file)
             exported = jax.export.deserialize(program)
+            self._noted |= noted
         except Exception:  # It is absent, stale or damaged.
             found = []
 
@@ -49,7 +51,7 @@ class TraceCache:
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(given)]
             exported, gives = jax.export.export(jax.jit(flat), platforms=["cpu"])(*shapes), found[0]
             with suppress(OSError):
-                _write(file, exported.serialize(), gives)
+                _write(file, exported.serialize(), (gives, self._noted))
 
         def recalled(*arguments: Any) -> Any:
             return gives.unflatten(exported.call(*jax.tree.leaves(arguments)))

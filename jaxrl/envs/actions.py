@@ -126,7 +126,9 @@ class Discrete(Actions):
 
 class Box(Actions):
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        self.low, self.high = low, high
+        self.inner_bounds = _inside(low, np.inf), _inside(high, -np.inf)
+        """Rounding to float32 may put a bound just outside the space. These are within it."""
+        self.low, self.high = low, high = low.astype(np.float32), high.astype(np.float32)
         self.size = self.noise_size = self.deviations = low.size
         # A trained policy keeps these, whatever the bounds that it later plays within.
         self.centre, self.unit = _middle(low.ravel(), high.ravel())
@@ -169,6 +171,12 @@ class Box(Actions):
         """Shape and clip a flat draw of the policy. Learning uses the draw itself."""
         shaped = action.reshape(action.shape[:-1] + self.low.shape)
         return shaped.clip(*(np.broadcast_to(end, shaped.shape) for end in (self.low, self.high)))
+
+
+def _inside(bound: np.ndarray, inwards: float) -> np.ndarray:
+    rounded = bound.astype(np.float16 if bound.dtype == np.float16 else np.float32)
+    is_outside = rounded < bound if inwards > 0 else rounded > bound
+    return np.where(is_outside, np.nextafter(rounded, rounded.dtype.type(inwards)), rounded)
 
 
 def _middle(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

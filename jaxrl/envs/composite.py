@@ -23,6 +23,34 @@ from jaxrl.networks.distributions import Categorical, Product
 _MOST_LOGITS = 2**20
 
 
+def refuse_doubtful_order(space: Any, actions: Actions, layout: str | None) -> None:
+    """Gymnasium sorts the keys of a dict literal, so its author's order may have been another."""
+
+    def sorted_keys(part: Any) -> list[Any]:
+        if not isinstance(part, dict | tuple):
+            return []
+        keys = [k for k, x in _items(part) if any(isinstance(y, _Integers) for y in _parts(x))]
+        if isinstance(part, dict) and len(keys) > 1 and list(part) == sorted(part, key=str):
+            return keys
+        return next(filter(None, (sorted_keys(inner) for _, inner in _items(part))), [])
+
+    is_gymnasiums = type(space).__module__.startswith("gymnasium.")
+    if layout is not None or not (is_gymnasiums and isinstance(actions, Composite)):
+        return
+    for section in (each for each in actions._sections if each.path is not None):
+        sizes, part = [size for choice in section.choices for size in choice], actions._tree
+        for key in section.path:  # A mask may be nested more deeply than its space.
+            part = part[key] if isinstance(part, dict | tuple) else part
+        is_told_by_shape = section.rank > 1 and len(set(sizes)) == len(sizes)
+        if not is_told_by_shape and (keys := sorted_keys(part)):
+            own = "combinations" if len(section.choices) == 1 else "parts"
+            raise InputError(
+                f"One action mask covers {', '.join(map(str, keys))}, and Gymnasium may have "
+                "sorted those keys out of the order in which they were written. Give the mask as "
+                f"a dict, or set env.mask_layout to {own} if its entries are in this order."
+            )
+
+
 def describe_actions(space: Any, mask: Any = None, mask_layout: str | None = None) -> Actions:
     """Translate a space of gymnax or Gymnasium. `mask` has the shapes of the environment's own."""
     tree = space if isinstance(space, Actions) else _read_space(space)
@@ -33,6 +61,42 @@ def describe_actions(space: Any, mask: Any = None, mask_layout: str | None = Non
             raise _misfit(mask, tree.sizes, ())
         return Discrete(tree.sizes[0], int(tree.start))
     return Composite(tree, list(_read_mask(tree, mask, mask_layout, ())))
+
+
+def action_parts(actions: Actions) -> Iterator[str]:
+    """A line for each part, in the order of the network's outputs."""
+
+    def lines(part: Any, name: str) -> Iterator[str]:
+        if isinstance(part, dict | tuple):
+            for key, inner in _items(part):
+                yield from lines(inner, f"{name}.{key}")
+        elif isinstance(part, Box):
+            yield f"{name} {list(part.low.shape)}"
+        else:
+            ranges = zip(part.start.ravel().tolist(), part.sizes, strict=True)
+            runs = groupby(f"{start}..{start + size - 1}" for start, size in ranges)
+            counted = ((len(list(run)), text) for text, run in runs)
+            yield f"{name} " + " ".join(f"{n}x{text}" if n > 1 else text for n, text in counted)
+
+    return lines(_tree_of(actions), "action")
+
+
+def as_member(actions: Actions, action: Any) -> Any:
+    """An action for the environment, in dtypes and bounds that its space counts as its own."""
+
+    def fit(part: Any, value: Any) -> Any:
+        if isinstance(part, Box):
+            ends = (np.broadcast_to(end, value.shape[1:])[None] for end in part.inner_bounds)
+            return value.astype(part.inner_bounds[0].dtype).clip(*ends)
+        return value.astype(np.uint32) if part.is_unsigned and value.itemsize > 2 else value
+
+    return jax.tree.map(fit, _tree_of(actions), action)
+
+
+def _tree_of(actions: Actions) -> Any:
+    if isinstance(actions, Discrete):
+        return _Integers((), [actions.size], np.array(actions.start, "i4"))
+    return actions._tree if isinstance(actions, Composite) else actions
 
 
 def checked_action(actions: Actions, action: Any) -> Any:
@@ -60,9 +124,7 @@ def checked_action(actions: Actions, action: Any) -> Any:
             raise InputError(f"{name} must be whole numbers from {part.start} to {last}")
         return array.astype(part.start.dtype)
 
-    if isinstance(actions, Discrete):
-        return fit(_Integers((), [actions.size], np.array(actions.start, "i4")), action, "action")
-    return fit(actions._tree if isinstance(actions, Composite) else actions, action, "action")
+    return fit(_tree_of(actions), action, "action")
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +134,7 @@ class _Integers:
     shape: tuple[int, ...]
     sizes: list[int]
     start: np.ndarray
+    is_unsigned: bool = False
 
 
 class _Section(NamedTuple):
@@ -208,7 +271,7 @@ def _read_space(space: Any) -> Any:
             "MultiDiscrete and MultiBinary, and dicts and tuples of those."
         )
     elif jnp.issubdtype(space.dtype, jnp.floating):
-        ends = (np.asarray(end, np.float32) for end in (space.low, space.high))
+        ends = (np.asarray(end, space.dtype) for end in (space.low, space.high))
         return Box(*(np.broadcast_to(end, shape) for end in ends))
     else:
         start = np.asarray(space.low, np.int64)
@@ -219,7 +282,9 @@ def _read_space(space: Any) -> Any:
     # A space with a narrow dtype does not count a wider integer as a member.
     declared = np.dtype(getattr(space, "dtype", None) or np.int32)
     dtype = declared if declared.itemsize < 4 else np.int32
-    return _Integers(shape, [int(size) for size in sizes.ravel()], start.astype(dtype))
+    return _Integers(
+        shape, [int(size) for size in sizes.ravel()], start.astype(dtype), declared.kind == "u"
+    )
 
 
 def _parts(tree: Any) -> list[Any]:
@@ -254,6 +319,13 @@ def _read_mask(tree: Any, mask: Any, layout: str | None, path: tuple) -> Iterato
                     "entries for each part, or to `combinations` if it has one for each of those."
                 )
             by_part = layout == "parts"
+        elif len(sizes) > 1 and {"parts": by_combination, "combinations": by_part}.get(
+            layout or ""
+        ):
+            raise InputError(
+                f"env.mask_layout: a mask of shape {list(mask.shape)} is not one of {layout}, "
+                f"for parts with {sizes} choices."
+            )
         if not sizes or not (by_part or by_combination):
             raise _misfit(mask, sizes, path)
         yield _Section(each if by_part else [tuple(sizes)], path, len(mask.shape))

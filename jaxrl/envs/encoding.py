@@ -5,13 +5,14 @@ played on.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
 
 from jaxrl.config.schema import EncodingConfig, EnvConfig
+from jaxrl.envs.inputs import Inputs, entry_name
 from jaxrl.envs.interface import Environment
 from jaxrl.envs.spaces import Field, Spaces
 from jaxrl.errors import InputError
@@ -43,6 +44,8 @@ def choose_encoding(
         # Around 0 and with a deviation near 1, the action's own units suit a network already.
         scaled_means = bool(reals.centre.any()) or not 0 < (initial_std or 0) <= 3
     return EncodingConfig(
+        version=stored.version,
+        carried=env.carried if stored.version > 2 else None,
         scales=stored.scales or _scales(env, config.image_scale),
         image_axes=stored.image_axes
         or tuple(_height_axis(image.shape, config.image_layout)[0] for image in images),
@@ -75,8 +78,10 @@ def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
     return replace(spaces, observation=observation)
 
 
-def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False) -> str:
+def describe_encoding(env: Environment, convolves: bool, normalizes: bool = False) -> str:
     """One line on how the network gets the observation."""
+
+    spaces = env.spaces
 
     def describe(name: str, field: Field) -> str:
         words = f"{name.partition('.')[2]} {field.dtype}{list(field.shape)}".lstrip()
@@ -93,7 +98,21 @@ def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False)
     parts += [f"{key} left out" for key in spaces.left_out]
     masked = " Actions are masked." if spaces.mask is not None else ""
     normalized = " It is then normalised." if normalizes else ""
-    return f"Observation: {'; '.join(parts)}.{normalized}{masked}"
+    carried = f" Episodes pass on {_listed(env.carried)}." if env.carried else ""
+    return f"Observation: {'; '.join(parts)}.{normalized}{masked}{carried}"
+
+
+def describe_inputs(inputs: Inputs, has_critic: bool) -> str:
+    """Who sees what, unless every network reads everything."""
+    policy, critic = (_listed(list(map(entry_name, x))) for x in (inputs.policy, inputs.critic))
+    if not has_critic or inputs.critic == inputs.policy:
+        return f" Only {policy} is read." if inputs.unread else ""
+    return f" The policy reads {policy}, and the critic {critic}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_DESCRIBED
+    return ", ".join(names[:_MOST_DESCRIBED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]:

@@ -16,6 +16,11 @@ from jaxrl.errors import InputError, did_you_mean
 
 Numbers = Mapping[str, Any]
 """Real-valued `env.params`, traced so that changing them compiles nothing."""
+LIMIT_KEYS = (
+    *("max_steps_in_episode", "max_timesteps", "max_episode_steps"),
+    *("episode_length", "max_steps", "time_limit"),
+)
+"""What the suites call an environment's own time limit."""
 
 
 class Outcome(NamedTuple):
@@ -27,6 +32,8 @@ class Outcome(NamedTuple):
     truncated: Bool[Array, ""]
     """Never set together with `terminated`."""
     info: dict[str, Any]
+    restart: tuple[Bool[Array, ""], Percept] | None = None
+    """If the state is carried across episodes: whether it has begun another, and what it shows."""
 
 
 class Environment(ABC):
@@ -40,6 +47,8 @@ class Environment(ABC):
     numbers: Numbers
     horizon_is_task: bool = False
     """Nothing follows the time limit, so bootstrapping past it would invent value."""
+    carried: tuple[str, ...] = ()
+    """The parts of a JAX environment's state that outlast an episode."""
     warnings: list[str]
     """What may not have been read as its author meant."""
 
@@ -101,6 +110,8 @@ class HostEnvironment(Environment):
     """
 
     frame_rate: float
+    probe: Any
+    """What trying its copies has shown."""
 
     @property
     @abstractmethod
@@ -108,10 +119,17 @@ class HostEnvironment(Environment):
         """The least memory that one observer's copy takes on the host."""
 
     @abstractmethod
-    def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Any:
+    def processes(self, observers: int, groups: int = 1) -> int:
+        """The fewest that such a pool starts. Refuses one whose observers would play otherwise."""
+
+    @abstractmethod
+    def pool(
+        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+    ) -> Any:
         """Start the environments, recording these entries of `info`. The caller closes the pool.
 
-        `ticks_at_once` is how many ticks the workers are expected to play for each message.
+        `ticks_at_once` is how many ticks the workers are expected to play for each message, and
+        `groups` how many sets of `observers` there will be.
         """
 
     @abstractmethod
@@ -142,6 +160,12 @@ def unread_masks(returned: Iterable[Any], kept: Iterable[Any], remedy: str) -> l
 
 def shorter_limit(own: int | None, imposed: int | None) -> int | None:
     return min((limit for limit in (own, imposed) if limit is not None), default=None)
+
+
+def overruled_limit(params: Mapping[str, Any], time_limit: int | None) -> str | None:
+    """The key that asks for episodes longer than `time_limit` allows, if there is one."""
+    counts = {key: x for key, x in params.items() if key in LIMIT_KEYS and type(x) in (int, float)}
+    return next((key for key, x in counts.items() if time_limit and x > time_limit), None)
 
 
 def size_key(params: Mapping[str, Any], limit: int | None = None) -> str | None:

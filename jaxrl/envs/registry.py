@@ -64,9 +64,9 @@ def adapt(
     if isinstance(found, Maker):
         from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment
 
-        env = GymnasiumEnvironment(found, config, encoding.version)
+        env = GymnasiumEnvironment(found, config, encoding)
     else:
-        env = GymnaxEnvironment(found, config, encoding.version)
+        env = GymnaxEnvironment(found, config, encoding)
     env.encoding = choose_encoding(env, config, encoding, initial_std)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env

@@ -9,6 +9,7 @@ import jax
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
+from jaxrl.core.effects import without_idle_keys
 from jaxrl.core.step import Recording
 from jaxrl.drivers.checks import (
     SPARE_FILES,
@@ -45,6 +46,7 @@ class Batcher:
             # A session has one monitor, one clock for saving and one kind of report.
             shared = config.monitor, config.checkpoint.every_seconds, config.callbacks
             groups[self._key(config), repr(shared)].append(index)
+            without_idle_keys(config, self.agent(config))
         batches = []
         for indices in groups.values():
             agent = self.agent(configs[indices[0]])

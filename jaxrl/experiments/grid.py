@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.config.loading import ConfigSource, flatten, load_config
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, Layer
 from jaxrl.config.writing import to_plain
 from jaxrl.errors import InputError
 
@@ -82,6 +82,7 @@ def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[
     if both := sorted(chosen.keys() & flatten(overrides).keys()):
         raise InputError(f"{both[0]} is both varied and overridden. Remove one.")
     config = load_config(source, flatten(overrides) | chosen)
+    config = config.with_layers(dict.fromkeys(chosen, Layer.GRID))
     plain = to_plain(config)
     settings = {key: _look_up(plain, key) for key in chosen}
     return Point(settings, config, _folder_name(settings))

@@ -40,7 +40,12 @@ def read_settings(path: Path, manifest: dict[str, Any]) -> Settings:
     values = flatten({key: value for key, value in config.items() if key not in _IGNORED_BLOCKS})
     if is_ours:
         values = _defaults(str(values.get("algorithm.name"))) | values
-        values["encoding.version"] = encoding.get("version", 1)
+        version = encoding.get("version", 1)
+        # Version 3 reads any other task as version 2 does.
+        is_as_before = version == 3 and not (encoding.get("privileged") or encoding.get("carried"))
+        values["encoding.version"] = 2 if is_as_before else version
+        if values["evaluation.greedy"] is None:
+            values["evaluation.greedy"] = True
     values |= {CODE + key: value for key, value in _mapping(manifest.get("code")).items()}
     # The config has only the latest value of a key that changed on resuming.
     changes = manifest.get("changes")

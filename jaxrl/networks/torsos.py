@@ -1,11 +1,15 @@
 """Torsos, which turn observations into features: the built-in ones, and calling any.
 
 A torso is called as `torso(observations)`. One with memory has `initial_state(batch)`, and is
-called as `torso(state, observations)` to return `(state, features)`. Either may take `train`.
+called as `torso(state, observations)` to return `(state, features)`. Either may take a switch such
+as `train`.
 """
 
 import inspect
 import math
+import sys
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import flax.errors
@@ -26,6 +30,10 @@ _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
 
 HeightAxes = tuple[tuple[tuple[int, ...], int], ...]
 """The shape of each image, with the axis of its height. The next axis is its width."""
+SWITCHES = dict.fromkeys(("train", "training", "is_training", "is_train"), True) | {
+    "deterministic": False
+}
+"""The arguments that turn dropout on, each with the value that it has in training."""
 
 
 class MLP(nn.Module):
@@ -109,15 +117,17 @@ class WithAction(nn.Module):
 
     torso: nn.Module
     config: NetworkConfig
+    switches: Mapping[str, bool]
 
     @nn.compact
     def __call__(self, inputs: tuple[PyTree[Array], Array], train: bool) -> Array:
-        options = {"train": train} if _takes_train(self.torso) else {}
+        options = switched(self.torso, self.switches, train)
         return MLP(self.config)((self.torso(inputs[0], **options), inputs[1]), train)
 
 
-def _takes_train(module: nn.Module) -> bool:
-    return "train" in inspect.signature(module.__call__).parameters
+def switched(module: Any, switches: Mapping[str, bool], train: bool) -> dict[str, bool]:
+    taken = inspect.signature(module.__call__).parameters
+    return {name: value == train for name, value in switches.items() if name in taken}
 
 
 _BUILT_IN: dict[str, Any] = {"mlp": MLP, "cnn": CNN, "gru": GRU}
@@ -143,15 +153,16 @@ class Torso:
         row: PyTree[Any],
         takes_action: bool = False,
         height_axes: HeightAxes = (),
+        switches: Mapping[str, bool] = SWITCHES,
     ) -> None:
         """`row` has the shapes of a batch of one input: observations, or a pair with actions."""
-        self._module, self._row = _find_module(config, given, height_axes), row
+        self._module, self.row = _find_module(config, given, height_axes), row
+        self.name, self._switches = config.kind, switches
         self.recurrent = hasattr(self._module, "initial_state")
         if takes_action and ":" in config.kind and not self.recurrent:
-            self._module = WithAction(self._module, config)
+            self._module = WithAction(self._module, config, switches)
         self.has_dropout = False
         self._precision = config.dtype if config.dtype == "tensorfloat32" else None
-        self._takes_train = _takes_train(self._module)
         if config.kind == "cnn" and not height_axes:
             raise InputError("network.kind: cnn needs an observation that is a grid or an image.")
         check_sizes(config, max((max(shape[at : at + 2]) for shape, at in height_axes), default=0))
@@ -196,11 +207,11 @@ class Torso:
 
     def _call(self, method: Any, first: Any, state: Any, inputs: Any, rngs: dict[str, Any]) -> Any:
         options: dict[str, Any] = {"rngs": rngs} if rngs else {}
-        options |= {"train": bool(rngs)} if self._takes_train else {}
+        options |= switched(self._module, self._switches, train=bool(rngs))
         return method(first, *([state] if self.recurrent else []), inputs, **options)
 
     def _example(self) -> tuple[Any, Any]:
-        return self.initial_state(1), jax.tree.map(jnp.zeros_like, self._row)
+        return self.initial_state(1), jax.tree.map(jnp.zeros_like, self.row)
 
     def _init(self, key: Key[Array, ""]) -> Any:
         variables = self._call(self._module.init, key, *self._example(), {})
@@ -230,10 +241,25 @@ def _find_module(config: NetworkConfig, given: Any, height_axes: HeightAxes) -> 
             raise InputError(f"network.kind: there is no network {config.kind!r}. {hint}")
         return CNN(config, height_axes) if config.kind == "cnn" else _BUILT_IN[config.kind](config)
     module = import_object(config.kind, "network.kind") if given is None else given
+    if isinstance(module, nn.Module):
+        return module
     try:
-        module = module if isinstance(module, nn.Module) else module()
+        if not ("flax.nnx" in sys.modules and _is_for_nnx(module)):
+            module = module()
     except TypeError as error:
         raise InputError(f"network.kind: cannot make {config.kind} ({error}).") from error
+    if "flax.nnx" in sys.modules and _is_for_nnx(module):
+        from jaxrl.networks.from_nnx import as_linen
+
+        return as_linen(module, config.kind, partial(switched, switches=SWITCHES))
     if not isinstance(module, nn.Module):
-        raise InputError(f"network.kind: {config.kind} is not a Flax Linen module.")
+        raise InputError(f"network.kind: {config.kind} is not a Flax module, of Linen or of NNX.")
     return module
+
+
+def _is_for_nnx(thing: Any) -> bool:
+    """Whether it is an NNX module, or makes one from `rngs`."""
+    if isinstance(thing, sys.modules["flax.nnx"].Module):
+        return True
+    is_maker = callable(thing) and not isinstance(thing, nn.Module)
+    return is_maker and "rngs" in inspect.signature(thing).parameters

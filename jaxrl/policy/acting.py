@@ -1,4 +1,4 @@
-"""A trained policy as a function from raw observations to greedy actions."""
+"""A trained policy as a function from raw observations to actions."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -12,10 +12,12 @@ from jaxtyping import Array, PyTree, Shaped
 from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import PolicyState
-from jaxrl.envs.actions import Discrete
+from jaxrl.envs.actions import Discrete, Noise
+from jaxrl.envs.composite import as_member
 from jaxrl.envs.spaces import Field, Percept, Spaces, entry
 from jaxrl.errors import InputError
 from jaxrl.policy.trained import Trained
+from jaxrl.streams import to_uniform
 
 
 class Policy:
@@ -23,7 +25,10 @@ class Policy:
 
     def __init__(self, trained: Trained) -> None:
         self._agent = trained.agent
-        self._act = jax.jit(partial(act_greedily, trained.agent, trained.state))
+        self._act = jax.jit(partial(_act_on_bits, trained))
+        self.samples = trained.selection == "sampled"
+        """Whether it draws its actions. Otherwise it takes the likeliest."""
+        self._random = np.random.default_rng(trained.agent.config.seed)
 
     def __call__(self, observations: Any, *, mask: Any = None) -> Any:
         if self._agent.recurrent:
@@ -39,24 +44,51 @@ class Policy:
 
     def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Return `(state, actions)`."""
-        percept, is_batch = checked_percept(self._agent.env.spaces, observations, mask)
+        percept, is_batch = checked_percept(self._agent, observations, mask)
         size = trees.row_count(percept)
         if self._agent.recurrent and trees.row_count(state) != size:
             raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
-        state, actions = self._act(state, percept)
-        actions = jax.tree.map(np.asarray, actions)
+        shape = size, self._agent.actions.noise_size
+        bits = self._random.integers(2**32, size=shape, dtype=np.uint32) if self.samples else None
+        state, actions = self._act(state, percept, bits)
+        actions = as_member(self._agent.actions, jax.tree.map(np.asarray, actions))
         return state, actions if is_batch else trees.take(actions, 0)
 
 
-def act_greedily(
-    agent: Agent, state: PolicyState, memory: PyTree[Array], percept: Percept
+def act(
+    agent: Agent, state: PolicyState, memory: PyTree[Array], percept: Percept, noise: Noise | None
 ) -> tuple[PyTree[Array], Any]:
-    decision = agent.actor(state, "greedy")(agent.inputs(percept, memory), None)
+    """Greedily, unless there is noise to sample with."""
+    actor = agent.actor(state, "greedy" if noise is None else "sampled")
+    decision = actor(agent.inputs(percept, memory), noise)
     return decision.memory, agent.actions.for_env(decision.action)
 
 
-def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Percept, bool]:
+def _act_on_bits(trained: Trained, memory: Any, percept: Percept, bits: Any) -> tuple[Any, Any]:
+    noise = None if bits is None else trained.agent.actions.noise(to_uniform(bits))
+    return act(trained.agent, trained.state, memory, percept, noise)
+
+
+def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
+    """A whole observation, from a batch of the arrays that the policy reads. The rest is zeros."""
+    spaces, arrays = (
+        agent.env.spaces,
+        dict(zip(agent.sees.policy, jax.tree.leaves(read), strict=True)),
+    )
+    rows, xp = trees.row_count(read), jnp if _is_traced(read) else np
+    leaves = [
+        arrays[name] if name in arrays else xp.zeros((rows, *field.shape), field.dtype)
+        for name, field in spaces.fields.items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(spaces.observation), leaves)
+
+
+def checked_percept(agent: Agent, observations: Any, mask: Any) -> tuple[Percept, bool]:
     """A batch, from one observation or several, and whether there were several."""
+    spaces, read = (
+        agent.env.spaces,
+        agent.sees.only(agent.env.spaces.observation, agent.sees.policy),
+    )
     leading = set()
 
     def as_batch(field: Field, part: Any) -> Any:
@@ -89,7 +121,7 @@ def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Perce
         mask = entry(observations, spaces.mask_key)
     if isinstance(observations, Mapping):
         observations = {k: part for k, part in observations.items() if k not in spaces.left_out}
-    batch = jax.tree.map(as_batch, spaces.observation, _laid_out(spaces.observation, observations))
+    batch = jax.tree.map(as_batch, read, _laid_out(read, spaces.observation, observations))
     if len(leading) > 1:
         raise InputError("The parts of the observation have different batch sizes.")
     if mask is not None:
@@ -100,7 +132,7 @@ def checked_percept(spaces: Spaces, observations: Any, mask: Any) -> tuple[Perce
             "This policy was trained with an action mask, so it never learned to avoid forbidden "
             f"actions. Pass the environment's mask as mask=, true for each allowed action{inside}."
         )
-    return Percept(batch, mask), leading != {()}
+    return Percept(with_blanks(agent, batch), mask), leading != {()}
 
 
 def _is_traced(tree: Any) -> bool:
@@ -118,15 +150,23 @@ def _check_finite(array: Shaped[np.ndarray, "..."]) -> None:
         )
 
 
-def _laid_out(like: Any, given: Any) -> Any:
-    """Named parts in the containers of `like`, whether they came in those or in mappings."""
+def _laid_out(like: Any, whole: Any, given: Any) -> Any:
+    """Named parts in the containers of `like`, whether they came in those or in mappings.
+
+    Any other part of the `whole` observation may be given too, and is left out.
+    """
     names = list(like) if isinstance(like, dict) else getattr(like, "_fields", None)
+    if not jax.tree.leaves(like):
+        return like
     if names is None:
-        return given
-    keys = given.keys() if isinstance(given, Mapping) else getattr(given, "_fields", ())
-    if set(keys) != set(names):
-        raise InputError(f"Expected a dict with the keys {sorted(names)}.")
-    parts = {name: _laid_out(entry(like, name), entry(given, name)) for name in names}
+        return jax.tree.map(
+            lambda own, part: own and part, like, given, is_leaf=lambda x: x is None
+        )
+    keys = set(given.keys() if isinstance(given, Mapping) else getattr(given, "_fields", ()))
+    needed = [name for name in names if jax.tree.leaves(entry(like, name))]
+    if not set(needed) <= keys <= set(whole if isinstance(whole, dict) else names):
+        raise InputError(f"Expected a dict with the keys {sorted(needed)}.")
+    parts = {x: _laid_out(entry(like, x), entry(whole, x), entry(given, x)) for x in names}
     return parts if isinstance(like, dict) else type(like)(**parts)
 
 

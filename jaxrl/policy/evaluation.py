@@ -17,7 +17,7 @@ from jaxrl.core.evaluation import Scores, cut_episodes, evaluation_tick, play_ev
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
-from jaxrl.drivers.host.player import Player, evaluator
+from jaxrl.drivers.host.player import Player, evaluation_pool
 from jaxrl.drivers.layout import default_device
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.interface import HostEnvironment
@@ -89,8 +89,7 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     if callable(policy):
         scores = score_rule(agent, policy, _AFTER_TRAINING, episodes, _logged_info(agent))
     elif isinstance(agent.env, HostEnvironment):
-        with closing(evaluator(agent, episodes, policy)) as player:
-            scores = _play_on_host(player, trained, episodes)
+        scores = _play_on_host(evaluation_pool(agent, episodes), trained, policy, episodes)
     else:
 
         def play(state: Any) -> Scores:
@@ -104,9 +103,11 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     return Evaluation(returns, lengths, entries, cut_episodes(scores, agent.env.limit))
 
 
-def _play_on_host(player: Player, trained: Trained, episodes: int) -> Scores:
+def _play_on_host(pool: Any, trained: Trained, selection: Selection, episodes: int) -> Scores:
     state, seed = jax.device_put(trained.state), trained.agent.config.seed
-    return player.evaluate(state, seed, int(_AFTER_TRAINING), episodes)
+    with closing(pool):
+        player = Player(trained.agent, pool, selection, Purpose.EVALUATION)
+        return player.evaluate(state, seed, int(_AFTER_TRAINING), episodes)
 
 
 MOST_FRAMES = 1000
@@ -142,14 +143,13 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     if isinstance(env, HostEnvironment):
         frames: list[np.ndarray] = []
         pool = env.filming(frames, MOST_FRAMES, agent.config.logging.info)
-        with closing(Player(agent, pool, agent.evaluation_selection, Purpose.EVALUATION)) as player:
-            _play_on_host(player, trained, 1)
+        _play_on_host(pool, trained, trained.selection, 1)
         yield from frames
         return
     assert isinstance(env, GymnaxEnvironment)
     paint, params = painter_for(agent.config.env.id), env.params(trained.state.hyperparameters.env)
     envs, stream = _envs(trained, 1), _stream(trained)
-    actor = agent.actor(trained.state, agent.evaluation_selection)
+    actor = agent.actor(trained.state, trained.selection)
     advance = jax.jit(lambda index, now: evaluation_tick(envs, actor, stream, index, now))
     observers, done = jax.jit(lambda: envs.start(stream))(), False
     for index in range(MOST_FRAMES):

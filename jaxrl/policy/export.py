@@ -1,44 +1,78 @@
-"""A greedy policy as an ONNX file, with its normaliser and action bounds inside."""
+"""A policy as an ONNX file, with its normaliser and action bounds inside."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
 
+from jaxrl import trees
+from jaxrl.envs.composite import as_member
 from jaxrl.envs.spaces import Percept, as_mask, entry
-from jaxrl.policy.acting import act_greedily
+from jaxrl.policy.acting import act, with_blanks
 from jaxrl.policy.onnx import to_onnx
 from jaxrl.policy.trained import Trained
 from jaxrl.runs.outputs import write_output
 
 
-def export_onnx(trained: Trained, path: Path) -> tuple[list[str], list[str]]:
+def export_onnx(
+    trained: Trained, path: Path, manifest: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
     """Write the file, and return the names of its inputs and outputs."""
-    agent = trained.agent
-    observation, mask = agent.env.spaces.percept_shapes(1)
-    memory = jax.eval_shape(lambda: agent.initial_memory(1))
+    agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
+    whole, mask = spaces.percept_shapes(1)
+    memory = jax.device_get(agent.initial_memory(1))
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
-    state = memory["policy"] if by_head else memory
-    key = agent.env.spaces.mask_key
-    mask_is_inside = key is not None and entry(observation, key) is not None
+    first = memory["policy"] if by_head else memory
+    key = spaces.mask_key
+    mask_is_inside = key is not None and entry(whole, key) is not None
+    inside = [x for x in agent.sees.every if f"{x}.".startswith(f"observation.{key}.")]
+    observation = agent.sees.only(whole, {*agent.sees.policy, *(inside if mask_is_inside else ())})
+    state = trees.shapes_of(first)
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
     inputs, structure = _named(parts), jax.tree.structure(parts)
+    draws = {"uniform": actions.noise_size - actions.deviations, "normal": actions.deviations}
+    draws = {kind: size for kind, size in draws.items() if size and trained.selection == "sampled"}
 
-    def act(**arrays: Any) -> tuple[Any, ...]:
+    def policy(**arrays: Any) -> tuple[Any, ...]:
         given = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
         allowed = (
             as_mask(entry(given["observation"], key), jnp) if mask_is_inside else given["mask"]
         )
-        percept = Percept(given["observation"], allowed)
-        before = dict.fromkeys(memory, given["state"]) if by_head else given["state"]
-        after, action = act_greedily(agent, trained.state, before, percept)
-        return *jax.tree.leaves(action), *jax.tree.leaves(after["policy"] if by_head else after)
+        seen = with_blanks(agent, [arrays[name] for name in agent.sees.policy])
+        before = _swapped(given["state"], first)
+        before = dict.fromkeys(memory, before) if by_head else before
+        noise = jnp.concatenate([arrays[kind] for kind in draws], axis=1) if draws else None
+        after, action = act(agent, trained.state, before, Percept(seen, allowed), noise)
+        after = _swapped(after["policy"] if by_head else after, first)
+        return *jax.tree.leaves(as_member(actions, action)), *jax.tree.leaves(after)
 
-    outputs = list(_named({"action": agent.actions.env_shapes(), "next_state": state}))
-    write_output(path, to_onnx(act, inputs, outputs).SerializeToString())
+    outputs = list(_named({"action": actions.env_shapes(), "next_state": state}))
+    model = to_onnx(policy, inputs, outputs, draws)
+    facts = {"run": manifest["name"], "run_id": manifest["id"], "step": trained.steps}
+    facts |= {"score": trained.score, "selection": trained.selection}
+    for name, value in facts.items():
+        if value is not None:
+            model.metadata_props.add(key=name, value=str(value))
+    write_output(path, model.SerializeToString())
     return list(inputs), outputs
+
+
+def _swapped(state: PyTree[Array], first: PyTree[Array]) -> PyTree[Array]:
+    """Zeros and an episode's `first` memory change places, so that a caller starts from zeros."""
+    if not any(np.any(leaf) for leaf in jax.tree.leaves(first)):
+        return state
+
+    def rows_equal(other: Any) -> Array:
+        same = jax.tree.map(lambda x, y: (x == y).all(tuple(range(1, x.ndim))), state, other)
+        return jax.tree.reduce(jnp.logical_and, same)
+
+    zeros = jax.tree.map(np.zeros_like, first)
+    return trees.select(rows_equal(zeros), first, trees.select(rows_equal(first), zeros, state))
 
 
 def _named(tree: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl import streams
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import LONGEST_EPISODE, Scores
+from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores
 from jaxrl.core.rollout import draw_ticks
 from jaxrl.drivers.host.player import episode_seeds
 from jaxrl.envs.composite import checked_action
@@ -45,8 +45,14 @@ def score_rule(
                 scores.lengths[episode] += 1
                 for name in info:
                     scores.info[name][episode] = entries[name]
+                if scores.lengths[episode] == CUT_AT:
+                    start = returns[episode], {name: float(entries[name]) for name in info}
                 if done or scores.lengths[episode] == limit:
                     break
+            if not (done or agent.env.limit):
+                returns[episode], scores.lengths[episode], limit = start[0], CUT_AT, CUT_AT
+                for name in info:
+                    scores.info[name][episode] = start[1][name]
     return scores._replace(returns=returns.astype(np.float32))
 
 

@@ -4,17 +4,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import is_withheld, reveal
 from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
+from jaxrl.core.effects import idle_keys
 from jaxrl.core.state import Hyperparameters, State
+from jaxrl.envs.actions import Box
 from jaxrl.errors import InputError
+from jaxrl.messages import warn
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.fingerprints import code_changes, code_of
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.stored_config import stored_config
 
@@ -44,7 +49,7 @@ class Source(NamedTuple):
         params = pack(state.learner.params | self.params)
         now = state.for_acting(numbers)._replace(params=params, normalizers=normalizers)
         return state._replace(
-            learner=agent.algorithm(now)._new_learner(params), normalizers=normalizers
+            learner=agent.algorithm(now, "start")._new_learner(params), normalizers=normalizers
         )
 
 
@@ -65,8 +70,9 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     theirs = stored_config(path)
     if (checkpoint := load_latest(path)) is None:
         raise InputError(f"{path} has no checkpoint.")
+    idle = {each.key for each in idle_keys(config, agent)}
     for block, key in _SAME:
-        if theirs[block][key] != config[block][key]:
+        if theirs[block][key] != config[block][key] and f"{block}.{key}" not in idle:
             raise InputError(
                 f"{path} has {block}.{key}={theirs[block][key]}, and its parameters would mean "
                 f"something else with {config[block][key]}. Set it the same."
@@ -76,10 +82,18 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     stored = {name.split("/")[1] for name in arrays if name.startswith("params/")}
     # Another algorithm has other critics, so a whole one may be missing. The policy may not.
     fresh = sorted(name for name in wanted.keys() - stored if not name.startswith("policy"))
+    if ("log_std" in wanted) != ("log_std" in stored):
+        raise InputError(
+            f"{path} was trained with {theirs.algorithm.name}, whose outputs stand for other "
+            f"actions than those of {config.algorithm.name}. Set algorithm.name the same."
+        )
+    if "log_std" not in wanted and (box := agent.actions.reals):
+        _refuse_wider_bounds(path, box, config)
+    is_reset = config.network.initial_std not in (None, theirs.network.initial_std)
     params = {
         name: read_part(arrays, f"params/{name}", shapes)
         for name, shapes in wanted.items()
-        if name not in fresh
+        if name not in fresh and not (name == "log_std" and is_reset)
     }
     if not params:
         raise InputError(f"{path} has none of the networks {', '.join(wanted)}.")
@@ -92,10 +106,27 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     )
     notice = f"Starting from {path} at its step {steps:,}."
     notice += f" It has no {' or '.join(fresh)}, so they start afresh." if fresh else ""
+    manifest = read_manifest(path)
+    if "code.network" in code_changes(manifest.get("code"), code_of(agent)):
+        warn(f"init_from: the torso's code is not that of {path}, so it may compute otherwise.")
+    if theirs.encoding.version < 3 and len(agent.sees.every) > 1:
+        notice += " It did not record its observation's names, so keep them as they were."
     named = to_plain(config)["init_from"]
     record = {
         "path": named if is_withheld(named) else str(path),
-        "id": read_manifest(path)["id"],
+        "id": manifest["id"],
         "step": steps,
     }
     return Source(params, normalizers, record, notice)
+
+
+def _refuse_wider_bounds(path: Path, box: Box, config: Config) -> None:
+    """A policy that is squashed into the source's bounds can never leave them."""
+    low, high, slack = box.centre - box.unit, box.centre + box.unit, 1e-5 * box.unit
+    beyond = (box.low.ravel() < low - slack) | (box.high.ravel() > high + slack)
+    for at in np.flatnonzero(beyond)[:1]:
+        raise InputError(
+            f"{path} keeps an action within the bounds {low[at]:g} to {high[at]:g}, and here they "
+            f"are {box.low.flat[at]:g} to {box.high.flat[at]:g}, so {config.algorithm.name} could "
+            "never reach the rest. Train both runs with the wider bounds."
+        )

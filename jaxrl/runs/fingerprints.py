@@ -65,13 +65,23 @@ def _describe(config: Config, given: Given) -> dict[str, Any]:
         parts["wrappers"] = [import_object(name, "env.wrappers") for name, _ in wrappers]
     record: dict[str, Any] = {}
     for part, thing in parts.items():
-        record[part] = fingerprint(thing)
+        changes = _lost_in_pickling(thing) if part == "env" else []
+        record[part] = fingerprint((thing, changes) if changes else thing)
         record |= {f"{part}.{name}": value for name, value in _plain_fields(thing)}
     return record
 
 
 def fingerprint(thing: Any) -> str:
     return _Hasher().digest([thing])[:8]
+
+
+def _lost_in_pickling(thing: Any) -> list[Any]:
+    """MuJoCo's environments, among others, pickle as their constructor's arguments."""
+    import gymnasium
+
+    from jaxrl.envs.suites.gymnasium.instances import changes_since_made
+
+    return changes_since_made(thing) if isinstance(thing, gymnasium.Env) else []
 
 
 def _registered(env_id: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ _OUR_METRICS = {
     *("episode/count", "episode/kept", "episode/length_mean", "episode/running_reward"),
     *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
     *("eval/return_mean", "eval/return_std", "eval/length_mean", "eval/cut_episodes"),
+    "eval/greedy_return_mean",
 }
 _STEP_FIELDS = [field.name for field in fields(Step)]
 

@@ -4,19 +4,27 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxrl.config.schema import EvaluationConfig
-from jaxrl.core.agent import Agent
+from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores, cut_episodes
 
 _SHARE_OF_STEPS = 0.04
 """An evaluation that takes no more of the run's steps than this needs no other reason."""
 _CLEAR = 3
 """Standard errors by which one score must pass another to be clearly higher."""
+_RECENT_EPISODES = 100
+
+
+class Scored(NamedTuple):
+    scores: Scores
+    selection: Selection
+    greedy: float | None = None
+    """The mean return of greedy play, if that was passed over."""
 
 
 class Evaluations:
@@ -32,13 +40,45 @@ class Evaluations:
         self._scenario = config.best_by and zlib.crc32(changes.encode())
         self._scenario_of_best = notes.get("scenario_of_best")
         self._latest: Scores | None = None
+        self._recent: list[float] = notes.get("recent_returns", [])
+        self.selection: Selection = notes.get("selection", "greedy")
+        """How the latest policy is played."""
+        if config.greedy is not None:
+            self.selection = "greedy" if config.greedy else "sampled"
+        self.peak_notes: dict[str, Any] = {"selection": self.selection}
+        """For a checkpoint of the peak's policy."""
 
     def notes(self) -> dict[str, Any]:
-        notes = {"evaluation": self.scores, "evaluated_at": self.latest_step}
+        notes: dict[str, Any] = {"evaluation": self.scores, "evaluated_at": self.latest_step}
+        notes |= {"selection": self.selection, "recent_returns": self._recent}
         return notes | {"scenario_of_best": self._scenario_of_best}
 
-    def add(self, scores: Scores, step: int, agent: Agent) -> dict[str, float]:
+    def note_training(self, returns: Float[np.ndarray, " episode"]) -> None:
+        latest = returns[-_RECENT_EPISODES:]
+        self._recent = [*self._recent, *latest[np.isfinite(latest)].tolist()][-_RECENT_EPISODES:]
+
+    @property
+    def training_mean(self) -> float:
+        return float(np.mean(self._recent)) if self._recent else math.nan
+
+    def doubts_greedy(self, scores: Scores, trained: float) -> bool:
+        """Whether sampled play, which got `trained` in training, is worth an evaluation too."""
+        if self._config.greedy is not None or not self._recent:
+            return False
+        return self._shortfall(scores, trained, float(np.std(self._recent))) > 0.5
+
+    def choose(self, first: Scores, sampled: Scores | None) -> Scored:
+        if sampled is not None:
+            returns = _returns(sampled)
+            # A few episodes say little of their own spread.
+            spread = returns.std() if len(returns) >= 10 else np.std([*self._recent, *returns])
+            if self._shortfall(first, returns.mean(), float(spread)) > 1:
+                return Scored(sampled, "sampled", float(_returns(first).mean()))
+        return Scored(first, "sampled" if self._config.greedy is False else "greedy")
+
+    def add(self, scored: Scored, step: int, agent: Agent) -> dict[str, float]:
         """Return the metrics to log."""
+        scores, self.selection = scored.scores, scored.selection
         metrics, means = _metrics("eval", scores, agent), {}
         for name, own in scores.scenarios.items():
             metrics |= _metrics(f"eval/{name}", own, agent.scenarios[name])
@@ -48,6 +88,8 @@ class Evaluations:
         if self._is_new_best(scores, step):
             self.unsaved_best = "last"
         self.scores |= {"scenarios": means} if means else {}
+        if scored.greedy is not None:
+            self.scores["greedy"] = metrics["eval/greedy_return_mean"] = scored.greedy
         cut = sum(int(x) for name, x in metrics.items() if name.endswith("/cut_episodes"))
         self.scores |= {"cut": cut} if cut else {}
         self.latest_step, self._latest = step, scores
@@ -68,9 +110,11 @@ class Evaluations:
         is_cheap = cost <= _SHARE_OF_STEPS * (self.latest_step or 0)
         return bool(is_cheap or score > self.scores["final"] + _CLEAR * error)
 
-    def add_peak(self, scores: Scores, step: int) -> None:
-        if self._is_new_best(scores, step):
-            self.unsaved_best = "peak"
+    def add_peak(self, scored: Scored, step: int) -> None:
+        if self._is_new_best(scored.scores, step):
+            self.unsaved_best, score = "peak", float(_returns(scored.scores).mean())
+            self.peak_notes = {"evaluation": {"final": score}, "evaluated_at": step}
+            self.peak_notes["selection"] = scored.selection
 
     @property
     def last_is_clearly_worse(self) -> bool:
@@ -83,6 +127,13 @@ class Evaluations:
     def summary(self, is_last: bool) -> dict[str, Any]:
         """For `run.json`. The latest scores are final only if they are the last policy's."""
         return {key: x for key, x in self.scores.items() if key.startswith("best") or is_last}
+
+    def _shortfall(self, greedy: Scores, mean: float, spread: float) -> float:
+        """Above 1 if greedy play is far below returns of this mean and spread, and not by luck."""
+        returns = _returns(greedy)
+        error = math.sqrt((returns.var() + spread**2) / len(returns))
+        far = max(_CLEAR * error, 0.02 * abs(mean), min(abs(mean) / 4, 2 * spread), 1e-30)
+        return float(mean - returns.mean()) / far
 
     def _judged(self, scores: Scores) -> Scores:
         return scores if self._config.best_by is None else scores.scenarios[self._config.best_by]

@@ -37,6 +37,8 @@ class Plan:
     group: str | None = None
     source: Any = None
     """What `init_from` names, once it has been read."""
+    notices: Sequence[str] = ()
+    """About the keys that were set aside."""
 
 
 if TYPE_CHECKING:
@@ -115,7 +117,7 @@ def train_one(
         findings = _findings(member) if member.diverged else []
         say("\n".join([*findings, _unfinished(member), *_better_policy(member)]))
     elif quiet:
-        for line in _better_policy(member):
+        for line in _policy_notices(member):
             warn(line)
     else:
         with suppress(BrokenPipeError):  # The run is done, whether or not anyone is reading.
@@ -146,17 +148,27 @@ def _result(member: "Member") -> list[str]:
         verdict = f"Finished after {effort}: {score}."
     lines = [*_findings(member), verdict]
     if config.evaluation.episodes and (final := member.evaluations.scores.get("final")) is not None:
-        selection = "greedy" if config.evaluation.greedy else "sampled"
+        selection = member.evaluations.selection
         episodes = f"{config.evaluation.episodes:,} {selection} episodes"
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
         for name, mean in member.evaluations.scores.get("scenarios", {}).items():
             lines.append(f"Scenario {name}: mean return {mean:.5g}.")
         if cut := member.evaluations.scores.get("cut"):
             lines.append(cut_notice(cut))
-    lines += [*_better_policy(member), f"Run: {path}"]
+    lines += [*_policy_notices(member), f"Run: {path}"]
     if "tensorboard" in config.logging.sinks:
         lines.append(_how_to_view(path / "tensorboard"))
     return lines
+
+
+def _policy_notices(member: "Member") -> list[str]:
+    if (greedy := member.evaluations.scores.get("greedy")) is None:
+        return _better_policy(member)
+    return [
+        f"Always taking the likeliest action scored only {greedy:.5g}, so the policy that is "
+        "scored and handed over samples its actions. Set evaluation.greedy to choose yourself.",
+        *_better_policy(member),
+    ]
 
 
 def _better_policy(member: "Member") -> list[str]:
@@ -164,8 +176,9 @@ def _better_policy(member: "Member") -> list[str]:
         return []
     scores = member.evaluations.scores
     last = scores["scenarios"][scores["best_by"]] if "best_by" in scores else scores["final"]
+    verdict = "got no score, unlike" if math.isnan(last) else f"scored {last:.5g}, clearly below"
     return [
-        f"The last policy scored {last:.5g}, clearly below the {scores['best']:.5g} of the best, "
+        f"The last policy {verdict} the {scores['best']:.5g} of the best, "
         f"from step {scores['best_step']:,}. Use that one with --checkpoint best, or with "
         "run.policy_at('best')."
     ]

@@ -17,12 +17,13 @@ from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import from_words, to_words
 from jaxrl.drivers.chunk import Limits, Report
-from jaxrl.drivers.driver import Driver
+from jaxrl.drivers.driver import Driver, Play
 from jaxrl.errors import TrainingError
 from jaxrl.messages import warn
 from jaxrl.runs.checkpoints import Saver
 from jaxrl.signals import Abandoned, Signals
 from jaxrl.telemetry.monitor import Monitor
+from jaxrl.training.evaluations import Scored
 from jaxrl.training.member import Member
 from jaxrl.training.timing import Profiler, Stopwatch
 
@@ -198,17 +199,18 @@ class Loop:
 
     def _evaluate_and_save(self) -> None:
         active = self._active
-        for member, scores in self._evaluate([each for each in active if each.evaluation_due]):
-            member.add_evaluation(scores, self.agent)
+        due = {each: each.evaluations.training_mean for each in active if each.evaluation_due}
+        for member, scored in self._evaluate(due).items():
+            member.add_evaluation(scored, self.agent)
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:
             return
         began = self.stopwatch.now()
         states = dict(zip(self.members, self.driver.snapshot(), strict=True))
-        doubtful = [member for member in saving if member.wants_peak(states[member])]
-        for member, scores in self._evaluate(doubtful, peak=True):
-            member.evaluations.add_peak(scores, from_words(states[member].peak.policy.steps))
+        doubtful = {x: float(states[x].peak.score) for x in saving if x.wants_peak(states[x])}
+        for member, scored in self._evaluate(doubtful, peak=True).items():
+            member.evaluations.add_peak(scored, from_words(states[member].peak.policy.steps))
         for member in saving:
             if member.is_over and not member.error and not self.signals.received:
                 self.before_last_save(member, states[member])
@@ -225,12 +227,22 @@ class Loop:
         if saves_all:
             self._schedule_save(last_took=self.stopwatch.now() - began)
 
-    def _evaluate(self, due: list[Member], peak: bool = False) -> list[tuple[Member, Scores]]:
+    def _evaluate(self, due: dict[Member, float], peak: bool = False) -> dict[Member, Scored]:
+        """`due` has the return that each policy had in training, where its actions were sampled."""
+
+        def play(orders: dict[Member, Play]) -> dict[Member, Scores]:
+            column = np.array([orders.get(each, Play.NOT) for each in self.members], np.int32)
+            scores: Any = self.driver.evaluate(column, peak) if orders else None
+            return {each: trees.take(scores, self.members.index(each)) for each in orders}
+
         if due and not self.signals.received:
             with self._failing_members_on_error(), self.stopwatch.during("evaluating"):
-                scores = self.driver.evaluate(np.array([x in due for x in self.members]), peak)
-                return [(x, trees.take(scores, self.members.index(x))) for x in due]
-        return []
+                samples = [each for each in due if each.config.evaluation.greedy is False]
+                first = play({x: Play.SAMPLED if x in samples else Play.GREEDY for x in due})
+                doubted = (x for x in due if x.evaluations.doubts_greedy(first[x], due[x]))
+                second = play(dict.fromkeys(doubted, Play.SAMPLED))
+                return {x: x.evaluations.choose(first[x], second.get(x)) for x in due}
+        return {}
 
 
 def _most_steps(reports: list[Report]) -> int:

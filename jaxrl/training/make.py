@@ -13,6 +13,8 @@ from jaxrl import trees
 from jaxrl.config.loading import ConfigSource, flatten, load_config
 from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user
+from jaxrl.core.effects import check_reads, is_read, without_idle_keys
+from jaxrl.core.reads import Stage
 from jaxrl.core.state import Hyperparameters, State, to_float
 from jaxrl.core.step import Core, Recording, UpdateResult
 from jaxrl.drivers.checks import check_trainable
@@ -20,8 +22,8 @@ from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.envs.interface import JaxEnvironment
 from jaxrl.errors import InputError, did_you_mean
 from jaxrl.imports import Given
-from jaxrl.messages import warn
-from jaxrl.policy.acting import act_greedily, checked_percept
+from jaxrl.messages import say, warn
+from jaxrl.policy.acting import act, checked_percept
 from jaxrl.policy.inheritance import inherit_encoding
 from jaxrl.policy.transfer import load_source
 from jaxrl.training.notices import reading_warnings
@@ -61,6 +63,7 @@ class Trainer:
                 "function. Use jaxrl.fit, or a JAX environment."
             )
         layout = Layout([default_device()], 1, config.num_observers)
+        notices = without_idle_keys(config, agent)[1]
         check_trainable(agent, layout)
         self._agent, self._source = agent, load_source(config, agent)
         tuning, recording = layout.tuning, Recording(info=config.logging.info)
@@ -71,6 +74,9 @@ class Trainer:
             jax.eval_shape(
                 self._compiled_step, jax.eval_shape(self._compiled_init, agent.own_hyperparameters)
             )
+        self._first: Stage = "init" if self._source is None else "start"
+        for line in notices + check_reads(config, agent, self._first):
+            say(line)
 
     def init(self, seed: ArrayLike, overrides: Mapping[str, Any] | None = None) -> TrainerState:
         """The state of a new run. The seed, and overrides of real-valued keys, may be traced."""
@@ -91,6 +97,9 @@ class Trainer:
             if not isinstance(v, jax.core.Tracer)
         }
         load_config(self._agent.config, known)  # Checks their ranges.
+        for key in changes.keys() & traced.keys():
+            if key.startswith("algorithm.") and not is_read(self._agent, key, self._first):
+                raise InputError(f"{key} has no effect, as the algorithm does not read it.")
         if "seed" in changes or jnp.issubdtype(getattr(seed, "dtype", int), jnp.floating):
             raise InputError("seed: give it as the first argument, as a whole number.")
         for key, value in changes.items():
@@ -111,7 +120,7 @@ class Trainer:
                 "This policy has memory. Start from memory = trainer.initial_memory(n), and call "
                 "memory, actions = trainer.act(state, observations, memory=memory)."
             )
-        percept, is_batch = checked_percept(self._agent.env.spaces, observations, mask)
+        percept, is_batch = checked_percept(self._agent, observations, mask)
         now = state.state.for_acting(state.hyperparameters)
         after, actions = _unchecked(
             self._compiled_act, (now, {} if memory is None else memory, percept)
@@ -140,7 +149,8 @@ class Trainer:
         return before._replace(state=state), axes | metrics | _episode_metrics(result)
 
     def _act(self, given: Any) -> Any:
-        return act_greedily(self._agent, *given)
+        now, memory, percept = given
+        return act(self._agent, now, memory, percept, None)
 
 
 def _episode_metrics(result: UpdateResult) -> dict[str, Array]:

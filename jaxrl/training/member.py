@@ -13,7 +13,6 @@ from jaxrl import trees
 from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import State, Status, from_words
 from jaxrl.core.step import NO_STRAY
 from jaxrl.drivers.chunk import Report
@@ -26,7 +25,7 @@ from jaxrl.runs.folder import FORMAT_VERSION, RunFolder
 from jaxrl.telemetry.logbook import EPISODES, Logbook
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery
-from jaxrl.training.evaluations import Evaluations
+from jaxrl.training.evaluations import Evaluations, Scored
 from jaxrl.training.fit import Plan
 from jaxrl.training.journal import Journal
 from jaxrl.training.timing import Stopwatch
@@ -162,6 +161,7 @@ class Member:
                     self.fail(error, can_evaluate=isinstance(error, Exception))
                 self._stopwatch.callback_seconds += self.time() - called
             self.journal.add_chunk(log, extras, self.time(began), self.time(ended))
+            self.evaluations.note_training(log.episodes["return"])
             self.position, self.score = log.after, float(log.score[-1])
         status = Status(int(report.status))
         if status == Status.SOLVED:
@@ -200,8 +200,8 @@ class Member:
         interrupted, self._interrupted = self._interrupted, False
         return interrupted
 
-    def add_evaluation(self, scores: Scores, agent: Agent) -> None:
-        metrics = self.evaluations.add(scores, self.position.steps, agent)
+    def add_evaluation(self, scored: Scored, agent: Agent) -> None:
+        metrics = self.evaluations.add(scored, self.position.steps, agent)
         self.journal.add_evaluation(self.position, self.time(), metrics)
         self.journal.flush()
 
@@ -241,7 +241,7 @@ class Member:
         if best == "peak" or (unscored and self._peak != earlier):
             own = {key: notes[key] for key in ("format_version", "run_id", "config")}
             own |= {"steps": from_words(peak.policy.steps), "updates": int(peak.policy.updates)}
-            kept = Checkpoint(policy_arrays(peak.policy), own)
+            kept = Checkpoint(policy_arrays(peak.policy), own | self.evaluations.peak_notes)
             saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, kept))
         elif best == "last":
             saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, small))
@@ -309,7 +309,7 @@ class Member:
 
     def _is_scored(self, status: str) -> bool:
         is_latest = self.evaluations.latest_step == self.position.steps
-        return status == "finished" or (status == "failed" and is_latest)
+        return status in ("finished", "failed") and is_latest
 
     def _facts(self, status: str) -> dict[str, Any]:
         spent, training = (

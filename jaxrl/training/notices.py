@@ -2,14 +2,15 @@
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.envs.encoding import describe_encoding, guesses
+from jaxrl.envs.encoding import describe_encoding, describe_inputs, guesses
 
 _FEWEST_UPDATES = 10
 
 
 def reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
-    return describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
+    line = describe_encoding(agent.env, convolves, agent.config.normalize.observations)
+    return line + describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
 
 
 def reading_warnings(agent: Agent) -> list[str]:

@@ -13,6 +13,7 @@ from jaxrl.config.secrets import is_withheld
 from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.core.agent import Agent
+from jaxrl.core.effects import without_idle_keys
 from jaxrl.core.state import State
 from jaxrl.drivers.layout import Layout
 from jaxrl.errors import InputError
@@ -205,7 +206,8 @@ _UNTRAINED: dict[str, Any] = {
 
 
 def resolved(config: Config, agent: Agent) -> Config:
-    """Fill in what only the environment knows."""
+    """Fill in what only the environment knows, and set aside the keys that do not apply."""
+    config = without_idle_keys(config, agent)[0]
     env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
     return config.model_copy(update={"env": env, "encoding": agent.encoding})
 
@@ -220,7 +222,8 @@ def unfinished(
     """The plans that have training left to do. Runs to resume are locked, but not changed."""
     work = []
     for plan in plans:
-        plan = replace(plan, config=resolved(plan.config, agent))
+        notices = without_idle_keys(plan.config, agent)[1]
+        plan = replace(plan, config=resolved(plan.config, agent), notices=notices)
         earlier = None
         if resume and plan.run_dir is not None and holds_run(plan.run_dir):
             folder = RunFolder.reopen(plan.run_dir)

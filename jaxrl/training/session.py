@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from jaxrl.core.agent import Agent
+from jaxrl.core.effects import check_reads
+from jaxrl.core.reads import Stage
 from jaxrl.core.state import State
 from jaxrl.core.step import Recording
 from jaxrl.drivers.checks import check_compiled_memory, check_trainable, out_of_memory_message
@@ -74,6 +76,7 @@ class Session:
                 program = program_for(
                     self.agent, layout, Recording(callbacks.want_transitions, info)
                 )
+                notices = [line for each in work for line in _notices(self.agent, *each)]
                 work = [(plan, at and at.fitted(program.member_shapes)) for plan, at in work]
                 compiling = program.executables.compile()
                 check_compiled_memory(self.agent, layout, program.executables)
@@ -87,7 +90,8 @@ class Session:
                 while work:  # Letting go of each, as its state may hold a large buffer.
                     self._open(*work.pop(0), layout, cleanup)
                 self.announce(_headline(self.agent, layout))
-                self.announce(reading_line(self.agent))
+                for line in dict.fromkeys([reading_line(self.agent), *notices]):
+                    self.announce(line)
                 for line in filter(None, dict.fromkeys(reading_warnings(self.agent) + budgets)):
                     self.warn(line)
                 if advice := unused_gpu_warning(layout.local_devices):
@@ -187,7 +191,9 @@ class Session:
     def _film(self, member: Member, state: State) -> None:
         if member.config.evaluation.gif:
             numbers, steps = self.agent.hyperparameters(member.config), member.position.steps
-            trained = Trained(self.agent, state.for_acting(numbers), steps)
+            trained = Trained(
+                self.agent, state.for_acting(numbers), steps, member.evaluations.selection
+            )
             with self.stopwatch.during("evaluating"), suppress(Abandoned):
                 try:
                     frames = np.stack(list(film(trained)))
@@ -195,6 +201,14 @@ class Session:
                     warn(f"evaluation.gif: {error}")
                 else:
                     member.journal.logbook.add_image("eval/episode", steps, frames)
+
+
+def _notices(agent: Agent, plan: Plan, earlier: ResumePoint | None) -> list[str]:
+    """About keys that do not apply. One that is the user's mistake is refused."""
+    first: Stage = (
+        "update" if earlier and earlier.checkpoint else "start" if plan.source else "init"
+    )
+    return [*plan.notices, *check_reads(plan.config, agent, first)]
 
 
 def _headline(agent: Agent, layout: Layout) -> str:

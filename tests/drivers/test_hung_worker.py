@@ -110,7 +110,7 @@ def test_a_long_silence_draws_one_warning(monkeypatch):
     class Waiting(Walk):
         def reset(self, *, seed=None, options=None):
             for _ in range(6000):
-                if seed != 1 or warnings:
+                if seed != 77 or warnings:
                     break
                 time.sleep(0.01)
             return super().reset(seed=seed)
@@ -118,5 +118,5 @@ def test_a_long_silence_draws_one_warning(monkeypatch):
     monkeypatch.setattr(pools, "_SECONDS_OF_SILENCE", 0.05)
     monkeypatch.setattr(pools, "warn", warnings.append)
     with closing(make_env(EnvConfig(workers=0), Waiting).pool(1)) as pool:
-        pool.start(0, np.ones(1, int), restarts=True)
+        pool.start(0, np.full(1, 77), restarts=True)
     assert len(warnings) == 1 and "may have hung" in warnings[0]

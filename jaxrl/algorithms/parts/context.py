@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxrl.config.schema import Config
+from jaxrl.envs.inputs import Inputs
 from jaxrl.envs.spaces import Spaces
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.networks.torsos import Torso
@@ -19,7 +20,10 @@ from jaxrl.sums import counting_dtype
 class Context:
     config: Config
     spaces: Spaces
+    inputs: Inputs
     torso: Callable[..., Torso]
+    used: set[str]
+    """The `network` keys that have had an effect on a network, beyond its torso."""
     optimizer: Any = None
     """The one that was passed in from Python, if any was."""
     normalizers: Normalizers = field(default_factory=Normalizers)

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from jaxrl import jaxprs
 from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
 from jaxrl.config.algorithms import OPTIMIZERS, AlgorithmConfig
 from jaxrl.errors import InputError, describe_error
@@ -15,28 +17,34 @@ from jaxrl.imports import import_object, require_given
 from jaxrl.networks.network import Params
 
 Metrics = dict[str, Float[Array, ""]]
+_NO_RATE = np.ones((), np.float32)
 
 
 class Optimizer:
     """Ours treat every number alike, and so work on packed parameters. A user's gets the tree."""
 
     def __init__(self, config: AlgorithmConfig, given: Any, progress: Float[Array, ""]) -> None:
-        self._config, self._rate = config, learning_rate(config, progress)
-        self._own = None
+        self._config, self._progress = config, progress
+        self._make = None
         if config.optimizer not in OPTIMIZERS:
             require_given(config.optimizer, given, "optimizer")
-            make = (
+            self._make = (
                 import_object(config.optimizer, "algorithm.optimizer") if given is None else given
             )
-            self._own = self._checked(make)
 
     def new_learner(self, params: Packed) -> Learner:
-        if self._own is None:
+        if self._make is None:
             return Learner(params, self._direction().init(params))  # type: ignore[arg-type]
         tree = unpack(params)
+
+        def start(rate: Array, tree: Params) -> Any:
+            return self._own(rate).init(tree)
+
         try:
-            state = self._own.init(tree)
-            jax.eval_shape(self._own.update, tree, state, tree)
+            state = start(self._rate_if_used(start, tree)[0], tree)
+            jax.eval_shape(self._own_step, _NO_RATE, tree, state, tree)
+        except InputError:
+            raise
         except Exception as error:
             raise self._refusal(
                 f"failed with {describe_error(error)}. It may need only gradients and parameters, "
@@ -51,32 +59,56 @@ class Optimizer:
         if skip:  # What is skipped must not count towards the norm either.
             gradient = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, gradient), gradient)
         slopes, norm = clipped(pack(gradient), config.max_grad_norm)
-        if self._own is None:
+        if self._make is None:
+            rate, is_used = learning_rate(config, self._progress), True
             direction, state = self._direction().update(slopes, learner._optimizer)
             if config.optimizer != "adam":
                 direction = optax.tree.add_scale(direction, config.weight_decay, params)
-            params = optax.tree.add_scale(params, -self._rate, direction)
+            params = optax.tree.add_scale(params, -rate, direction)
         else:
-            change, state = self._own.update(unpack(slopes), learner._optimizer, learner.params)
+            given = unpack(slopes), learner._optimizer, learner.params
+            rate, is_used = self._rate_if_used(self._own_step, *given)
+            change, state = self._own_step(rate, *given)
             params = pack(optax.apply_updates(learner.params, change))
         if skip:
             before = learner._params, learner._optimizer
             params, state = _unless_skipped(skip, before, (params, state))
-        metrics = {"gradient_norm": norm, "learning_rate": self._rate}
+        metrics = {"gradient_norm": norm} | ({"learning_rate": rate} if is_used else {})
         return learner.replace(_params=params, _optimizer=state), metrics
 
     def _direction(self) -> optax.GradientTransformation:
-        name, epsilon = self._config.optimizer, self._config.adam_epsilon
-        if name == "sgd":
+        if (name := self._config.optimizer) == "sgd":
             return optax.identity()
-        return (optax.scale_by_rms if name == "rmsprop" else optax.scale_by_adam)(eps=epsilon)
+        scale = optax.scale_by_rms if name == "rmsprop" else optax.scale_by_adam
+        return scale(eps=self._config.adam_epsilon)
 
-    def _checked(self, make: Callable[..., Any]) -> Any:
+    def _rate_if_used(self, function: Callable[..., Any], *given: Any) -> tuple[Any, bool]:
+        """An optimiser may have a rate of its own. Ours is then neither read nor logged."""
+        is_used = jaxprs.depends(function, _NO_RATE, *given)
+        return learning_rate(self._config, self._progress) if is_used else _NO_RATE, is_used
+
+    def _own_step(self, rate: Any, gradient: Params, state: Any, params: Params) -> Any:
+        def is_injected(node: Any) -> bool:
+            return hasattr(node, "hyperparams") and hasattr(node, "inner_state")
+
+        def refreshed(old: Any, new: Any) -> Any:
+            if not is_injected(old):
+                return old
+            inner = jax.tree.map(refreshed, old.inner_state, new.inner_state, is_leaf=is_injected)
+            return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+        own = self._own(rate)
+        # `optax.inject_hyperparams` keeps the rate that it started with in its state.
+        if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
+            state = jax.tree.map(refreshed, state, own.init(params), is_leaf=is_injected)
+        return own.update(gradient, state, params)
+
+    def _own(self, rate: Any) -> Any:
         example = "such as optax.adamw or lambda rate: optax.sgd(rate, momentum=0.9)"
-        if not callable(make):
+        if not callable(self._make):
             raise self._refusal(f"must be a function of the learning rate, {example}")
         try:
-            made = make(self._rate)
+            made = self._make(rate)
         except Exception as error:
             cause = describe_error(error)
             raise self._refusal(f"failed when called with the learning rate: {cause}") from error

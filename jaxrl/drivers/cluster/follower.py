@@ -68,7 +68,7 @@ class FollowerProcess:
                 limits: Any = np.array(steps, np.int32), np.array(pause_at, np.uint32)
                 return self._driver.chunk(Limits(*limits))
             case "evaluate":
-                self._driver.evaluate(np.array(order["due"]), order["peak"])
+                self._driver.evaluate(np.array(order["orders"], np.int32), order["peak"])
             case "snapshot":
                 self._driver.snapshot()
             case "restore":

@@ -90,9 +90,9 @@ class LeadingDriver:
         """Saving takes every process, and one of them has failed."""
         self._leader.in_step = False
 
-    def evaluate(self, due: np.ndarray, peak: bool = False) -> Scores:
-        with self._leader.announced("evaluate", due=due.tolist(), peak=peak):
-            return self._driver.evaluate(due, peak)
+    def evaluate(self, orders: np.ndarray, peak: bool = False) -> Scores:
+        with self._leader.announced("evaluate", orders=orders.tolist(), peak=peak):
+            return self._driver.evaluate(orders, peak)
 
     def snapshot(self) -> list[State]:
         with self._leader.announced("snapshot"):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl import trees
 from jaxrl.batch import Batch
 from jaxrl.config.schema import Config
-from jaxrl.core.agent import Agent
+from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.rollout import to_steps, until_done, zero_padding
 from jaxrl.core.state import Hyperparameters, PolicyState, State, Unfinished
@@ -27,20 +27,21 @@ from jaxrl.drivers.chunk import (
     keep_sound,
     may_go_on,
 )
-from jaxrl.drivers.driver import Executables
+from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.host.player import (
     ObserverGroup,
     Player,
     blank_memory,
     decide,
     episode_seeds,
-    evaluator,
+    evaluation_pool,
     ticks_for_each_message,
 )
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.interface import HostEnvironment
 from jaxrl.envs.spaces import Percept
+from jaxrl.envs.suites.gymnasium.anchors import unsaved_in
 from jaxrl.envs.suites.gymnasium.tracing import Replay
 from jaxrl.errors import InputError, TrainingError
 from jaxrl.messages import say, warn
@@ -194,11 +195,11 @@ class HostDriver:
         self._failure: TrainingError | Abandoned | None = None
         agent, info = self._agent, program.recording.info
         self._pool: Any = self._env.pool(
-            agent.config.num_observers, info, ticks_for_each_message(agent)
+            agent.config.num_observers, info, ticks_for_each_message(agent), len(configs)
         )
         self._player = Player(agent, self._pool, "sampled", Purpose.TRAINING)
-        self._evaluator = Player(agent, self._pool, agent.evaluation_selection, Purpose.EVALUATION)
-        self._scenarios: dict[str, Player] = {}
+        self._evaluation_pools: dict[Agent, Any] = {}
+        self._evaluators: dict[tuple[Agent, Selection], Player] = {}
 
     def start(self) -> None:
         for member in self._members:
@@ -220,24 +221,26 @@ class HostDriver:
             like = self._program.state_shapes.with_buffer(None)
             member.state = trees.with_keys(self._place(member.before), like)
 
-    def evaluate(self, due: Bool[np.ndarray, " member"], peak: bool = False) -> Scores:
+    def evaluate(self, orders: Int[np.ndarray, " member"], peak: bool = False) -> Scores:
         if self._failure:
             raise self._failure
-        episodes, info = self._agent.config.evaluation.episodes, self._agent.config.logging.info
+        agent = self._agent
+        episodes, info = agent.config.evaluation.episodes, agent.config.logging.info
 
-        def play(member: _MemberState) -> Scores:
+        def play(member: _MemberState, order: int) -> Scores:
+            if order == Play.NOT:
+                return Scores.zeros(episodes, info, agent.scenarios)
+            selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
             policy = member.state.peak.policy if peak else member.state.snapshot()
             now = PolicyState(policy.params, policy.normalizers, policy.steps, member.numbers)
             given = (now, member.seed, int(np.array(policy.updates)), episodes)
-            others = {name: player.evaluate(*given) for name, player in self._scenarios.items()}
-            return self._evaluator.evaluate(*given)._replace(scenarios=others)
+            others = {
+                name: self._evaluator(other, selection).evaluate(*given)
+                for name, other in agent.scenarios.items()
+            }
+            return self._evaluator(agent, selection).evaluate(*given)._replace(scenarios=others)
 
-        for name, agent in self._agent.scenarios.items():
-            if name not in self._scenarios:
-                self._scenarios[name] = evaluator(agent, episodes, agent.evaluation_selection)
-        pairs = zip(self._members, due, strict=True)
-        nothing = Scores.zeros(episodes, info, self._scenarios)
-        return trees.stack([play(member) if wanted else nothing for member, wanted in pairs])
+        return trees.stack(list(map(play, self._members, orders)))
 
     def snapshot(self) -> list[State]:
         """In place of the observers, each has what it takes to replay their episodes."""
@@ -271,8 +274,16 @@ class HostDriver:
         return cuts
 
     def close(self) -> None:
-        for player in (self._player, *self._scenarios.values()):
-            player.close()
+        for pool in (self._pool, *self._evaluation_pools.values()):
+            pool.close()
+
+    def _evaluator(self, agent: Agent, selection: Selection) -> Player:
+        if agent not in self._evaluation_pools:
+            self._evaluation_pools[agent] = evaluation_pool(agent, agent.config.evaluation.episodes)
+        if (agent, selection) not in self._evaluators:
+            pool = self._evaluation_pools[agent]
+            self._evaluators[agent, selection] = Player(agent, pool, selection, Purpose.EVALUATION)
+        return self._evaluators[agent, selection]
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
@@ -297,6 +308,13 @@ class HostDriver:
             member.stored = {}
             return np.ones(observers, bool)
         replays, memory = found
+        unsaved = {name for replay in replays for name in unsaved_in(replay.anchor)}
+        if lost := sorted(unsaved and unsaved & self._env.probe.lasting_collections()):
+            warn(
+                f"The environment's {' and '.join(lost)} outlasts episodes, and a checkpoint "
+                "cannot hold it, so it starts afresh. If play depends on it, the run now differs "
+                "from one never stopped."
+            )
         seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, observers)
         try:
             records, failed = self._pool.restore(index, replays, seeds, restarts=not whole)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from jaxtyping import Array, PyTree, UInt32
 from jaxrl import trees
 from jaxrl.batch import Batch
 from jaxrl.core.agent import Actor, Agent, Selection
-from jaxrl.core.evaluation import LONGEST_EPISODE, Scores
+from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
 from jaxrl.core.rollout import draw_ticks
 from jaxrl.core.state import PolicyState
 from jaxrl.drivers.host.to_numpy import to_numpy
+from jaxrl.envs.interface import HostEnvironment
 from jaxrl.envs.spaces import Percept
 from jaxrl.streams import Purpose, Stream
 
@@ -92,9 +93,6 @@ class Player:
         alive = None if restarts else np.arange(len(seeds)) < (playing or len(seeds))
         return ObserverGroup(name, records, self._blank, alive)
 
-    def close(self) -> None:
-        self._pool.close()
-
     def play(
         self,
         now: PolicyState,
@@ -137,14 +135,20 @@ class Player:
         """Play as many at a time as there are observers, each to its end."""
         width, limit = self._pool.observers, self._agent.env.limit or LONGEST_EPISODE
         seeds = episode_seeds(seed, Purpose.EVALUATION, update, -(-episodes // width) * width)
-        waves = []
+        waves, env = [], cast(HostEnvironment, self._agent.env)
+        if env.probe.carries:  # Every evaluation begins at the same point.
+            self._pool.discard("evaluation")
         for first in range(0, episodes, width):
             playing = min(width, episodes - first)
             own = seeds[first : first + width]
             group = self.start("evaluation", own, restarts=False, playing=playing)
-            scores = Scores.zeros(width, self._agent.config.logging.info)
-            for *_, records in self.play(now, group, limit, seed, update, first):
+            scores = starts = Scores.zeros(width, self._agent.config.logging.info)
+            for tick, (*_, records) in enumerate(self.play(now, group, limit, seed, update, first)):
                 scores = scores.add(group.playing, records["reward"], records["info"])
+                starts = scores if tick < CUT_AT else starts
+            if self._agent.env.limit is None:
+                limit = CUT_AT if group.playing[:playing].all() else limit
+                scores = whole_or_cut(scores, starts)
             waves.append(scores)
         return trees.take(trees.merge_leading_axes(trees.stack(waves)), slice(episodes))
 
@@ -187,9 +191,9 @@ class Player:
         )
 
 
-def evaluator(agent: Agent, episodes: int, selection: Selection) -> Player:
-    """A player with workers of its own. The caller closes it."""
+def evaluation_pool(agent: Agent, episodes: int) -> Any:
+    """Workers of its own, so that it shares no process with training. The caller closes it."""
     env: Any = agent.env
-    observers = min(episodes, agent.config.num_observers)
-    pool = env.pool(observers, agent.config.logging.info, ticks_for_each_message(agent))
-    return Player(agent, pool, selection, Purpose.EVALUATION)
+    # Several copies would each play the first few of a series of episodes.
+    observers = 1 if env.probe.carries else min(episodes, agent.config.num_observers)
+    return env.pool(observers, agent.config.logging.info, ticks_for_each_message(agent))

@@ -16,9 +16,16 @@ from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, n
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.envs.suites.gymnasium import reading
-from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment, first_env
+from jaxrl.envs.suites.gymnasium.adapter import (
+    DIFFERS_IN_WORKER,
+    SHARES_STATE,
+    TWINS,
+    GymnasiumEnvironment,
+    first_env,
+)
 from jaxrl.envs.suites.gymnasium.group import in_space
 from jaxrl.envs.suites.gymnasium.making import Maker
+from jaxrl.envs.suites.gymnasium.probe import LONG
 from jaxrl.errors import InputError, TrainingError
 
 _EPISODES = 16
@@ -39,7 +46,15 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
         except Exception as error:
             yield raised("environment", error)
             return
+    probe = adapted.new_probe(LONG)
+    adapted.warnings = [line for line in adapted.warnings if line != TWINS]
     yield from notes(adapted, config)
+    if probe.shares_state:
+        yield Finding(f"{SHARES_STATE} So each needs a process of its own.", is_fault=False)
+    if probe.differs_in_worker:
+        yield Finding(DIFFERS_IN_WORKER)
+    if probe.are_twins:
+        yield Finding(TWINS)
     stories = [episode.pop("story") for episode in episodes]
     # A start may be random in what is not yet seen, so drawing from the seed counts too.
     starts_differ = len({story[0] for story in stories}) > 1 or player.drew_at_reset

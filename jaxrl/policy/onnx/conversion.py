@@ -25,47 +25,57 @@ def to_onnx(
     function: Callable[..., Sequence[jax.Array]],
     inputs: Mapping[str, jax.ShapeDtypeStruct],
     output_names: Sequence[str],
+    draws: Mapping[str, int] = {},
 ) -> onnx.ModelProto:
     """Translate `function(**inputs)`, which treats each row of a batch by itself.
 
     Each input's shape includes a leading batch axis, whose given size is ignored. Arrays that
     the function closes over become the model's weights. Half precision becomes float32.
+
+    `function` also gets a row of random numbers for each of `draws`, which has how many are to be
+    `uniform` and how many `normal`. The model draws them itself.
     """
     if clash := set(inputs) & set(output_names):
         raise InputError(f"ONNX cannot give an input and an output one name: {min(clash)!r}.")
 
     def on_batch(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(function(**dict(zip(inputs, arrays, strict=True))))
+        return tuple(function(**dict(zip([*inputs, *draws], arrays, strict=True))))
 
     def on_row(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(result[0] for result in on_batch(*(array[None] for array in arrays)))
 
     batch = jax.export.symbolic_shape(BATCH)
     shapes = [jax.ShapeDtypeStruct((*batch, *s.shape[1:]), s.dtype) for s in inputs.values()]
+    shapes += [jax.ShapeDtypeStruct((*batch, size), np.float32) for size in draws.values()]
+    names = list(inputs), list(draws), output_names
     try:
-        return _build(jax.make_jaxpr(on_batch)(*shapes), list(inputs), output_names)
+        return _build(jax.make_jaxpr(on_batch)(*shapes), *names)
     except Exception:
         # Without a real batch size, code that hands its shapes to NumPy fails in many ways, and
         # JAX turns strided slices into general gathers. Under vmap the function sees one row,
         # at the price of a wordier graph. Any other fault is raised again.
         pass
-    return _build(jax.make_jaxpr(jax.vmap(on_row))(*shapes), list(inputs), output_names)
+    return _build(jax.make_jaxpr(jax.vmap(on_row))(*shapes), *names)
 
 
 def _build(
-    traced: ClosedJaxpr, input_names: Sequence[str], output_names: Sequence[str]
+    traced: ClosedJaxpr, input_names: list[str], draws: list[str], output_names: Sequence[str]
 ) -> onnx.ModelProto:
     graph = Graph(batched_input=input_names[0])
     arguments = [
         _tensor(name, variable.aval)
-        for name, variable in zip(input_names, traced.jaxpr.invars, strict=True)
+        for name, variable in zip(input_names + draws, traced.jaxpr.invars, strict=True)
     ]
+    for kind, like in zip(draws, arguments[len(input_names) :], strict=True):
+        blank = graph.add("ConstantOfShape", graph.sizes(like.shape))
+        ends: Any = {"low": 2.0**-24, "high": 1 - 2.0**-23} if kind == "uniform" else {}
+        graph.nodes.append(helper.make_node(f"Random{kind.title()}Like", [blank], [kind], **ends))
     outputs = []
     for name, result in zip(output_names, _translate(graph, traced, arguments), strict=True):
         tensor = _in_graph(graph, result)
         graph.nodes.append(helper.make_node("Identity", [tensor.name], [name]))
         outputs.append(_declare(name, tensor))
-    declared = [_declare(argument.name, argument) for argument in arguments]
+    declared = [_declare(argument.name, argument) for argument in arguments[: len(input_names)]]
     used = {name for node in graph.nodes for name in node.input}
     weights = [constant for constant in graph.constants if constant.name in used]
     model = helper.make_model(

@@ -19,8 +19,8 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from jaxrl import trees
-from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.composite import describe_actions
+from jaxrl.config.schema import EncodingConfig, EnvConfig
+from jaxrl.envs.composite import describe_actions, refuse_doubtful_order
 from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.interface import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import MASK_NAMES, Field, Percept, Spaces, as_mask, describe_observation
@@ -29,6 +29,7 @@ from jaxrl.envs.suites.gymnasium.group import Group, Recipe, in_space
 from jaxrl.envs.suites.gymnasium.making import Maker
 from jaxrl.envs.suites.gymnasium.objects import layers
 from jaxrl.envs.suites.gymnasium.pool import Pool
+from jaxrl.envs.suites.gymnasium.probe import SHORT, Effort, Probe
 from jaxrl.envs.suites.gymnasium.randomness import survey
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
@@ -41,6 +42,15 @@ _MESSAGE_SECONDS = 5e-5
 _POLICY_SECONDS = 5e-4
 """Roughly what it costs to send one more worker a policy, with which it plays many ticks."""
 _RANDOM_STEPS = 500
+SHARES_STATE = "Copies of the environment that are in one process disturb each other."
+DIFFERS_IN_WORKER = (
+    "The environment plays otherwise in a worker process, as it does if this one has changed its "
+    "module or its class. Make such a change in the function or constructor that makes it."
+)
+TWINS = (
+    "The environment's chance, or its order of episodes, does not follow its seed, so all "
+    "observers play the same. Draw from self.np_random, after super().reset(seed=seed)."
+)
 _LONGEST_RANDOM_PLAY = 5.0
 """Seconds."""
 
@@ -48,7 +58,9 @@ _LONGEST_RANDOM_PLAY = 5.0
 class GymnasiumEnvironment(HostEnvironment):
     _structure: Any
 
-    def __init__(self, maker: Maker, config: EnvConfig, version: int = 2) -> None:
+    def __init__(self, maker: Maker, config: EnvConfig, encoding: EncodingConfig) -> None:
+        version = encoding.version
+        maker = replace(maker, replaces_limit=version > 2)
         self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
         with contextlib.ExitStack() as on_error:
             env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
@@ -56,15 +68,29 @@ class GymnasiumEnvironment(HostEnvironment):
             self.limit = min((own._max_episode_steps for own in limits), default=None)
             self._check_layers(env, version)
             action = self._inspect(env, config.mask_layout, version)
+            if encoding.is_new:
+                refuse_doubtful_order(env.action_space, self.spaces.actions, config.mask_layout)
             on_error.pop_all()
         self._maker = replace(maker, randomness=survey(env, maker, action))
         self.recipe: Recipe = self.recipe._replace(make=self._maker)
+        self.probe = self.new_probe()
+        if encoding.is_new:
+            self._check_limit(config)
+            self.warnings += [TWINS] * self.probe.are_twins
 
-    def pool(self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1) -> Pool:
-        workers = (
-            self._best_workers(observers, ticks_at_once) if self._workers is None else self._workers
-        )
-        return Pool(self.recipe._replace(info=tuple(info)), observers, workers)
+    def new_probe(self, effort: Effort = SHORT) -> Probe:
+        return Probe(self.recipe, self._random_reply, effort)
+
+    def processes(self, observers: int, groups: int = 1) -> int:
+        workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
+        return min(workers or 0, observers) * (groups if is_exclusive else 1)
+
+    def pool(
+        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+    ) -> Pool:
+        workers, is_exclusive = self._placement(observers, groups)
+        workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
+        return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
 
     @cached_property
     def copy_bytes(self) -> int:  # type: ignore[override]
@@ -131,6 +157,37 @@ class GymnasiumEnvironment(HostEnvironment):
 
         return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
 
+    def _random_reply(self, generator: np.random.Generator, records: np.ndarray) -> Any:
+        return self.random_action(generator, trees.take(self.percept(records["now"]).mask, 0))
+
+    def _check_limit(self, config: EnvConfig) -> None:
+        is_asked = config.params.get("max_episode_steps") not in (None, -1)
+        if not (is_asked or config.time_limit) or not (own := self.probe.own_limit()):
+            return
+        reason = f"the environment's own code truncates its episodes after {own:,} steps"
+        if is_asked:
+            raise InputError(f"env.params.max_episode_steps has no effect: {reason}.")
+        raise InputError(f"env.time_limit has no effect: {reason}. Set it to that, or to less.")
+
+    def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
+        """How many workers there must be, if that is not free, and whether each has one copy."""
+        asked, probe = self._workers, self.probe
+        is_alone = groups == 1 and (asked or 0) >= observers
+        is_exclusive = not is_alone and observers * groups > 1 and probe.shares_state
+        if is_exclusive and asked is not None and asked < observers:
+            raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
+        if asked != 0 and probe.differs_in_worker:
+            if asked is not None or is_exclusive:
+                raise InputError(f"env.workers: {DIFFERS_IN_WORKER} Or set env.workers to 0.")
+            self._warn_once(f"{DIFFERS_IN_WORKER} For now, it is stepped in this process.")
+            return 0, False
+        if is_exclusive and asked is None:
+            self._warn_once(f"{SHARES_STATE} So each gets a process of its own.")
+        return observers if is_exclusive else asked, is_exclusive
+
+    def _warn_once(self, line: str) -> None:
+        self.warnings += [line] * (line not in self.warnings)
+
     def _best_workers(self, observers: int, ticks_at_once: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
         message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
@@ -148,8 +205,7 @@ class GymnasiumEnvironment(HostEnvironment):
                     late = time.monotonic() - began > _LONGEST_RANDOM_PLAY and steps >= 2
                     if late or ended >= episodes or (ended and steps >= _RANDOM_STEPS):
                         return
-                    mask = trees.take(self.percept(group.records["now"]).mask, 0)
-                    group.step(self.random_action(generator, mask))
+                    group.step(self._random_reply(generator, group.records))
                     ended += int(group.records["done"][0])
         except InputError:
             raise

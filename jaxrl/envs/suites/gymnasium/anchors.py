@@ -5,7 +5,9 @@ its first reset, such as a level or a place in a data set. Nothing here imports 
 """
 
 import base64
+import contextlib
 import json
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -34,6 +36,7 @@ _MOST_ITEMS = 2000
 _MOST_HOLDERS = 256
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+_COLLECTIONS = (np.ndarray, list, dict, set, deque)
 # Gymnasium's own. They hold the time of day or entropy, which no two runs share.
 _LEFT_OUT = ("episode_start_time", "time_queue", "_np_random_seed")
 
@@ -62,14 +65,17 @@ class Anchors:
 
     def take(self) -> dict[str, Any]:
         layers, changed, items = root(self._env), [], 0
+        unsaved = []
         for holder, (path, firsts) in self._first.items():
             for name, value in attributes(follow(layers, path)).items():
                 first, first_plain = firsts.get(name, (MISSING, MISSING))
                 is_same = value is first
-                if is_same and (first_plain is MISSING or type(value) in _AS_THEY_ARE):
+                if is_same and type(value) in _AS_THEY_ARE:
                     continue
-                plain = (encoder := _Encoder()).plain(value, in_place=is_same)
+                encoder, is_known = _Encoder(), is_same and first_plain is MISSING
+                plain = MISSING if is_known else encoder.plain(value, in_place=is_same)
                 items += encoder.items
+                unsaved += [name] * (plain is MISSING and isinstance(value, _COLLECTIONS))
                 is_equal = is_same or (type(value) is type(first) and type(value) in _AS_THEY_ARE)
                 if not (
                     plain is MISSING or name in _LEFT_OUT or (is_equal and plain == first_plain)
@@ -79,9 +85,20 @@ class Anchors:
         generators = [None if plain is MISSING else plain for plain in generators]
         spacing = max(LEAST_SPACING, _STEPS_FOR_EACH_ITEM * items)
         anchor = {"changed": changed, "generators": generators, "spacing": spacing}
+        anchor["unsaved"] = unsaved
         if ale := _emulator(self._env):
             anchor["emulator"] = base64.b64encode(ale.cloneState(True).serialize()).decode()
         return anchor
+
+    def digests(self) -> dict[str, int]:
+        """Of each array, and of each container's length."""
+        holders = (follow(root(self._env), path) for path, _ in self._first.values())
+        return {
+            name: zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else len(value)
+            for holder in holders
+            for name, value in attributes(holder).items()
+            if isinstance(value, _COLLECTIONS) and name not in _LEFT_OUT
+        }
 
     def put(self, anchor: dict[str, Any]) -> None:
         layers = root(self._env)
@@ -103,6 +120,13 @@ class Anchors:
 
 def as_bytes(anchor: dict[str, Any]) -> bytes:
     return json.dumps(anchor, separators=(",", ":")).encode()
+
+
+def unsaved_in(anchor: bytes) -> list[str]:
+    """The arrays and containers that were too large for it, or held other objects."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return list(map(str, json.loads(anchor)["unsaved"]))
+    return []
 
 
 def _emulator(env: gymnasium.Env) -> Any:

@@ -49,6 +49,15 @@ def pickled_instance(env: gymnasium.Env, params: Mapping[str, Any]) -> Instance:
         ) from error
 
 
+def changes_since_made(env: gymnasium.Env) -> list[tuple[str, Any]]:
+    """What sets it apart from a pickled copy, for a fingerprint."""
+    scope = Scope(env)
+    if not any(is_rebuilt(thing, scope) for _, thing in walk(env, scope.data)):
+        return []
+    with contextlib.closing(Instance(for_workers(env)).copy()) as copied:
+        return [(named(each.path), each.value) for each in Comparison(env, copied, None).changes]
+
+
 def _changes(env: gymnasium.Env, first: gymnasium.Env, second: gymnasium.Env) -> bytes:
     """Both copies are spent on it. The user's own is only read."""
     found = Comparison(env, first, second)

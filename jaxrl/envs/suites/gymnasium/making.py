@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
 from jaxrl.envs.suites.gymnasium.instances import Instance
+from jaxrl.envs.suites.gymnasium.objects import layers
 from jaxrl.envs.suites.gymnasium.pickling import for_workers
 from jaxrl.envs.suites.gymnasium.randomness import Randomness
 from jaxrl.errors import InputError, describe_error
@@ -39,6 +40,8 @@ class Maker:
     wrappers: tuple[tuple[Callable[..., Any], dict[str, Any]], ...] = ()
     time_limit: int | None = None
     renders: bool = False
+    replaces_limit: bool = True
+    """Before encoding 3, `max_episode_steps` could only shorten the limit that a made one had."""
     randomness: Randomness = field(default_factory=Randomness)
 
     def __call__(self) -> gymnasium.Env:
@@ -68,7 +71,13 @@ class Maker:
             is_its_own = "max_episode_steps" in named_arguments(self.source)
             limit = None if is_its_own else params.pop("max_episode_steps", None)
             env = self._construct(self.source, params)
-        return env if limit in (None, -1) else TimeLimit(env, limit)
+        if limit in (None, -1):
+            return env
+        for layer in layers(env) if self.replaces_limit else ():
+            if isinstance(layer, TimeLimit):
+                layer._max_episode_steps = limit
+                return env
+        return TimeLimit(env, limit)
 
     def _construct(self, create: Callable[..., Any], params: dict[str, Any]) -> gymnasium.Env:
         if self.renders:

@@ -165,30 +165,23 @@ class _Watchdog:
 class Pool:
     """Groups of `observers` environments. Each call returns a record for each observer."""
 
-    def __init__(self, recipe: Recipe, observers: int, workers: int) -> None:
+    def __init__(
+        self, recipe: Recipe, observers: int, workers: int, is_exclusive: bool = False
+    ) -> None:
+        """With `is_exclusive`, each group has that many workers to itself."""
         self.observers = observers
-        self._record = recipe.record
+        self._recipe, self._record = recipe, recipe.record
+        self._in_process, self._is_exclusive = not workers, is_exclusive
         count = min(max(workers, 1), observers)
         edges = [observers * index // count for index in range(count + 1)]
         self._shares = [slice(*ends) for ends in pairwise(edges)]
         self._workers: list[_InProcess | _Subprocess] = []
+        self._places: dict[Hashable, int] = {}
+        """Where each group's workers begin among those."""
         self._watchdog = _Watchdog()
         self._anchored: dict[Hashable, list[Anchored]] = {}
         self._is_in_step = True
-        if not workers:
-            self._workers.append(_InProcess(recipe))
-            return
-        try:
-            pickled, registry = for_workers(recipe), export_registry()
-            self._workers.extend(_Subprocess() for _ in range(count))
-            for worker in self._workers:  # Only now, so that they start up side by side.
-                worker.ask(registry, pickled)
-        except Exception as error:
-            self.close()
-            raise TrainingError(
-                f"The environment cannot start in a worker process ({type(error).__name__}: "
-                f"{error}). To keep it in this one, set env.workers to 0."
-            ) from error
+        self._add_workers()
 
     def start(
         self,
@@ -229,6 +222,10 @@ class Pool:
             ("step", group, [part[share] for part in actions]) for share in self._shares
         )
         return self._records([records for (records,) in self._without_anchors(group, answers)])
+
+    def discard(self, group: Hashable) -> None:
+        """Its next start is with new copies."""
+        self._answers(("discard", group) for _ in self._shares)
 
     def new_anchors(self, group: Hashable) -> list[Anchored]:
         return self._anchored.pop(group, [])
@@ -278,6 +275,30 @@ class Pool:
         for worker in self._workers:
             worker.wait(deadline)
 
+    def _add_workers(self) -> None:
+        if self._in_process:
+            self._workers.append(_InProcess(self._recipe))
+            return
+        try:
+            pickled, registry = for_workers(self._recipe), export_registry()
+            self._workers.extend(_Subprocess() for _ in self._shares)
+            # Only now, so that they start up side by side.
+            for worker in self._workers[-len(self._shares) :]:
+                worker.ask(registry, pickled)
+        except Exception as error:
+            self.close()
+            raise TrainingError(
+                f"The environment cannot start in a worker process ({type(error).__name__}: "
+                f"{error}). To keep it in this one, set env.workers to 0."
+            ) from error
+
+    def _workers_of(self, group: Hashable) -> list[_InProcess | _Subprocess]:
+        count = len(self._shares)
+        first = self._places.setdefault(group, len(self._places) * count * self._is_exclusive)
+        if first == len(self._workers):
+            self._add_workers()
+        return self._workers[first : first + count]
+
     def _records(self, answers: Iterable[bytes]) -> np.ndarray:
         return np.frombuffer(b"".join(answers), self._record)
 
@@ -290,15 +311,16 @@ class Pool:
 
     def _answers(self, requests: Iterable[tuple[Any, ...]], may_be_long: bool = False) -> list[Any]:
         """Send each worker its request, and wait for them all."""
-        answers, watchdog = [], self._watchdog
+        answers, watchdog, requests = [], self._watchdog, list(requests)
+        workers = self._workers_of(requests[0][1])
         began = math.inf if may_be_long else time.monotonic()
         was_in_step, self._is_in_step = self._is_in_step, False
         try:
             with abandonable():
-                for worker, request in zip(self._workers, requests, strict=True):
+                for worker, request in zip(workers, requests, strict=True):
                     watchdog.waiting = worker.name, began
                     worker.ask(*request)
-                for worker in self._workers:
+                for worker in workers:
                     watchdog.waiting = worker.name, began
                     answers.append(worker.answer())
         finally:

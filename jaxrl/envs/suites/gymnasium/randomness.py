@@ -6,6 +6,7 @@ Nothing here imports JAX.
 import contextlib
 import copy
 import random
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ class Randomness(NamedTuple):
     """If some are made only when first needed: an action that is safe after `reset(seed=0)`."""
     seeds_every_reset: bool = False
     """A reset without a seed would start a generator again, from entropy or from a constant."""
+    keys: tuple[Path, ...] = ()
+    """The attributes that hold a key of JAX's."""
 
     def applied(self, env: gymnasium.Env) -> gymnasium.Env:
         return env if self == Randomness() else Reseeded(env, self)
@@ -50,6 +53,7 @@ class Reseeded(gymnasium.Wrapper):
                 env.step(copy.deepcopy(action))
         shared = filter(is_generator, self._find(randomness.shared))
         self._turns = [_NumpyTurn() if x is _OF_THE_PROCESS["numpy"] else _Turn(x) for x in shared]
+        self._keys = dict(zip(randomness.keys, self._find(randomness.keys), strict=True))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
@@ -60,6 +64,10 @@ class Reseeded(gymnasium.Wrapper):
         with self._its_turn():
             for index, generator in enumerate(self._generators()) if seed is not None else ():
                 _reseed(generator, np.random.SeedSequence(seed, spawn_key=(0x6A78, index)))
+            for path, key in self._keys.items() if seed is not None else ():
+                if _is_key(key):  # Otherwise its reset makes it.
+                    own = sys.modules["jax"].random.fold_in(key, seed)
+                    setattr(follow(root(self.env), path[:-1]), path[-1][1], own)
             return self.env.reset(seed=seed)
 
     def step(self, action: Any) -> Any:
@@ -117,6 +125,12 @@ def is_generator(thing: Any) -> bool:
     return isinstance(thing, kinds) and not isinstance(thing, random.SystemRandom)
 
 
+def _is_key(thing: Any) -> bool:
+    if "jax" not in sys.modules or not isinstance(thing, sys.modules["jax"].Array):
+        return False
+    return str(thing.dtype).startswith("key") or (thing.dtype, thing.shape) == (np.uint32, (2,))
+
+
 def generator_states(env: gymnasium.Env) -> list[Any]:
     """Of every generator that this copy draws from, as plain data."""
     turn, generators = _all_generators(env)
@@ -134,7 +148,8 @@ def set_generator_states(env: gymnasium.Env, states: list[Any]) -> None:
 def survey(used: gymnasium.Env, make: Callable[[], gymnasium.Env], action: Any) -> Randomness:
     """`used` has been reset and stepped, first with `action`. The survey closes it."""
     with contextlib.closing(used):  # Some simulators allow only one at a time.
-        found = _generators_in(used)
+        found, held = _generators_in(used), walk(used, Scope(used).data)
+        keys = tuple(path for path, thing in held if _is_key(thing) and path[-1][0] == "attribute")
         before = {name: _as_text(_state(each)) for name, each in _OF_THE_PROCESS.items()}
         np_random = used.unwrapped.np_random
         first = _after_resets(used, 1)
@@ -150,7 +165,7 @@ def survey(used: gymnasium.Env, make: Callable[[], gymnasium.Env], action: Any) 
         paths = dict(found.values()) | ({} if is_seeded else {_NP_RANDOM: np_random})
         kept = [path for path, generator in paths.items() if follow(root(used), path) is generator]
         if not (paths or drawn) and first == _after_resets(used, 1):
-            return Randomness()
+            return Randomness(keys=keys)
 
     with contextlib.closing(make()) as fresh:
         theirs = {path: follow(root(fresh), path) for path in paths}
@@ -158,6 +173,7 @@ def survey(used: gymnasium.Env, make: Callable[[], gymnasium.Env], action: Any) 
         tuple(path for path in paths if theirs[path] is not paths[path]),
         (*(path for path in paths if theirs[path] is paths[path]), *drawn),
         (action,) if any(not is_generator(theirs[path]) for path in kept) else (),
+        keys=keys,
     )
     trials = []
     for seed in (1, 1, 2):

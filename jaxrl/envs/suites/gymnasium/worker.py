@@ -35,11 +35,14 @@ class Worker:
     def restore(
         self, group: Hashable, replays: Sequence[Replay], seeds: Sequence[int], restarts: bool
     ) -> tuple[bytes, list[bool], list[Anchored]]:
-        if group in self._groups:
-            self._groups.pop(group).close()
+        self.discard(group)
         restored, failed = TracedGroup.restored(self._recipe, replays, seeds, restarts)
         self._add(group, restored)
         return restored.records.tobytes(), failed, self._news(group)
+
+    def discard(self, group: Hashable) -> None:
+        if group in self._groups:
+            self._groups.pop(group).close()
 
     def step(self, group: Hashable, actions: Sequence[np.ndarray]) -> tuple[bytes, list[Anchored]]:
         return self._groups[group].step(actions), self._news(group)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl import trees
-from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.composite import describe_actions
+from jaxrl.config.schema import EncodingConfig, EnvConfig
+from jaxrl.envs.composite import describe_actions, refuse_doubtful_order
 from jaxrl.envs.info import info_entries
 from jaxrl.envs.interface import (
     JaxEnvironment,
@@ -24,6 +24,7 @@ from jaxrl.envs.interface import (
 )
 from jaxrl.envs.spaces import Percept, Spaces, describe_observation
 from jaxrl.envs.suites.gymnax import params as gymnax_params
+from jaxrl.envs.suites.gymnax import probe
 from jaxrl.envs.suites.gymnax.calls import (
     GymnaxCalls,
     builtin_name,
@@ -37,26 +38,33 @@ from jaxrl.resources import free_host_bytes
 _HORIZON_IS_TASK = {"DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"}
 _TRIAL_LIMITS = np.array([1, 2, 4], np.int32)
 _RANDOM_EPISODES, _RANDOM_STEPS = 8, 64
+_MOST_TO_TRACE_AGAIN = 2000
+"""Operations in a step."""
+_MOST_TO_WAIT = 10_000
+"""Steps, to see whether a limit has been lifted."""
 
 
 class GymnaxEnvironment(JaxEnvironment):
-    def __init__(self, found: gymnax_params.Found, config: EnvConfig, version: int = 2) -> None:
-        env, self.warnings = found.env, []
+    def __init__(
+        self, found: gymnax_params.Found, config: EnvConfig, encoding: EncodingConfig
+    ) -> None:
+        env, self.warnings, version = found.env, [], encoding.version
         self._overrides = gymnax_params.checked_overrides(found)
         self._params = gymnax_params.replace(found.defaults, self._overrides)
         self._builtin = builtin_name(env)
         self.horizon_is_task = self._builtin in _HORIZON_IS_TASK
         self.calls, self.limit = GymnaxCalls(env, version), None
+        self.carried = encoding.carried or ()
 
         space = env.action_space(self._params)
         self._action = describe_actions(space).env_shapes()
         self.numbers = gymnax_params.traceable(env, self._params, self._overrides, self._play)
         self._trace()
-        self._carried, self.info_shapes = self._shapes()
+        self._layout, self.info_shapes = self._shapes()
         self._size_key = size_key(config.params)
         self.require_room(_RANDOM_EPISODES)
 
-        observation, mask = self._carried[1]
+        observation, mask = self._layout[1]
         actions = describe_actions(space, mask, config.mask_layout)
         # Only integers and images need their space, and building a Box compiles small programs.
         leaves = jax.tree.leaves(observation)
@@ -77,14 +85,19 @@ class GymnaxEnvironment(JaxEnvironment):
         self.limit = shorter_limit(self.calls.own_limit, config.time_limit)
         if self.calls.own_limit is not None and not self.calls.has_two_flags:
             self._trace()  # Its one flag is read by the limit.
+        if encoding.is_new:
+            refuse_doubtful_order(space, actions, config.mask_layout)
+            # Our adapters and gymnax's own tasks and wrappers are known to be sound.
+            if any(not type(x).__module__.startswith(("jaxrl.", "gymnax.")) for x in layers(env)):
+                self._probe(found.defaults)
 
     @property
     def state_bytes(self) -> int:
-        return trees.byte_count(self._carried[0])
+        return trees.byte_count(self._layout[0])
 
     def require_room(self, observers: int) -> None:
         """Call before playing that many, whether together or in turn."""
-        each, free = trees.byte_count(self._carried), free_host_bytes()
+        each, free = trees.byte_count(self._layout), free_host_bytes()
         if observers * each > free:
             advice = f"Lower {self._size_key}." if self._size_key else "Choose another env.id."
             raise InputError(
@@ -102,7 +115,7 @@ class GymnaxEnvironment(JaxEnvironment):
         yield run_once(play, np.arange(_RANDOM_EPISODES))
 
     def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], Percept]:
-        return _cast(self._traced_reset(key, numbers), self._carried)
+        return _cast(self._traced_reset(key, numbers), self._layout)
 
     def step(
         self,
@@ -113,17 +126,43 @@ class GymnaxEnvironment(JaxEnvironment):
         numbers: Numbers,
     ) -> Outcome:
         outcome = self._traced_step(key, state, action, length, numbers)
-        state, percept = _cast((outcome.state, outcome.percept), self._carried)
+        state, percept = _cast((outcome.state, outcome.percept), self._layout)
         truncated = outcome.truncated
         if self.limit is not None:
             truncated |= (length >= self.limit) & ~outcome.terminated
-        return outcome._replace(state=state, percept=percept, truncated=truncated)
+        restart = outcome.restart if self.carried else None
+        restart = restart and (restart[0], _cast(restart[1], self._layout[1]))
+        return outcome._replace(state=state, percept=percept, truncated=truncated, restart=restart)
 
     def params(self, numbers: Numbers) -> Any:
         params = gymnax_params.replace(self._params, numbers)
         if self._builtin == "CartPole-v1":
             return gymnax_params.with_cartpole_sums(params, self._overrides)
         return params
+
+    def _probe(self, defaults: Any) -> None:
+        key, length = jax.eval_shape(any_key), jax.ShapeDtypeStruct((), jnp.int32)
+        numbers = {name: jax.ShapeDtypeStruct((), jnp.float32) for name in self.numbers}
+        stepping = key, self._layout[0], self._action, length, numbers
+        if len(self._traced_step.trace(*stepping).jaxpr.eqns) <= _MOST_TO_TRACE_AGAIN:
+            calls: Any = {"step": (self._step, stepping), "reset": (self._reset, (key, numbers))}
+            self.warnings += probe.tracing_warnings(calls)
+        for name, default in gymnax_params.limit_fields(defaults).items():
+            wanted = min(self._overrides.get(name, 0), self.limit or 0)
+            is_raised = 1 < default < min(wanted - 1, _MOST_TO_WAIT)
+            if is_raised and probe.usual_length(self, default + 2) in (default, default + 1):
+                raise InputError(
+                    f"env.params.{name} has no effect: the environment's own code still ends its "
+                    f"episodes after {default:,} steps."
+                )
+        if not self.calls.bare:
+            self.carried = ("anything",)  # So that steps say where it resets itself.
+            self.carried = probe.carried_state(self, self._state_types, self.calls.shows_its_resets)
+        if self.carried and self.limit != self.calls.own_limit:
+            raise InputError(
+                f"env.time_limit: the environment carries {', '.join(self.carried)} from one "
+                "episode to the next, and cutting one off would reset that. Let it end its own."
+            )
 
     def _reset(self, key: Array, numbers: Numbers) -> tuple[PyTree[Array], Percept]:
         state, percept = self.calls.reset(key, self.params(numbers))
@@ -176,10 +215,10 @@ class GymnaxEnvironment(JaxEnvironment):
 
             def step(key: Array, state: Any, action: Array, length: Array) -> Outcome:
                 outcome = self._step(key, state, action, length, numbers)
-                state, percept = _cast((outcome.state, outcome.percept), self._carried)
+                state, percept = _cast((outcome.state, outcome.percept), self._layout)
                 return outcome._replace(state=state, percept=percept)
 
-            start = _cast(self._reset(reset_key, numbers), self._carried)
+            start = _cast(self._reset(reset_key, numbers), self._layout)
             return random_episode(start, step, self.spaces.actions, key, trial[1] + 2)[0]
 
         episodes, limits = np.meshgrid(np.arange(_RANDOM_EPISODES), _TRIAL_LIMITS)

@@ -19,7 +19,7 @@ class GymnaxCalls:
         self._env, self._version = env, version
         self._mask_names = MASK_NAMES if version > 1 else MASK_NAMES[:1]
         self.bare = has_plain_auto_reset(type(env))
-        self.has_two_flags = True
+        self.has_two_flags, self.shows_its_resets = True, False
         """Found out when a step is first traced."""
         self.own_limit: int | None = None
         """The step at which a `done` that includes the time limit means that limit."""
@@ -44,15 +44,22 @@ class GymnaxCalls:
         step = self._env.step_env if self.bare else self._env.step
         observation, state, reward, *flags, info = step(key, state, action, params)
         terminated, truncated = self._ending(flags, state, params, info, length)
-        if not self.bare and "final_observation" in info:
+        percept = shown = self._percept(observation, state, params)
+        self.shows_its_resets = not self.bare and "final_observation" in info
+        if self.shows_its_resets:
             observation = select(terminated | truncated, info["final_observation"], observation)
+            percept = self._percept(observation, state, params)
+        is_over = _one_number("done flag", flags[0], bool) | _one_number(
+            "done flag", flags[-1], bool
+        )
         return Outcome(
             state,
-            self._percept(observation, state, params),
+            percept,
             _one_number("reward", reward, jnp.float32),
             terminated,
             truncated & ~terminated,
             {name: entry for name, entry in info.items() if name not in _BOOKKEEPING},
+            None if self.bare else (is_over, shown),
         )
 
     def _ending(

@@ -1,0 +1,172 @@
+"""A key that the user sets has an effect, or is refused by name.
+
+One that came from a preset or an earlier release, or that an override has left with nothing to
+do, is no mistake of theirs. It is set aside, and the run says so.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple, get_args
+
+from jaxrl.config.schema import Config, Layer
+from jaxrl.core.agent import Agent
+from jaxrl.core.reads import Stage
+from jaxrl.envs.interface import LIMIT_KEYS, HostEnvironment, overruled_limit
+from jaxrl.errors import InputError
+
+_READ_BY_THE_CORE = ("name", "rollout_steps", "anneal")
+_REASONS = {
+    "adam_epsilon": ("algorithm.optimizer", "only adam, adamw and rmsprop have it"),
+    "value_weight": ("algorithm.baseline", "it needs baseline: value"),
+    "target_entropy": ("algorithm.learn_temperature", "it needs learn_temperature: true"),
+}
+
+
+class Idle(NamedTuple):
+    """A key that would have no effect."""
+
+    key: str
+    cause: str
+    """The key that makes it so."""
+    reason: str
+    remedy: str = "Leave it out."
+
+    def is_a_mistake(self, config: Config) -> bool:
+        cause = config.layer(self.cause)
+        # In a grid, a key may well serve only some of the points.
+        return cause < Layer.GRID and config.layer(self.key) >= max(cause, Layer.CONFIG)
+
+
+def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
+    """The config with those keys at their defaults, and a notice for each."""
+    _check_limits(config, agent)
+    found = {idle.key: idle for idle in idle_keys(config, agent) if _is_set(config, idle.key)}
+    notices = _refuse_or_word(config, list(found.values()))
+    for key in found:
+        if config.layer(key) != Layer.TRAINED:
+            config = _with_default(config, key.split("."))
+    return config, notices
+
+
+def check_reads(config: Config, agent: Agent, first: Stage) -> list[str]:
+    """The same for the `algorithm` block, once it has been traced. The run begins at `first`."""
+    name, found = config.algorithm.name, []
+    for key in (key for key, _ in config.algorithm if key not in _READ_BY_THE_CORE):
+        read = agent.reads.stages_of(key)
+        cause, reason = "algorithm.name", f"{name.rpartition(':')[2]} never reads it"
+        if read:
+            reason = "it is read only as a run starts from nothing"
+            if key == "temperature":
+                reason = "it only starts a learned temperature. See algorithm.learn_temperature"
+        elif key in ("learning_rate", "schedule") and ":" in config.algorithm.optimizer:
+            cause, reason = "algorithm.optimizer", "the optimiser does not use the rate it is given"
+        elif key in _REASONS and (":" not in name or key == "adam_epsilon"):
+            cause, reason = _REASONS[key]
+        keys = [f"algorithm.{key}"] * bool(read or _is_set(config, f"algorithm.{key}"))
+        keys += [f"algorithm.anneal.{key}"] * (key in config.algorithm.anneal)
+        found += [Idle(each, cause, reason) for each in keys if not is_read(agent, each, first)]
+    return _refuse_or_word(config, found)
+
+
+def is_read(agent: Agent, key: str, first: Stage) -> bool:
+    stages = get_args(Stage)
+    to_come = ["update"] if ".anneal." in key else stages[stages.index(first) :]
+    return not agent.reads.stages_of(key.rpartition(".")[2]).isdisjoint(to_come)
+
+
+def idle_keys(config: Config, agent: Agent) -> Iterator[Idle]:
+    """Outside the `algorithm` block, whatever their values."""
+    yield from _idle_network_keys(config, agent)
+    env, limit = config.env, agent.env.limit
+    if limit is not None and env.time_limit not in (None, limit):
+        ours = "max_episode_steps" if isinstance(agent.env, HostEnvironment) else LIMIT_KEYS[0]
+        own = {"brax": "episode_length", "playground": "episode_length", "navix": "max_steps"}
+        key = (own | {"jumanji": "time_limit"}).get(env.id.partition(":")[0], ours)
+        reason = f"the environment's own limit is {limit:,} steps"
+        yield Idle("env.time_limit", "env.id", reason, f"To lengthen it, set env.params.{key}.")
+    if agent.env.spaces.mask is None:
+        yield Idle("env.mask_layout", "env.id", "the environment gives no action mask")
+    if config.network.kind != "cnn":
+        yield Idle("env.image_layout", "network.kind", "only network.kind cnn convolves")
+    if not config.evaluation.episodes:
+        for key in ("every_steps", "best_by", "scenarios"):
+            yield Idle(f"evaluation.{key}", "evaluation.episodes", "evaluation.episodes is 0")
+    if not config.monitor.enabled:
+        for key in ("interval", "flush_interval"):
+            yield Idle(f"monitor.{key}", "monitor.enabled", "monitor.enabled is false")
+
+
+def _check_limits(config: Config, agent: Agent) -> None:
+    """A long limit beside a short one is a way to set it. One that overrules it is not."""
+    limit = agent.env.limit
+    if (name := overruled_limit(config.env.params, limit)) is None:
+        return
+    layer, key = config.layer(f"env.params.{name}"), f"env.params.{name}"
+    if limit == config.env.time_limit:
+        if layer > max(config.layer("env.time_limit"), Layer.INHERITED):
+            raise InputError(
+                f"{key} has no effect, as env.time_limit is {limit:,}. Raise that too."
+            )
+    elif name == "max_episode_steps" and layer > Layer.INHERITED:
+        raise InputError(f"{key} has no effect: another limit ends episodes after {limit:,} steps.")
+
+
+def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
+    def idle(keys: str, cause: str, reason: str, *remedy: str) -> Iterator[Idle]:
+        return (Idle(f"network.{key}", cause, reason, *remedy) for key in keys.split())
+
+    network, name = config.network, config.algorithm.name.rpartition(":")[2]
+    if network.kind != "cnn":
+        yield from idle("channels kernels strides", "network.kind", "network.kind is not cnn")
+    if network.kind != "gru":
+        yield from idle("memory", "network.kind", "network.kind is not gru")
+    if ":" in network.kind and "network.hidden" not in agent.used:
+        keys = "hidden activation layer_norm dropout" + " dtype" * (network.dtype == "bfloat16")
+        yield from idle(keys, "network.kind", "your own torso has its own layers")
+    elif not network.hidden:
+        keys = "dropout" if network.kind == "cnn" else "dropout activation layer_norm"
+        yield from idle(keys, "network.hidden", "network.hidden is empty")
+    if "network.shared" not in agent.used:
+        yield from idle("shared", "algorithm.name", f"in {name}, no critic can share the policy's")
+    if "network.critic_inputs" not in agent.used:
+        if network.shared and "network.shared" in agent.used:
+            yield from idle("critic_inputs", "network.shared", "a shared torso has one input")
+        else:
+            yield from idle("critic_inputs", "algorithm.name", f"{name} has no critic")
+    if not agent.actions.deviations:
+        yield from idle("initial_std", "env.id", "no action is continuous")
+    elif "network.initial_std" not in agent.used:
+        knobs = [key for key, _ in config.algorithm if key in ("exploration_noise", "temperature")]
+        remedy = "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
+        reason = f"{name} has no such deviation"
+        yield from idle("initial_std", "algorithm.name", reason, f"Leave it out.{remedy}")
+
+
+def _refuse_or_word(config: Config, found: list[Idle]) -> list[str]:
+    for idle in found:
+        if idle.is_a_mistake(config):
+            raise _refusal(idle)
+    fresh = (idle for idle in found if config.layer(idle.key) != Layer.TRAINED)
+    return [f"{idle.key} does not apply: {idle.reason}." for idle in fresh]
+
+
+def _refusal(idle: Idle) -> InputError:
+    return InputError(f"{idle.key} has no effect: {idle.reason}. {idle.remedy}")
+
+
+def _is_set(config: Config, key: str) -> bool:
+    """Whether it differs from its default. A stored config lists every key."""
+    *blocks, name = key.split(".")
+    section = reduce(getitem, blocks, config)
+    return bool(section[name] != _default(section, name))
+
+
+def _with_default(section: Any, path: list[str]) -> Any:
+    name, *rest = path
+    value = _with_default(section[name], rest) if rest else _default(section, name)
+    return section.model_copy(update={name: value})
+
+
+def _default(section: Any, name: str) -> Any:
+    return type(section).model_fields[name].get_default(call_default_factory=True)

@@ -1,0 +1,83 @@
+"""Which arrays of the observation the policy reads, and which the critics."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from jaxrl.config.schema import NetworkConfig
+from jaxrl.envs.spaces import Spaces
+from jaxrl.errors import InputError, did_you_mean
+
+_PRIVILEGED = ("privileged_state", "world_state", "critic")
+
+
+class Inputs(NamedTuple):
+    """Each holds names as in `Spaces.fields`."""
+
+    every: tuple[str, ...]
+    policy: tuple[str, ...]
+    critic: tuple[str, ...]
+    privileged: tuple[str, ...]
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """By the policy."""
+        policy = set(self.policy)
+        return tuple(name for name in self.every if name not in policy)
+
+    def only(self, observation: PyTree[Any], names: Collection[str]) -> PyTree[Any]:
+        """A dict loses its other entries, and a named tuple has None for them."""
+        if len(names) == len(self.every):
+            return observation
+        leaves, structure = jax.tree.flatten(observation)
+        kept = set(names)
+        pairs = zip(self.every, leaves, strict=True)
+        leaves = [leaf if name in kept else None for name, leaf in pairs]
+        return _without_none(jax.tree.unflatten(structure, leaves))
+
+
+def choose_inputs(spaces: Spaces, network: NetworkConfig, version: int) -> Inputs:
+    every = tuple(spaces.fields)
+    privileged = tuple(x for x in every if version > 2 and is_privileged(x))
+    policy = tuple(name for name in every if name not in privileged)
+    if network.policy_inputs is not None:
+        policy = _named(network.policy_inputs, every, "network.policy_inputs")
+    elif not policy:
+        raise InputError(
+            "network.policy_inputs: every entry of the observation is privileged. Name those that "
+            "the policy may read."
+        )
+    critic = every
+    if network.critic_inputs is not None:
+        critic = _named(network.critic_inputs, every, "network.critic_inputs")
+    return Inputs(every, policy, critic, privileged)
+
+
+def is_privileged(name: str) -> bool:
+    return any(part in _PRIVILEGED for part in name.split("."))
+
+
+def entry_name(field: str) -> str:
+    return field.partition(".")[2]
+
+
+def _named(entries: Sequence[str], every: Sequence[str], key: str) -> tuple[str, ...]:
+    if list(every) == ["observation"]:
+        raise InputError(f"{key}: the observation is one array, and has no entries to choose from.")
+    if not entries:
+        raise InputError(f"{key}: name at least one entry, or set it to null.")
+    found: set[str] = set()
+    for entry in entries:
+        if not (own := [x for x in every if f"{x}.".startswith(f"observation.{entry}.")]):
+            hint = did_you_mean(entry, map(entry_name, every))
+            raise InputError(f"{key}: the observation has no entry {entry!r}. {hint}")
+        found.update(own)
+    return tuple(name for name in every if name in found)
+
+
+def _without_none(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return {key: _without_none(part) for key, part in tree.items() if jax.tree.leaves(part)}

@@ -1,0 +1,145 @@
+"""Finding where compiled observers would not play as the user's own object does by hand."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import Array
+
+from jaxrl import trees
+from jaxrl.envs.interface import JaxEnvironment, Outcome, any_key
+from jaxrl.envs.suites.gymnax.random_play import random_action, random_episode, run_once
+from jaxrl.errors import InputError
+
+_EPISODES = 4
+_LONGEST = 2000
+"""Steps to wait for an episode's end, where there is no limit."""
+
+
+def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]) -> Iterator[str]:
+    """`calls` has the reset and the step, each with its arguments, of which the key is first."""
+    draws = uses_key = False
+    for name, (method, shapes) in calls.items():
+        # A new function each time, or JAX would recall the first trace.
+        first, second = (jax.make_jaxpr(lambda *x, f=method: f(*x))(*shapes) for _ in range(2))
+        if _contents(first) != _contents(second):
+            raise InputError(
+                f"The environment's {name} gives something else each time that its Python runs, "
+                "and that is only once, when it is compiled. Keep what changes in the state and "
+                "not on self, and draw from the key and not from NumPy."
+            )
+        draws |= "random_bits" in _contents(first)[0]
+        uses_key |= dce_jaxpr(first.jaxpr, [True] * len(first.jaxpr.outvars))[1][0]
+    if draws and not uses_key:
+        yield (
+            "The environment draws from a fixed key, and never from the one that it is given, so "
+            "every observer and every episode gets the same numbers."
+        )
+
+
+def carried_state(env: JaxEnvironment, state_types: Any, shows_its_resets: bool) -> tuple[str, ...]:
+    """Those parts of the state that survive the environment's own reset and bear on later play.
+
+    Each part is nudged just before an episode's last step, to see what of that is left after it.
+    """
+
+    def step(key: Array, state: Any, action: Any, length: Array) -> tuple[Array, Outcome]:
+        outcome = env.step(key, state, action, length, env.numbers)
+        assert outcome.restart is not None
+        return outcome.restart[0], outcome
+
+    def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        key, state, percept, (*_, length), _ = loop
+        key, action_key, step_key = jax.random.split(key, 3)
+        last = step_key, state, random_action(env.spaces.actions, action_key, percept), length + 1
+        ended, outcome = step(*last)
+        return key, outcome.state, outcome.percept, last, ended
+
+    def play(index: Array) -> Any:
+        reset_key, key = jax.random.split(jax.random.fold_in(any_key(), index))
+        start, percept = env.reset(reset_key, env.numbers)
+        none = key, start, random_action(env.spaces.actions, key, percept), jnp.int32(0)
+        _, after, _, (key, before, *rest), ended = jax.lax.while_loop(
+            lambda loop: ~loop[4] & (loop[3][3] < (env.limit or _LONGEST)),
+            advance,
+            (key, start, percept, none, jnp.asarray(False)),
+        )
+        leaves, structure = jax.tree.flatten(before)
+
+        def nudged(which: Array) -> tuple[Array, list[Array]]:
+            moved = (jnp.where(which == i, _moved(x), x) for i, x in enumerate(leaves))
+            still_ends, outcome = step(key, jax.tree.unflatten(structure, moved), *rest)
+            return still_ends, jax.tree.leaves(outcome.state)
+
+        still_ends, states = jax.lax.map(nudged, jnp.array([-1, *suspects]))
+        differs = jnp.array([(x[1:] != x[:1]).reshape(len(suspects), -1).any(1) for x in states])
+        survives = ended & (differs & still_ends[None, 1:]).any(1)
+        return ended, survives, *(jax.tree.leaves(each) for each in (start, before, after))
+
+    paths = jax.tree.leaves_with_path(state_types)
+    suspects = [i for i in _bearing_on_play(env) if not _is_key(paths[i][1])]
+    if not suspects:
+        return ()
+    ended, survives, *states = run_once(play, np.arange(_EPISODES))
+    # As a clock does: the same at every start, something else later, and back again at the end.
+    comes_back = any(
+        (start == start[:1]).all()
+        and (after[ended] == start[ended]).all()
+        and (before[ended] != start[ended]).any()
+        for start, before, after in zip(*states, strict=True)
+    )
+    kept = (i for i in suspects if (shows_its_resets or comes_back) and survives[:, i].any())
+    return tuple(
+        jax.tree_util.keystr(paths[i][0], simple=True, separator=".") or "the state" for i in kept
+    )
+
+
+def usual_length(env: JaxEnvironment, horizon: int) -> int | None:
+    """That of random episodes, if they all have the same."""
+
+    def play(index: Array) -> Array:
+        def step(key: Array, state: Any, action: Any, length: Array) -> Outcome:
+            return env.step(key, state, action, length, env.numbers)
+
+        reset_key, key = jax.random.split(jax.random.fold_in(any_key(), index))
+        start = env.reset(reset_key, env.numbers)
+        return random_episode(start, step, env.spaces.actions, key, horizon)[0]
+
+    lengths = set(run_once(play, np.arange(_EPISODES)).tolist())
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _bearing_on_play(env: JaxEnvironment) -> list[int]:
+    """The indices of the state's leaves that reach an observation, a reward or an end, ever."""
+
+    def step(state: Any, action: Any) -> Any:
+        outcome = env.step(any_key(), state, action, jnp.int32(1), env.numbers)
+        return outcome._replace(info={})
+
+    state = trees.shapes_of(jax.eval_shape(lambda: env.reset(any_key(), env.numbers)[0]))
+    jaxpr = jax.make_jaxpr(step)(state, env.spaces.actions.env_shapes()).jaxpr
+    bears = [False] * len(jax.tree.leaves(state))
+    while True:
+        wanted = bears + [True] * (len(jaxpr.outvars) - len(bears))
+        if (found := dce_jaxpr(jaxpr, wanted)[1][: len(bears)]) == bears:
+            return np.flatnonzero(bears).tolist()
+        bears = found
+
+
+def _moved(leaf: Array) -> Array:
+    return ~leaf if leaf.dtype == bool else leaf + 1
+
+
+def _is_key(leaf: Any) -> bool:
+    """A new one serves as well as the old."""
+    is_raw = leaf.dtype == np.uint32 and leaf.shape == (2,)
+    return is_raw or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _contents(program: Any) -> tuple[str, list[bytes]]:
+    constants = [np.asarray(x).tobytes() for x in trees.without_keys(list(program.consts))]
+    return re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr)), constants
