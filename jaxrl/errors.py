@@ -44,7 +44,9 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence that names a choice that is like `name`, or else all of a few, or nothing."""
     by_folded, folded = {choice.casefold(): choice for choice in choices}, name.casefold()
     alike = difflib.get_close_matches(folded, by_folded, n=1, cutoff=0.7)
-    alike += sorted((x for x in by_folded if len(folded) > 2 and folded in x), key=len)
+    alike += sorted(
+        (x for x in by_folded if folded in (x if len(folded) > 2 else x.split("/"))), key=len
+    )
     # Two letters that changed places make a short word look quite unlike itself.
     alike += [x for x in by_folded if len(x) < 5 and sorted(x) == sorted(folded)]
     if alike:

@@ -2,6 +2,7 @@
 
     python scripts/kill_and_resume.py --kills 50
     python scripts/kill_and_resume.py --kills 50 --gymnasium
+    python scripts/kill_and_resume.py --kills 10 --gymnasium LunarLander-v3 Hopper-v5
 
 Each kill is a SIGKILL at a random point of training; every third waits for a checkpoint to be
 half written. The exit status is 0 only if the two runs are the same.
@@ -37,7 +38,6 @@ CONFIG = {
 }
 # Adds what only workers hold: Python environments, and a wrapper with a state of its own.
 GYMNASIUM = {
-    "id": "gymnasium:CartPole-v1",
     "workers": 2,
     "wrappers": [{"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}],
 }
@@ -131,7 +131,8 @@ def compare(folder: Path, keys: dict[str, Any], kills: int, chance: random.Rando
     )
     finish(config, killed)
 
-    print(f"Killed {kills} times, {in_saves} of them with a checkpoint half written.")
+    task = keys.get("env", {}).get("id", "CartPole-v1")
+    print(f"Killed {kills} times on {task}, {in_saves} of them with a checkpoint half written.")
     expected, found = contents(whole), contents(killed)
     same = {name: bool(expected[name]) and expected[name] == found[name] for name in expected}
     for name, is_same in same.items():
@@ -144,16 +145,26 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     parser.add_argument("--folder", type=Path, help="keep the two runs in this new folder")
-    parser.add_argument("--gymnasium", action="store_true", help="train in worker processes")
+    parser.add_argument(
+        "--gymnasium",
+        nargs="*",
+        metavar="ID",
+        help="train these in worker processes (default: CartPole-v1)",
+    )
     arguments = parser.parse_args()
-    keys = CONFIG | ({"env": GYMNASIUM} if arguments.gymnasium else {})
+    ids = [None] if arguments.gymnasium is None else arguments.gymnasium or ["CartPole-v1"]
     os.environ["JAX_PLATFORMS"] = "cpu"
     use_compilation_cache()
     PROCESSES.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = arguments.folder or Path(temporary, "runs")
-        folder.mkdir(parents=True)
-        return 0 if compare(folder, keys, arguments.kills, random.Random(arguments.seed)) else 1
+        same = []
+        for name in ids:
+            keys = CONFIG | ({"env": GYMNASIUM | {"id": f"gymnasium:{name}"}} if name else {})
+            folder = arguments.folder or Path(temporary, "runs")
+            folder = folder / str(name) if len(ids) > 1 else folder
+            folder.mkdir(parents=True)
+            same.append(compare(folder, keys, arguments.kills, random.Random(arguments.seed)))
+        return 0 if all(same) else 1
 
 
 if __name__ == "__main__":

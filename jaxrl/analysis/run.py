@@ -161,11 +161,11 @@ class Run:
         from jaxrl.core.agent import Agent
         from jaxrl.core.effects import without_idle_keys
         from jaxrl.policy.trained import Trained
-        from jaxrl.runs.fingerprints import code_changes, code_of
+        from jaxrl.runs.fingerprints import acting_code_of, code_changes
 
         agent = Agent(config, given)
         without_idle_keys(config, agent)
-        edited = code_changes(self.summary.get("code"), code_of(agent))
+        edited = code_changes(self.summary.get("code"), acting_code_of(agent))
         for part in (name.removeprefix("code.") for name in edited):
             if KEYS.get(part, "env.wrappers") not in changed:
                 warn(f"The code of the run's {part} is not what it was trained with.")

@@ -99,7 +99,7 @@ def load_config(
         if _IN_GYMNAX.fullmatch(str(env.get("id", EnvConfig().id))):
             params = unquoted(params)
         env |= gather({"env": {"params": params}}, raw_config.origins).values["env"]
-    config = validate(raw_config).with_layers(layers)
+    config = validate(raw_config).marked(layers)
     if notice:
         say(notice)
     return config

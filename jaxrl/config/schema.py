@@ -1,7 +1,7 @@
 """Every config key, with its type, range and default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Annotated, Any, Literal, Self
 
@@ -29,8 +29,6 @@ SUITES = ("gymnasium", "brax", "jumanji", "navix", "playground")
 class Layer(IntEnum):
     """Where a key was set. Each overrules those before it."""
 
-    TRAINED = -1
-    """The parameters have been trained with this value, so it stays."""
     INHERITED = 0
     """By a default, a preset or an earlier release, and not by the user."""
     CONFIG = 1
@@ -258,6 +256,8 @@ class Config(Section):
     encoding: EncodingConfig = Field(default_factory=EncodingConfig)
     _layers: dict[str, Layer] = PrivateAttr(default_factory=dict)
     """Where each dotted key was set. It is not stored, and no part of equality."""
+    _trained: frozenset[str] = PrivateAttr(frozenset())
+    """The keys whose values the parameters have been trained with, and which therefore stay."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)
@@ -267,9 +267,12 @@ class Config(Section):
         found = (x for name, x in self._layers.items() if f"{name}.".startswith(f"{key}."))
         return max(found, default=Layer.INHERITED)
 
-    def with_layers(self, layers: Mapping[str, Layer]) -> Self:
+    def is_trained(self, key: str) -> bool:
+        return any(f"{name}.".startswith(f"{key}.") for name in self._trained)
+
+    def marked(self, layers: Mapping[str, Layer] = {}, trained: Iterable[str] = ()) -> Self:
         copy = self.model_copy()
-        copy._layers = self._layers | dict(layers)
+        copy._layers, copy._trained = self._layers | dict(layers), self._trained.union(trained)
         return copy
 
     @field_validator("algorithm", mode="plain")

@@ -31,8 +31,12 @@ class Idle(NamedTuple):
     """The key that makes it so."""
     reason: str
     remedy: str = "Leave it out."
+    is_dormant: bool = False
+    """It only tunes what the user has plainly switched off, and may switch on again."""
 
     def is_a_mistake(self, config: Config) -> bool:
+        if self.is_dormant or config.is_trained(self.key):
+            return False
         cause = config.layer(self.cause)
         # In a grid, a key may well serve only some of the points.
         return cause < Layer.GRID and config.layer(self.key) >= max(cause, Layer.CONFIG)
@@ -43,8 +47,8 @@ def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     _check_limits(config, agent)
     found = {idle.key: idle for idle in idle_keys(config, agent) if _is_set(config, idle.key)}
     notices = _refuse_or_word(config, list(found.values()))
-    for key in found:
-        if config.layer(key) != Layer.TRAINED:
+    for key, idle in found.items():
+        if not (config.is_trained(key) or idle.is_dormant):
             config = _with_default(config, key.split("."))
     return config, notices
 
@@ -90,17 +94,19 @@ def idle_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     if config.network.kind != "cnn":
         yield Idle("env.image_layout", "network.kind", "only network.kind cnn convolves")
     if not config.evaluation.episodes:
-        for key in ("every_steps", "best_by", "scenarios"):
-            yield Idle(f"evaluation.{key}", "evaluation.episodes", "evaluation.episodes is 0")
+        cause = "evaluation.episodes", "evaluation.episodes is 0"
+        yield Idle("evaluation.every_steps", *cause, is_dormant=True)
+        yield from (Idle(f"evaluation.{key}", *cause) for key in ("scenarios", "best_by"))
     if not config.monitor.enabled:
         for key in ("interval", "flush_interval"):
-            yield Idle(f"monitor.{key}", "monitor.enabled", "monitor.enabled is false")
+            yield Idle(f"monitor.{key}", "monitor.enabled", "the monitor is off", is_dormant=True)
 
 
 def _check_limits(config: Config, agent: Agent) -> None:
     """A long limit beside a short one is a way to set it. One that overrules it is not."""
     limit = agent.env.limit
-    if (name := overruled_limit(config.env.params, limit)) is None:
+    name = overruled_limit(config.env.params, limit)
+    if name is None or config.is_trained(f"env.params.{name}"):
         return
     layer, key = config.layer(f"env.params.{name}"), f"env.params.{name}"
     if limit == config.env.time_limit:
@@ -113,8 +119,8 @@ def _check_limits(config: Config, agent: Agent) -> None:
 
 
 def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
-    def idle(keys: str, cause: str, reason: str, *remedy: str) -> Iterator[Idle]:
-        return (Idle(f"network.{key}", cause, reason, *remedy) for key in keys.split())
+    def idle(keys: str, cause: str, reason: str, more: str = "") -> Iterator[Idle]:
+        return (Idle(f"network.{x}", cause, reason, f"Leave it out.{more}") for x in keys.split())
 
     network, name = config.network, config.algorithm.name.rpartition(":")[2]
     if network.kind != "cnn":
@@ -140,14 +146,14 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
         knobs = [key for key, _ in config.algorithm if key in ("exploration_noise", "temperature")]
         remedy = "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
         reason = f"{name} has no such deviation"
-        yield from idle("initial_std", "algorithm.name", reason, f"Leave it out.{remedy}")
+        yield from idle("initial_std", "algorithm.name", reason, remedy)
 
 
 def _refuse_or_word(config: Config, found: list[Idle]) -> list[str]:
     for idle in found:
         if idle.is_a_mistake(config):
             raise _refusal(idle)
-    fresh = (idle for idle in found if config.layer(idle.key) != Layer.TRAINED)
+    fresh = (idle for idle in found if not config.is_trained(idle.key))
     return [f"{idle.key} does not apply: {idle.reason}." for idle in fresh]
 
 

@@ -38,10 +38,11 @@ def with_meaning(
         "actions": action_parts(spaces.actions),
     }
     now = {key: tuple(islice(lines, _MOST_RECORDED)) for key, lines in parts.items()}
+    whose = "init_from: its" if stored.is_new else "The trained"
     for key, who in zip(now, ("policy read", "critics read", "policy chose"), strict=True):
         if stored[key] and now[key] and stored[key] != now[key]:
             raise InputError(
-                f"The run's {who} {_own(stored[key], now[key])}, and here that would be "
+                f"{whose} {who} {_own(stored[key], now[key])}, and here that would be "
                 f"{_own(now[key], stored[key])}. Its parameters would mean something else. Keep "
                 "the names, the order and the spaces as they were."
             )

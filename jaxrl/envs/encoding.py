@@ -78,10 +78,8 @@ def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
     return replace(spaces, observation=observation)
 
 
-def describe_encoding(env: Environment, convolves: bool, normalizes: bool = False) -> str:
+def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False) -> str:
     """One line on how the network gets the observation."""
-
-    spaces = env.spaces
 
     def describe(name: str, field: Field) -> str:
         words = f"{name.partition('.')[2]} {field.dtype}{list(field.shape)}".lstrip()
@@ -98,8 +96,7 @@ def describe_encoding(env: Environment, convolves: bool, normalizes: bool = Fals
     parts += [f"{key} left out" for key in spaces.left_out]
     masked = " Actions are masked." if spaces.mask is not None else ""
     normalized = " It is then normalised." if normalizes else ""
-    carried = f" Episodes pass on {_listed(env.carried)}." if env.carried else ""
-    return f"Observation: {'; '.join(parts)}.{normalized}{masked}{carried}"
+    return f"Observation: {'; '.join(parts)}.{normalized}{masked}"
 
 
 def describe_inputs(inputs: Inputs, has_critic: bool) -> str:
@@ -108,6 +105,10 @@ def describe_inputs(inputs: Inputs, has_critic: bool) -> str:
     if not has_critic or inputs.critic == inputs.policy:
         return f" Only {policy} is read." if inputs.unread else ""
     return f" The policy reads {policy}, and the critic {critic}."
+
+
+def describe_carried(env: Environment) -> str:
+    return f" Each episode passes {_listed(env.carried)} on to the next." if env.carried else ""
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -68,6 +68,11 @@ class Environment(ABC):
         self.warnings.append(problem)
 
     @property
+    def changes(self) -> Sequence[Any]:
+        """Those made to an instance that pickling it loses, as MuJoCo's does. For a fingerprint."""
+        return ()
+
+    @property
     def state_bytes(self) -> int:
         """What one observer's state takes on the device."""
         return 0

@@ -82,7 +82,7 @@ def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[
     if both := sorted(chosen.keys() & flatten(overrides).keys()):
         raise InputError(f"{both[0]} is both varied and overridden. Remove one.")
     config = load_config(source, flatten(overrides) | chosen)
-    config = config.with_layers(dict.fromkeys(chosen, Layer.GRID))
+    config = config.marked(dict.fromkeys(chosen, Layer.GRID))
     plain = to_plain(config)
     settings = {key: _look_up(plain, key) for key in chosen}
     return Point(settings, config, _folder_name(settings))

@@ -261,5 +261,6 @@ def _is_for_nnx(thing: Any) -> bool:
     """Whether it is an NNX module, or makes one from `rngs`."""
     if isinstance(thing, sys.modules["flax.nnx"].Module):
         return True
-    is_maker = callable(thing) and not isinstance(thing, nn.Module)
-    return is_maker and "rngs" in inspect.signature(thing).parameters
+    inner = thing.func if isinstance(thing, partial) else thing
+    maker = inner.__init__ if isinstance(inner, type) else inner  # type: ignore[misc]
+    return inspect.isfunction(maker) and "rngs" in inspect.signature(maker).parameters

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrl.config.arguments import as_text, with_tags
 from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.schema import Config, EncodingConfig, Layer
+from jaxrl.config.schema import Config, EncodingConfig
 from jaxrl.config.writing import to_plain
 from jaxrl.envs.encoding import misreadings
 from jaxrl.envs.inputs import entry_name, is_privileged
@@ -42,8 +42,8 @@ def inherit_encoding(config: Config, given: Given, resumed: Path | None) -> tupl
     if config.encoding.version > 1:
         return fresh, ""
     first = (key for key, value in _FIRST_DEFAULTS.items() if config.network[key] == value)
-    marks = {f"network.{key}": Layer.TRAINED for key in first}
-    config, fresh = config.with_layers(marks), fresh.with_layers(marks)
+    kept = [f"network.{key}" for key in first]
+    config, fresh = config.marked(trained=kept), fresh.marked(trained=kept)
     old, new = (make_env(config.env, given.env, each.encoding) for each in (config, fresh))
     # A user's torso may do its own scaling, and a normaliser does.
     scales = not config.normalize.observations and ":" not in config.network.kind
@@ -61,7 +61,7 @@ def inherit_encoding(config: Config, given: Given, resumed: Path | None) -> tupl
 def _marking_trained(config: Config, earlier: Config, *blocks: str) -> Config:
     ours, theirs = (flatten(to_plain(each)) for each in (config, earlier))
     same = (key for key in ours.keys() & theirs.keys() if ours[key] == theirs[key])
-    return config.with_layers({key: Layer.TRAINED for key in same if key.startswith(blocks)})
+    return config.marked(trained=[key for key in same if key.startswith(blocks)])
 
 
 def _as_stored(config: Config, stored: Config) -> Config:

@@ -23,8 +23,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jaxrl.config.schema import Config, split_id
-from jaxrl.imports import KEYS, Given, import_object
+from jaxrl.config.schema import split_id
+from jaxrl.imports import KEYS, import_object
 from jaxrl.redaction import is_secret, note_held_text
 from jaxrl.runs.stored_config import named_code
 
@@ -40,7 +40,7 @@ def code_of(agent: Any) -> dict[str, Any]:
     """For `run.json`: a fingerprint for each part that is the user's, and its numeric fields."""
     # Once for all the runs of a study. An agent with the user's code is never used for another.
     if agent not in _described:
-        _described[agent] = _describe(agent.config, agent._given)
+        _described[agent] = _describe(agent, KEYS)
     return _described[agent]
 
 
@@ -50,10 +50,16 @@ def code_changes(before: Any, now: dict[str, Any]) -> dict[str, tuple[str, str]]
     return {f"code.{x}": (before[x], now[x]) for x in parts if before[x] != now[x]}
 
 
-def _describe(config: Config, given: Given) -> dict[str, Any]:
+def acting_code_of(agent: Any) -> dict[str, Any]:
+    """Without the optimiser, which a run that is only opened must not import."""
+    return _describe(agent, {part: key for part, key in KEYS.items() if part != "optimizer"})
+
+
+def _describe(agent: Any, keys: Mapping[str, str]) -> dict[str, Any]:
+    config, given = agent.config, agent._given
     named, parts = named_code(config), {}
     suite, env_id = split_id(config.env.id)
-    for part, key in KEYS.items():
+    for part, key in keys.items():
         if (thing := getattr(given, part)) is not None:
             if part != "algorithm" or ":" in config.algorithm.name:
                 parts[part] = thing
@@ -65,7 +71,7 @@ def _describe(config: Config, given: Given) -> dict[str, Any]:
         parts["wrappers"] = [import_object(name, "env.wrappers") for name, _ in wrappers]
     record: dict[str, Any] = {}
     for part, thing in parts.items():
-        changes = _lost_in_pickling(thing) if part == "env" else []
+        changes = agent.env.changes if part == "env" else ()
         record[part] = fingerprint((thing, changes) if changes else thing)
         record |= {f"{part}.{name}": value for name, value in _plain_fields(thing)}
     return record
@@ -73,15 +79,6 @@ def _describe(config: Config, given: Given) -> dict[str, Any]:
 
 def fingerprint(thing: Any) -> str:
     return _Hasher().digest([thing])[:8]
-
-
-def _lost_in_pickling(thing: Any) -> list[Any]:
-    """MuJoCo's environments, among others, pickle as their constructor's arguments."""
-    import gymnasium
-
-    from jaxrl.envs.suites.gymnasium.instances import changes_since_made
-
-    return changes_since_made(thing) if isinstance(thing, gymnasium.Env) else []
 
 
 def _registered(env_id: str) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.envs.encoding import describe_encoding, describe_inputs, guesses
+from jaxrl.envs.encoding import describe_carried, describe_encoding, describe_inputs, guesses
 
 _FEWEST_UPDATES = 10
 
 
 def reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
-    line = describe_encoding(agent.env, convolves, agent.config.normalize.observations)
-    return line + describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
+    line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
+    line += describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
+    return line + describe_carried(agent.env)
 
 
 def reading_warnings(agent: Agent) -> list[str]:

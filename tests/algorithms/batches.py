@@ -58,7 +58,7 @@ def episodes(*rewards, **columns):
 
 
 def context(block=1024, **keys):
-    return Context(make_config(keys), None, None, block=block)
+    return Context(make_config(keys), None, None, None, set(), block=block)
 
 
 def learner_of(params):

@@ -28,7 +28,7 @@ def compiled(ticks, n_step, reward_deviation=None):
         {"num_observers": OBSERVERS, "algorithm": {"name": "dqn", "rollout_steps": ticks}}
     )
     returns = reward_deviation and Moments(1.0, 0.0, np.float32(reward_deviation**2))
-    context = Context(config, SPACES, None, normalizers=Normalizers(None, returns))
+    context = Context(config, SPACES, None, None, set(), normalizers=Normalizers(None, returns))
     buffer = ReplayBuffer(context, GAMMA, ROWS * OBSERVERS, 6000, n_step, 0, None)
     return buffer._empty(), *map(jax.jit, (buffer._add, buffer._windows, buffer._sample))
 

@@ -13,6 +13,7 @@ from jaxrl.core.state import to_words
 from jaxrl.core.step import Recording
 from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.compiled import CompiledProgram
+from jaxrl.drivers.driver import Play
 from jaxrl.drivers.layout import Layout
 from jaxrl.imports import Given
 from tests.tiny_envs import Ruler, RulerParams
@@ -89,7 +90,7 @@ class Training:
         return jax.jit(algorithm.network.apply)(unpack(now.params), inputs)
 
     def evaluate(self):
-        return trees.take(self.driver.evaluate(np.ones(1, bool)), 0)
+        return trees.take(self.driver.evaluate(np.int32([Play.GREEDY])), 0)
 
 
 # Named in the config, so that they are traced and one program serves every case.

@@ -28,17 +28,6 @@ def test_a_run_that_cannot_train_is_refused(keys, message):
         check_trainable(make_agent(config), Layout(jax.devices()[:1], 1, config.num_observers))
 
 
-@pytest.mark.parametrize(("name", "knob"), [("sac", "temperature"), ("td3", "exploration_noise")])
-def test_an_initial_std_that_nothing_reads_is_refused_unless_the_run_has_begun(name, knob):
-    config = make_config(
-        {"env.id": "Pendulum-v1", "algorithm.name": name, "network.initial_std": 2}
-    )
-    agent, layout = make_agent(config), Layout(jax.devices()[:1], 1, config.num_observers)
-    with pytest.raises(InputError, match=f"initial_std has no effect in {name}.*algorithm.{knob}"):
-        check_trainable(agent, layout)
-    check_trainable(make_agent(config.model_copy(update={"encoding": agent.encoding})), layout)
-
-
 def test_the_compilers_own_figure_decides_a_close_case(rollouts, monkeypatch):
     rollouts.executables.compile()
     found = rollouts.executables["chunk"].memory_analysis()

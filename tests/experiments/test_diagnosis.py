@@ -177,13 +177,14 @@ def written(folder, algorithm, returns, metrics=(), config=(), system=(), **summ
 LEARNS, FLAT = [20, 300, 300, 300], [20, 20]
 GPU = {"gpu/0/jax_live_gib": 1, "gpu/0/utilization_percent": 3}
 SLOW = {"metrics": {"speed/steps_per_second": 90}, "system": {"host/process_cpu_percent": 4}}
+GREEDY = {"config": {"evaluation.greedy": True}}
 SIGNS = [
     ("no_reward", "ppo dqn sac", [0], {}),
     ("same_return", "reinforce pqn td3", [-200], {}),
     ("no_progress", "reinforce ppo pqn dqn sac td3", FLAT, {}),
     ("score_collapsed", "reinforce ppo pqn dqn sac td3", [20, 300, 300, 30, 30], {}),
     ("budget_too_short", "ppo sac", [20, 30, 40, 60], {}),
-    ("evaluation_disagrees", "ppo", LEARNS, {"metrics": {"eval/return_mean": 40}}),
+    ("evaluation_disagrees", "ppo", LEARNS, {"metrics": {"eval/return_mean": 40}} | GREEDY),
     ("values_out_of_range", "pqn dqn sac td3", FLAT, {"metrics": {"train/q_value": 1e4}}),
     ("actions_saturated", "sac td3", FLAT, {"metrics": {"train/action_saturation": 0.99}}),
     ("critic_explains_nothing", "ppo pqn", FLAT, {"metrics": {"train/explained_variance": 0}}),

@@ -9,7 +9,7 @@ from jaxrl.config.schema import NetworkConfig
 from jaxrl.envs.actions import Discrete
 from jaxrl.envs.spaces import Field
 from jaxrl.errors import InputError
-from jaxrl.networks.network import Network
+from jaxrl.networks.network import Network, Reader
 from jaxrl.networks.torsos import Torso
 from tests.networks import user_torsos
 
@@ -31,7 +31,8 @@ def build(fields=VECTOR, value=False, given=None, **keys):
     images = [field for field in jax.tree.leaves(fields) if len(field.shape) > 1]
     axes = tuple((image.shape, image.height_axis or 0) for image in images)
     torso = Torso(config, given, row, height_axes=axes)
-    network = Network(torso, heads, config.shared, 1.0, lambda inputs: inputs.observation)
+    readers = dict.fromkeys(heads, Reader(torso, lambda inputs: inputs.observation))
+    network = Network(readers, heads, config.shared, 1.0)
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0))
     params = jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), shapes)
@@ -140,7 +141,7 @@ def test_a_torso_may_be_named_or_passed_as_a_class_or_an_instance():
     [
         ({"kind": "cnn"}, "cnn needs an observation that is a grid"),
         ({"kind": "gruu"}, "no network 'gruu'.*gru"),
-        ({"given": dict}, "not a Flax Linen module"),
+        ({"given": dict}, "not a Flax module"),
         ({"given": user_torsos.WithBatchNorm}, "keeps batch_stats"),
         ({"given": user_torsos.AlwaysDropping}, "`train`"),
         ({"given": user_torsos.ForgetsTheBatch}, "a row for each observation"),

@@ -108,7 +108,7 @@ def both_policies(env, folder, **network):
     )
     normalizers = jax.tree.map(lambda x: np.full(x.shape, 0.25, "f4"), agent.initial_normalizers())
     state = PolicyState(params, normalizers, np.zeros(2, "u4"), agent.own_hyperparameters)
-    trained = Trained(agent, state, 0)
+    trained = Trained(agent, state, 0, "greedy")
     export_onnx(trained, folder / "policy.onnx")
     return Policy(trained), onnxruntime.InferenceSession(folder / "policy.onnx")
 

@@ -58,7 +58,7 @@ def test_a_critic_that_the_source_lacks_starts_afresh(tmp_path, capsys):
             r"params/policy_head/kernel is float32\[8, 2\], not float32\[9, 2\]",
         ),
         ({"network.hidden": [8, 8]}, "has no params/policy_torso/Dense_1"),
-        ({"env.id": "Acrobot-v1"}, "params/policy_head/bias"),
+        ({"env.id": "Acrobot-v1"}, r"policy read observation \[4\]"),
         ({"network.activation": "relu"}, "network.activation=tanh"),
         ({"normalize.observations": False}, "normalize.observations=True"),
         ({"init_from": "nowhere"}, "nowhere is not a run"),

@@ -2,17 +2,21 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import pytest
 import yaml
 
 import jaxrl
+from jaxrl.config.secrets import USERS_DATA, reveal, without_secrets
+from jaxrl.redaction import scrub
 from jaxrl.runs import provenance
 from tests.safety import parts
 from tests.small_runs import PPO
@@ -204,3 +208,28 @@ def test_a_run_of_format_1_keeps_its_meaning_and_its_secrets_go_no_further(comma
     assert parts.received[0] == {"token": "ETH", "text": "${env:INNOCENT}"}
     assert command("sync", folder, "--to", "tensorboard")[0] == command("report", folder)[0] == 0
     assert sorted(leaks()) == ["old/config.yaml", "old/run.json"]
+
+
+def test_an_error_may_quote_one_in_any_spelling(monkeypatch):
+    value = 'plain/wo+rd"s=\nand more\n'
+    monkeypatch.setenv("FEED", value)
+    reveal("${env:FEED}", "env.params.feed")
+    for spell in (repr, json.dumps, quote, quote_plus, str.strip, lambda text: repr(text.encode())):
+        assert not re.search("plain|more", scrub(f"refused {spell(value)}"))
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"appkey": "hush"},
+        {"headers": [["Authorization", "Bearer hush"]]},
+        {"command": ["sim", "--password", "hush"]},
+        {"variables": [{"name": "DB_PASSWORD", "value": "hush"}]},
+        {"source": "jdbc:oracle:thin:bob/hush@db"},
+        {"source": "bob:hush@tcp(db:3306)/x"},
+    ],
+)
+def test_one_that_is_named_by_what_stands_beside_it_is_left_out(params):
+    innocent = {"items": ["key", "door"], "command": ["sim", "--seed", "3"]}
+    assert "hush" not in json.dumps(without_secrets(params, USERS_DATA))
+    assert without_secrets(innocent, USERS_DATA) == innocent

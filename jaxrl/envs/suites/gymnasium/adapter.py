@@ -26,6 +26,7 @@ from jaxrl.envs.interface import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import MASK_NAMES, Field, Percept, Spaces, as_mask, describe_observation
 from jaxrl.envs.suites.gymnasium import reading
 from jaxrl.envs.suites.gymnasium.group import Group, Recipe, in_space
+from jaxrl.envs.suites.gymnasium.instances import Instance
 from jaxrl.envs.suites.gymnasium.making import Maker
 from jaxrl.envs.suites.gymnasium.objects import layers
 from jaxrl.envs.suites.gymnasium.pool import Pool
@@ -77,6 +78,11 @@ class GymnasiumEnvironment(HostEnvironment):
         if encoding.is_new:
             self._check_limit(config)
             self.warnings += [TWINS] * self.probe.are_twins
+
+    @property
+    def changes(self) -> Sequence[Any]:
+        source = self._maker.source
+        return [source.differences] if isinstance(source, Instance) and source.differences else ()
 
     def new_probe(self, effort: Effort = SHORT) -> Probe:
         return Probe(self.recipe, self._random_reply, effort)

@@ -4,13 +4,24 @@ import contextlib
 import copy
 import io
 import pickle
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from jaxrl.envs.suites.gymnasium.changes import Change, Comparison, apply, is_rebuilt
-from jaxrl.envs.suites.gymnasium.objects import MISSING, Path, Scope, follow, named, root, walk
+from jaxrl.envs.suites.gymnasium.objects import (
+    MISSING,
+    SCALARS,
+    Path,
+    Scope,
+    follow,
+    named,
+    root,
+    walk,
+)
 from jaxrl.envs.suites.gymnasium.pickling import for_workers
 from jaxrl.errors import InputError
 
@@ -22,6 +33,8 @@ class Instance(NamedTuple):
     pickled: bytes
     changes: bytes = b""
     """What unpickling loses."""
+    differences: bytes = b""
+    """Just those changes that plainly set it apart from a new one, by name."""
 
     def copy(self) -> gymnasium.Env:
         env = pickle.loads(self.pickled)
@@ -39,7 +52,8 @@ def pickled_instance(env: gymnasium.Env, params: Mapping[str, Any]) -> Instance:
             if not any(is_rebuilt(thing, scope) for _, thing in walk(env, scope.data)):
                 return plain
             with contextlib.closing(plain.copy()) as second:
-                return plain._replace(changes=_changes(env, first, second))
+                differences = _differences(env, first)
+                return Instance(plain.pickled, _changes(env, first, second), differences)
     except InputError:
         raise
     except Exception as error:
@@ -49,13 +63,16 @@ def pickled_instance(env: gymnasium.Env, params: Mapping[str, Any]) -> Instance:
         ) from error
 
 
-def changes_since_made(env: gymnasium.Env) -> list[tuple[str, Any]]:
-    """What sets it apart from a pickled copy, for a fingerprint."""
-    scope = Scope(env)
-    if not any(is_rebuilt(thing, scope) for _, thing in walk(env, scope.data)):
-        return []
-    with contextlib.closing(Instance(for_workers(env)).copy()) as copied:
-        return [(named(each.path), each.value) for each in Comparison(env, copied, None).changes]
+def _differences(env: gymnasium.Env, copied: gymnasium.Env) -> bytes:
+    def shown(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return zlib.crc32(value.tobytes())
+        is_plain = type(value) in SCALARS or isinstance(value, np.generic)
+        is_short = isinstance(value, tuple | list) and SCALARS.issuperset(map(type, value))
+        return value if is_plain or is_short else type(value).__name__
+
+    changes = Comparison(env, copied, None).changes
+    return repr([(named(x.path), shown(x.value)) for x in changes]).encode() if changes else b""
 
 
 def _changes(env: gymnasium.Env, first: gymnasium.Env, second: gymnasium.Env) -> bytes:

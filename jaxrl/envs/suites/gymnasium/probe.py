@@ -152,7 +152,7 @@ class Probe:
         for count, (records, action) in enumerate(ticks, 1):
             play.records.append(records)
             play.actions.append(action)
-            if count == _FEWEST_STEPS and not any(each["done"][0] for each in play.records[1:]):
+            if count <= _FEWEST_STEPS and not any(each["done"][0] for each in play.records[1:]):
                 drawn = {i for i, state in enumerate(_states(group)) if state != before[i]}
             if count >= _FEWEST_STEPS and (count >= most or time.monotonic() > deadline):
                 break
@@ -164,6 +164,7 @@ class Probe:
         """The records after the reset and after each step. Like records lead to like actions."""
         generator = np.random.default_rng(0)
         action: Action = []
+        group.records.view(np.uint8)[:] = 0  # A reset leaves the last step's columns as they are.
         raw = group.start([seed], restarts, playing=1)
         while True:
             yield (records := np.frombuffer(raw, group.records.dtype)), action

@@ -157,7 +157,8 @@ class GymnaxEnvironment(JaxEnvironment):
                 )
         if not self.calls.bare:
             self.carried = ("anything",)  # So that steps say where it resets itself.
-            self.carried = probe.carried_state(self, self._state_types, self.calls.shows_its_resets)
+            known = self._state_types, self.calls.own_limit, self.calls.shows_its_resets
+            self.carried = probe.carried_state(self, *known)
         if self.carried and self.limit != self.calls.own_limit:
             raise InputError(
                 f"env.time_limit: the environment carries {', '.join(self.carried)} from one "

@@ -41,7 +41,9 @@ def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]
         )
 
 
-def carried_state(env: JaxEnvironment, state_types: Any, shows_its_resets: bool) -> tuple[str, ...]:
+def carried_state(
+    env: JaxEnvironment, state_types: Any, limit: int | None, shows_its_resets: bool
+) -> tuple[str, ...]:
     """Those parts of the state that survive the environment's own reset and bear on later play.
 
     Each part is nudged just before an episode's last step, to see what of that is left after it.
@@ -64,7 +66,7 @@ def carried_state(env: JaxEnvironment, state_types: Any, shows_its_resets: bool)
         start, percept = env.reset(reset_key, env.numbers)
         none = key, start, random_action(env.spaces.actions, key, percept), jnp.int32(0)
         _, after, _, (key, before, *rest), ended = jax.lax.while_loop(
-            lambda loop: ~loop[4] & (loop[3][3] < (env.limit or _LONGEST)),
+            lambda loop: ~loop[4] & (loop[3][3] < (limit or _LONGEST)),
             advance,
             (key, start, percept, none, jnp.asarray(False)),
         )
