@@ -65,7 +65,13 @@ def _marking_trained(config: Config, earlier: Config, *blocks: str) -> Config:
 
 
 def _as_stored(config: Config, stored: Config) -> Config:
-    config = _with_encoding(config, stored.encoding)
+    encoding, keys = stored.encoding, ("id", "params", "wrappers")
+    ours, theirs = (to_plain(each)["env"] for each in (config, stored))
+    is_other = any(ours[key] != theirs[key] for key in keys)
+    if is_other or any(config.network[key] != stored.network[key] for key in _INPUTS):
+        # Resuming refuses that change by its key, which says more than what follows from it.
+        encoding = encoding.model_copy(update={"inputs": (), "critic_inputs": (), "actions": ()})
+    config = _with_encoding(config, encoding)
     if config.evaluation.greedy is None and stored.encoding.version < 3:  # True was the default.
         config = config.model_copy(
             update={"evaluation": config.evaluation.model_copy(update={"greedy": True})}

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import is_withheld, reveal
 from jaxrl.config.writing import to_plain
@@ -30,6 +31,10 @@ _SAME = (
     ("network", "kernels"),
     ("network", "strides"),
     ("normalize", "observations"),
+)
+_SHAPING = (
+    *(f"network.{key}" for key in ("kind", "hidden", "channels", "memory", "layer_norm")),
+    *("algorithm.name", "algorithm.dueling"),
 )
 
 
@@ -90,11 +95,17 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     if "log_std" not in wanted and (box := agent.actions.reals):
         _refuse_wider_bounds(path, box, config)
     is_reset = config.network.initial_std not in (None, theirs.network.initial_std)
-    params = {
-        name: read_part(arrays, f"params/{name}", shapes)
-        for name, shapes in wanted.items()
-        if name not in fresh and not (name == "log_std" and is_reset)
-    }
+    try:
+        params = {
+            name: read_part(arrays, f"params/{name}", shapes)
+            for name, shapes in wanted.items()
+            if name not in fresh and not (name == "log_std" and is_reset)
+        }
+    except InputError as error:
+        old, new = (flatten(to_plain(each)) for each in (theirs, config))
+        keys = [key for key in _SHAPING if key in old and old[key] != new.get(key, old[key])]
+        causes = "".join(f" {path} has {key}={old[key]}." for key in keys)
+        raise InputError(f"{error}{causes}") from None
     if not params:
         raise InputError(f"{path} has none of the networks {', '.join(wanted)}.")
     shapes = jax.eval_shape(agent.initial_normalizers)

@@ -14,10 +14,11 @@ from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
 
-CONTINUOUS = ("sac", "td3")
+CONTINUOUS = ("reinforce", "ppo", "sac", "td3")
 BASE = {
     "total_steps": 192,
     "num_observers": 4,
+    "stop_rule": "smoothed_worst",
     "env.time_limit": 12,
     "network.hidden": [4],
     "evaluation.episodes": 3,
@@ -41,10 +42,10 @@ OWN = {
 VALUES = {
     "label": "mine",
     "seed": 1,
-    "total_steps": 384,
+    "total_steps": 2048,
     "stop_at_return": -1e6,
     "devices": 2,
-    "env.id": "Acrobot-v1",
+    "env.id": "MountainCarContinuous-v0",
     "env.params": {"max_steps_in_episode": 5},
     "env.wrappers": ["gymnasium.wrappers:ClipReward"],
     "env.workers": 1,
@@ -110,6 +111,7 @@ def keys_of(section, algorithm, prefix=""):
 def base_of(algorithm):
     own = {f"algorithm.{key}": value for key, value in OWN[algorithm].items()}
     task = "Pendulum-v1" if algorithm in CONTINUOUS else "CartPole-v1"
+    own |= {"total_steps": 1536} if algorithm == "ppo" else {}  # A stop rule needs 100 episodes.
     return BASE | own | {"algorithm.name": algorithm, "env.id": task}
 
 
@@ -117,8 +119,6 @@ def another(key, annotation, algorithm):
     now = flatten(load_config(base_of(algorithm)).model_dump()).get(key)
     kinds = alternatives(annotation)
     choices = [x for kind in kinds if get_origin(kind) is Literal for x in get_args(kind)]
-    if key == "env.id" and algorithm in CONTINUOUS:
-        return "MountainCarContinuous-v0"
     if key in VALUES:
         return VALUES[key]
     if choices:
@@ -162,7 +162,7 @@ def plain(tmp_path_factory):
             folder, base = tmp_path_factory.mktemp(algorithm), base_of(algorithm)
             first = jaxrl.fit(base, run_dir=folder / "first")
             shutil.copytree(first.path, folder / "resumed")
-            more = {"total_steps": 288}
+            more = {"total_steps": base["total_steps"] + 96}
             resumed = jaxrl.fit(base, more, run_dir=folder / "resumed", resume=True)
             heir = jaxrl.fit(base, {"init_from": first.path}, run_dir=folder / "heir")
             made[algorithm] = first.path, *map(outcome, (first, resumed, heir))
@@ -198,8 +198,9 @@ def test_it_has_an_effect_or_is_refused(plain, tmp_path, algorithm, key, annotat
         return lambda: jaxrl.fit(base, changes, run_dir=tmp_path / name, **options)
 
     holds(key, train("new", {key: value}), new)
+    more = {"total_steps": base["total_steps"] + 96}
     shutil.copytree(source, tmp_path / "resumed")
-    holds(key, train("resumed", {"total_steps": 288, key: value}, resume=True), resumed)
+    holds(key, train("resumed", more | {key: value}, resume=True), resumed)
     if key != "env.id":  # Another task's refusal names what differs in it.
         holds(key, train("heir", {"init_from": source, key: value}), heir)
     if key.startswith("algorithm.") and isinstance(value, float):

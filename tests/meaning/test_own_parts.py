@@ -38,7 +38,7 @@ def torso(layers):
     [
         lambda x: jax.nn.standardize(x, axis=0),
         lambda x: x + nn.Dense(8, kernel_init=nn.initializers.zeros)(x - x.mean(0, keepdims=True)),
-        lambda x: nn.SelfAttention(2)(x),
+        lambda x: nn.MultiHeadDotProductAttention(2)(x),
         lambda x: x / jnp.abs(x).max(),
         lambda x: x + jnp.arange(len(x))[:, None],
     ],
@@ -50,7 +50,7 @@ def test_rows_that_mix_are_refused(layers):
 
 def test_rows_that_keep_apart_are_not():
     def layers(x):
-        return nn.LayerNorm()(nn.SelfAttention(2)(x.reshape(len(x), 2, 4)))
+        return nn.LayerNorm()(nn.MultiHeadDotProductAttention(2)(x.reshape(len(x), 2, 4)))
 
     assert np.isfinite(after_an_update(network=torso(layers))).all()
 
