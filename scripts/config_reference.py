@@ -104,9 +104,9 @@ In Python, the same is `jaxrl.fit("cartpole", {"seed": 3, "algorithm.gamma": 0.9
 A key that you set has an effect, or is refused by name. `network.memory` without `gru` is refused,
 and so is annealing a temperature that SAC learns. A key at its default is never refused.
 
-jaxrl only says that a key does not apply if it came from a preset or a stored run, or if an override
-or a grid took away its use. The same goes for the intervals of an evaluation or a monitor that you
-have switched off. A sink's keys are kept for `jaxrl sync`.
+If the key came from a preset or a stored run, or an override or a grid took away its use, jaxrl
+says that it does not apply, and trains. So it does for the intervals of an evaluation or a monitor
+that you have switched off. A sink's keys are kept for `jaxrl sync`.
 """
 
 OTHER_NAMES = """
