@@ -1,9 +1,11 @@
 """Reading traced programs, to translate them or to see what they use."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -26,6 +28,22 @@ def depends(function: Callable[..., Any], suspect: Any, *others: Any) -> bool:
     jaxpr = jax.make_jaxpr(function)(suspect, *others).jaxpr
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
     return any(used[: len(jax.tree.leaves(suspect))])
+
+
+def traced_alike(function: Callable[..., Any], *shapes: Any) -> Any:
+    """Its program, or None if its Python gives another each time that it runs."""
+
+    def contents(program: Any) -> tuple[str, list[bytes]]:
+        constants = (
+            jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+            for x in program.consts
+        )
+        text = re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr))
+        return text, [np.asarray(constant).tobytes() for constant in constants]
+
+    # A new function each time, or JAX would recall the first trace.
+    first, second = (jax.make_jaxpr(lambda *given: function(*given))(*shapes) for _ in range(2))
+    return first if contents(first) == contents(second) else None
 
 
 def operands(equation: JaxprEqn) -> list[Any]:

@@ -41,6 +41,8 @@ class Run:
         self._folder = path.absolute()  # Still right after the caller changes folder.
         self._given = given
         self._allow_imports = allow_imports
+        self._generators: dict[int, Any] = {}
+        """By seed. Its policies share one, so that a new one does not repeat the last's draws."""
         self._policy: tuple[int | None, Policy] | None = None
 
     @cached_property
@@ -104,9 +106,13 @@ class Run:
 
     def policy_at(self, checkpoint: Which, overrides: Mapping[str, Any] | None = None) -> "Policy":
         """The policy of the "last" checkpoint, the "best", or that of a step."""
+        import numpy as np
+
         from jaxrl.policy.acting import Policy
 
-        return Policy(self._handed_over(checkpoint, overrides or {}))
+        trained = self._handed_over(checkpoint, overrides or {})
+        seed = trained.agent.config.seed
+        return Policy(trained, self._generators.setdefault(seed, np.random.default_rng(seed)))
 
     def evaluate(
         self,

@@ -24,7 +24,8 @@ def run(arguments: Namespace) -> None:
 
     from jaxrl.policy.export import export_onnx
 
-    inputs, outputs = export_onnx(trained, arguments.output, stored.summary)
+    identity = {"run": stored.path.absolute().name, "run_id": stored.summary["id"]}
+    inputs, outputs = export_onnx(trained, arguments.output, identity)
     print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")
     if trained.selection == "sampled":
         print("It samples its actions. For the likeliest ones, add evaluation.greedy=true.")

@@ -17,7 +17,7 @@ from jaxrl.config.secrets import expand_settings, interpolations
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
 from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import GIVEN, NOTHING_GIVEN, Given, given_name
+from jaxrl.imports import GIVEN, KEYS, NOTHING_GIVEN, Given, given_name
 from jaxrl.messages import say, warn
 from jaxrl.redaction import redact
 
@@ -75,12 +75,16 @@ def load_config(
             "or env.image_scale."
         )
     changes.values = expand_settings(changes.values)
+    chosen = flatten(changes.values)
     changes.update(gather(naming(given), {}))
     if is_users := imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
     if upgrade is None and _is_of_format_1(raw_config.values):
         raw_config.values["encoding"] = {"version": 1}
     layers = _layers(source, raw_config.values, is_stored=upgrade is not None or not imports)
+    _refuse_replaced(
+        {k: x for k, x in flatten(raw_config.values).items() if k in layers} | chosen, given
+    )
     for key, value in flatten(changes.values).items():
         # An object that was passed in belongs with the config that was passed beside it.
         layers[key] = Layer.CONFIG if str(value).startswith(GIVEN) else Layer.OVERRIDE
@@ -111,6 +115,14 @@ def naming(given: Given) -> dict[str, str]:
     if given.algorithm is not None:
         names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
     return names
+
+
+def _refuse_replaced(chosen: Mapping[str, Any], given: Given) -> None:
+    """One of ours that the user has named, beside an object that would take its place."""
+    for argument, default in (("network", "mlp"), ("optimizer", "adam")):
+        name = str(chosen.get(key := KEYS[argument], default))
+        if getattr(given, argument) is not None and name != default and ":" not in name:
+            raise InputError(f"{key}={name} has no effect beside {argument}=. Leave one out.")
 
 
 def _refuse_interpolations(raw_config: RawConfig) -> None:

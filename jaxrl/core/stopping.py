@@ -134,5 +134,7 @@ def _sort(
     def left(column: Array) -> Array:
         return jnp.where(done[0], jnp.pad(jnp.where(done[1], 0, column[1:]), (0, 1)), column)
 
-    cohort = Cohort(done[0], done[1], *(jnp.where(done, x, 0).sum() for x in (counts, sums)))
+    cohort = Cohort(
+        done[0], done[1], *(jnp.where(done, x, 0).sum(dtype=x.dtype) for x in (counts, sums))
+    )
     return Cohorts(left(counts), left(sums), jnp.where(done[0], 0, waited)), cohort

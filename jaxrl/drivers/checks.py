@@ -23,7 +23,7 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
             "env.time_limit: each update plays whole episodes, and this environment sets no "
             "limit to their length. Set one, or set algorithm.rollout_steps."
         )
-    if agent.plays_whole_episodes and agent.env.carried:
+    if agent.plays_whole_episodes and agent.env.needs_carrying:
         raise InputError(
             f"algorithm.rollout_steps: the environment carries {', '.join(agent.env.carried)} from "
             "one episode to the next, and an update of whole episodes would reset it. Set "

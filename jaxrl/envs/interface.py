@@ -49,6 +49,8 @@ class Environment(ABC):
     """Nothing follows the time limit, so bootstrapping past it would invent value."""
     carried: tuple[str, ...] = ()
     """The parts of a JAX environment's state that outlast an episode."""
+    needs_carrying = False
+    """The probe of a new run has found that play depends on those."""
     warnings: list[str]
     """What may not have been read as its author meant."""
 

@@ -1,5 +1,6 @@
 """Trying a user's torso, for the faults that would train without a word."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -7,16 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import streams, trees
+from jaxrl import jaxprs, streams, trees
 from jaxrl.errors import InputError, describe_error
 from jaxrl.networks.torsos import SWITCHES, Torso
 
 
 def check_contract(torso: Torso) -> None:
     params = jax.eval_shape(torso.init, jax.eval_shape(streams.library_keys, np.zeros(1, "u4")))
-    problem = _idle_dropout(torso, params) or _mixed_rows(torso, params)
+    problem = _idle_dropout(torso, params) or _unsteady(torso, params) or _mixed_rows(torso, params)
     if problem:
         raise InputError(f"network.kind: {torso.name} cannot be used: {problem}.")
+
+
+def _first_step(torso: Torso, params: Any, row: Any) -> Any:
+    return torso.apply(params, torso.initial_state(1), row, None, 0)
+
+
+def _unsteady(torso: Torso, params: Any) -> str | None:
+    if jaxprs.traced_alike(partial(_first_step, torso), params, torso.row):
+        return None
+    return "it computes something else each time that it is traced. Seed what it draws from NumPy"
 
 
 def _idle_dropout(torso: Torso, params: Any) -> str | None:
@@ -33,11 +44,7 @@ def _idle_dropout(torso: Torso, params: Any) -> str | None:
 
     if not torso.has_dropout:
         with nn.intercept_methods(watch):
-            jax.eval_shape(
-                lambda params, row: torso.apply(params, torso.initial_state(1), row, None, 0),
-                params,
-                torso.row,
-            )
+            jax.eval_shape(partial(_first_step, torso), params, torso.row)
     if not idle:
         return None
     return (

@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Key
 
@@ -44,6 +45,13 @@ def as_linen(given: Any, name: str, switched: Callable[..., dict[str, bool]]) ->
         raise InputError(f"network.kind: cannot make {name} ({describe_error(error)}).") from error
 
     graph, like, keys, rest = parts
+    again = _kept(make(jax.random.key(0)))
+    for path, value in _kept(example).items():
+        if not np.array_equal(value, again[path], equal_nan=True):
+            raise InputError(
+                f"network.kind: {name} has another {path} each time that it is made, and a "
+                "checkpoint could not bring that back. Draw it from rngs."
+            )
 
     def first_params(key: Key[Array, ""]) -> Any:
         return jax.tree.map(jnp.asarray, nnx.to_pure_dict(nnx.state(make(key), nnx.Param)))

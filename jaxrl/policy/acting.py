@@ -23,12 +23,12 @@ from jaxrl.streams import to_uniform
 class Policy:
     """Takes one observation or a batch, and returns NumPy actions ready for the environment."""
 
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: Trained, random: np.random.Generator) -> None:
         self._agent = trained.agent
         self._act = jax.jit(partial(_act_on_bits, trained))
         self.samples = trained.selection == "sampled"
         """Whether it draws its actions. Otherwise it takes the likeliest."""
-        self._random = np.random.default_rng(trained.agent.config.seed)
+        self._random = random
 
     def __call__(self, observations: Any, *, mask: Any = None) -> Any:
         if self._agent.recurrent:

@@ -19,9 +19,9 @@ from jaxrl.runs.outputs import write_output
 
 
 def export_onnx(
-    trained: Trained, path: Path, manifest: Mapping[str, Any]
+    trained: Trained, path: Path, run: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """Write the file, and return the names of its inputs and outputs."""
+    """Write the file, and return the names of its inputs and outputs. `run` is metadata."""
     agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
     whole, mask = spaces.percept_shapes(1)
     memory = jax.device_get(agent.initial_memory(1))
@@ -53,8 +53,7 @@ def export_onnx(
 
     outputs = list(_named({"action": actions.env_shapes(), "next_state": state}))
     model = to_onnx(policy, inputs, outputs, draws)
-    facts = {"run": manifest["name"], "run_id": manifest["id"], "step": trained.steps}
-    facts |= {"score": trained.score, "selection": trained.selection}
+    facts = {**run, "step": trained.steps, "score": trained.score, "selection": trained.selection}
     for name, value in facts.items():
         if value is not None:
             model.metadata_props.add(key=name, value=str(value))

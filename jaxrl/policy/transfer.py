@@ -92,8 +92,8 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
             f"{path} was trained with {theirs.algorithm.name}, whose outputs stand for other "
             f"actions than those of {config.algorithm.name}. Set algorithm.name the same."
         )
-    if "log_std" not in wanted and (box := agent.actions.reals):
-        _refuse_wider_bounds(path, box, config)
+    if box := agent.actions.reals:
+        _check_bounds(path, box, config, is_squashed="log_std" not in wanted)
     is_reset = config.network.initial_std not in (None, theirs.network.initial_std)
     try:
         params = {
@@ -131,13 +131,14 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     return Source(params, normalizers, record, notice)
 
 
-def _refuse_wider_bounds(path: Path, box: Box, config: Config) -> None:
-    """A policy that is squashed into the source's bounds can never leave them."""
+def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> None:
+    """A squashed policy never leaves the source's bounds. One that is always clipped is stuck."""
     low, high, slack = box.centre - box.unit, box.centre + box.unit, 1e-5 * box.unit
     beyond = (box.low.ravel() < low - slack) | (box.high.ravel() > high + slack)
-    for at in np.flatnonzero(beyond)[:1]:
+    apart = (box.low.ravel() > high) | (box.high.ravel() < low)
+    for at in np.flatnonzero(beyond if is_squashed else apart)[:1]:
         raise InputError(
             f"{path} keeps an action within the bounds {low[at]:g} to {high[at]:g}, and here they "
             f"are {box.low.flat[at]:g} to {box.high.flat[at]:g}, so {config.algorithm.name} could "
-            "never reach the rest. Train both runs with the wider bounds."
+            "not reach them all. Train both runs with bounds that cover both."
         )

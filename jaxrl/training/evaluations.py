@@ -39,6 +39,7 @@ class Evaluations:
         # A digest, as the changes may hold a secret.
         self._scenario = config.best_by and zlib.crc32(changes.encode())
         self._scenario_of_best = notes.get("scenario_of_best")
+        self._selection_of_best: Selection | None = notes.get("selection_of_best")
         self._latest: Scores | None = None
         self._recent: list[float] = notes.get("recent_returns", [])
         self.selection: Selection = notes.get("selection", "greedy")
@@ -51,6 +52,7 @@ class Evaluations:
     def notes(self) -> dict[str, Any]:
         notes: dict[str, Any] = {"evaluation": self.scores, "evaluated_at": self.latest_step}
         notes |= {"selection": self.selection, "recent_returns": self._recent}
+        notes["selection_of_best"] = self._selection_of_best
         return notes | {"scenario_of_best": self._scenario_of_best}
 
     def note_training(self, returns: Float[np.ndarray, " episode"]) -> None:
@@ -85,7 +87,7 @@ class Evaluations:
             means[name] = metrics[f"eval/{name}/return_mean"]
         best = {key: value for key, value in self.scores.items() if key.startswith("best")}
         self.scores = {"final": metrics["eval/return_mean"]} | best
-        if self._is_new_best(scores, step):
+        if self._is_new_best(scored, step):
             self.unsaved_best = "last"
         self.scores |= {"scenarios": means} if means else {}
         if scored.greedy is not None:
@@ -111,7 +113,7 @@ class Evaluations:
         return bool(is_cheap or score > self.scores["final"] + _CLEAR * error)
 
     def add_peak(self, scored: Scored, step: int) -> None:
-        if self._is_new_best(scored.scores, step):
+        if self._is_new_best(scored, step):
             self.unsaved_best, score = "peak", float(_returns(scored.scores).mean())
             self.peak_notes = {"evaluation": {"final": score}, "evaluated_at": step}
             self.peak_notes["selection"] = scored.selection
@@ -138,17 +140,18 @@ class Evaluations:
     def _judged(self, scores: Scores) -> Scores:
         return scores if self._config.best_by is None else scores.scenarios[self._config.best_by]
 
-    def _is_new_best(self, scores: Scores, step: int) -> bool:
-        score = float(_returns(self._judged(scores)).mean())
-        # A resumed run may be judged by another scenario, whose scores do not compare.
-        rival = self.scores if self._scenario == self._scenario_of_best else {}
+    def _is_new_best(self, scored: Scored, step: int) -> bool:
+        score = float(_returns(self._judged(scored.scores)).mean())
+        # A resumed run may be judged by another scenario or selection, whose scores do not compare.
+        is_alike = self._config.greedy is None or self._selection_of_best in (None, self.selection)
+        rival = self.scores if is_alike and self._scenario == self._scenario_of_best else {}
         # Of equal scores the later wins: it has trained for longer.
         if not (score, step) >= (rival.get("best", -math.inf), rival.get("best_step", 0)):
             return False
         self.scores = {key: value for key, value in self.scores.items() if key != "best_by"}
         self.scores |= {"best": score, "best_step": step}
         self.scores |= {} if self._config.best_by is None else {"best_by": self._config.best_by}
-        self._scenario_of_best = self._scenario
+        self._scenario_of_best, self._selection_of_best = self._scenario, scored.selection
         return True
 
 

@@ -11,7 +11,7 @@ def reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
     line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
     line += describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
-    return line + describe_carried(agent.env)
+    return line + describe_carried(agent.env) * (not agent.plays_whole_episodes)
 
 
 def reading_warnings(agent: Agent) -> list[str]:

@@ -55,7 +55,8 @@ RECALL = """
 import pathlib, jax, numpy, edited
 from jaxrl.drivers.trace_cache import TraceCache
 given = (numpy.int32(3),)
-print(jax.jit(TraceCache(pathlib.Path("traces"), "work").recall("f", edited.f, given))(*given))
+cache = TraceCache(pathlib.Path("traces"), "work", set())
+print(jax.jit(cache.recall("f", edited.f, given))(*given))
 """
 
 

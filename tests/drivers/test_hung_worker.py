@@ -77,8 +77,8 @@ def test_sigterm_saves_at_the_last_update(tmp_path, windows):
         assert has_ended(worker)
     run = jaxrl.load_run(tmp_path / "run")
     assert run.summary["status"] == "interrupted"
-    assert latest_step(run.path) == run.summary["steps"] == 2 * 192
-    assert len(run.episodes) == 2 * (192 // 5)
+    assert latest_step(run.path) == run.summary["steps"] == 2 * 800
+    assert len(run.episodes) == 2 * (800 // 5)
 
 
 @pytest.mark.slow

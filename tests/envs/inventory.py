@@ -35,7 +35,7 @@ class Shop(gymnasium.Env):
 
 
 class Stuck(gymnasium.Env):
-    """Hangs in compiled code, holding the interpreter, on its 200th step. Says so in a file."""
+    """Hangs in compiled code, holding the interpreter, on its 808th step. Says so in a file."""
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
@@ -47,7 +47,7 @@ class Stuck(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 200:
+        if self.steps == 808:
             self.file.with_suffix(".partial").write_text(str(os.getpid()))
             self.file.with_suffix(".partial").rename(self.file)
             ctypes.PyDLL(None).sleep(600)

@@ -187,7 +187,7 @@ def test_an_instance_is_copied_as_it_is_or_refused():
     env = adapted(instance)
     assert records(env, observers=2)["reward"].tolist() == [5, 5]
     assert not env.warnings and not hasattr(instance, "time")
-    with pytest.raises(TrainingError, match="returns the same instance"):
+    with pytest.raises(InputError, match="returns the same instance"):
         records(adapted(lambda: instance), observers=2)
     with pytest.raises(InputError, match=r"env\.params\.size: an instance"):
         adapted(instance, params={"size": 1})

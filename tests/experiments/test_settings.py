@@ -33,7 +33,7 @@ def torso(activation):
 
 def test_a_network_is_told_by_its_fields_and_its_code(tmp_path):
     def trained(name, network, **changes):
-        config = SMALL | {"total_steps": 1, "network.hidden": [64, 64]} | changes
+        config = SMALL | {"total_steps": 1, "network": {}} | changes
         return jaxrl.fit(config, network=network, run_dir=tmp_path / name, resume=True).path
 
     first, wider = trained("a", torso(nn.tanh)(4)), trained("b", torso(nn.tanh)(5))

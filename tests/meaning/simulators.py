@@ -1,5 +1,8 @@
 """Environments for worker processes, which would be slow to import a module with JAX in it."""
 
+import os
+import sys
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -37,3 +40,17 @@ class Traffic(Task):
     def draw(self):
         ENGINE["clock"] += 1
         return ENGINE["clock"]
+
+
+PRIZE, STARTED, STEPS = 1.0, os.getpid(), [0]
+
+
+class Quest(Task):
+    odds = (0.5, 0.5)
+
+    def prize(self):
+        return PRIZE * self.odds[1]
+
+    def draw(self):
+        STEPS[0] += 1
+        return self.prize() if self.time > 50 and STARTED and sys.argv else 0.0

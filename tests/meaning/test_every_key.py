@@ -279,7 +279,7 @@ def test_a_key_that_an_override_leaves_idle_is_set_aside_and_not_refused(tmp_pat
 
 def test_a_limit_that_another_overrules_is_refused_in_evaluation_too(tmp_path):
     run = jaxrl.fit(base_of("ppo") | {"total_steps": 32}, run_dir=tmp_path)
-    with pytest.raises(jaxrl.InputError, match=r"500 steps.*env\.params\.max_steps_in_episode"):
+    with pytest.raises(jaxrl.InputError, match=r"200 steps.*env\.params\.max_steps_in_episode"):
         run.evaluate(overrides={"env.time_limit": 2000})
     with pytest.raises(jaxrl.InputError, match=r"env\.time_limit is 12"):
         run.evaluate(overrides={"env.params.max_steps_in_episode": 2000})

@@ -227,6 +227,11 @@ def test_where_greedy_play_is_far_worse_the_sampled_policy_is_scored_and_given(t
     greedy = exported(run, "evaluation.greedy=true")
     assert played(Corridor(), in_onnx(greedy), [0]).tolist() == [-100]
     assert "score" not in greedy.get_modelmeta().custom_metadata_map
+    first, second = (run.policy_at("best")(np.ones((64, 1))) for _ in range(2))
+    assert (first != second).any()
+    keys = {"total_steps": 2048, "evaluation.greedy": True}
+    run = jaxrl.fit(config, keys, run_dir=run.path, resume=True)
+    assert run.summary["evaluation"]["best"] == run.evaluate(1, checkpoint="best").mean == -100
 
 
 @pytest.mark.parametrize(("action", "algorithm"), [("mixed", "ppo"), ("shifted", "sac")])
@@ -314,6 +319,7 @@ def test_parameters_go_only_where_they_mean_the_same(tmp_path):
         ({"env.params.own": "agent"}, "observation.position .*observation.agent"),
         ({"env.params.most": 5.0}, "bounds -1 to 1"),
         ({"algorithm.name": "ppo"}, "algorithm.name"),
+        ({"network.hidden": [3]}, "network.hidden"),
     ):
         with pytest.raises(jaxrl.InputError, match=f"^init_from: .*{named}"):
             jaxrl.fit(

@@ -46,7 +46,7 @@ class Reseeding(Task):
 def test_a_sound_environment_draws_no_finding(name):
     env = make_env(EnvConfig(id=f"gymnasium:{name}"))
     probe = env.probe
-    assert not (probe.shares_state or probe.are_twins or probe.carries or probe.differs_in_worker)
+    assert not (probe.shares_state or probe.are_twins or probe.carries or probe.lost_in_worker)
     assert not env.warnings
 
 
@@ -63,9 +63,25 @@ def test_a_change_to_a_module_is_not_lost_on_the_way_to_a_worker(tmp_path, monke
     monkeypatch.setattr(simulators, "WAGE", 5.0)
     run = jaxrl.fit(PPO, env=Task, run_dir=tmp_path / "a")
     assert set(run.episodes["return"]) == {15} and "in this process" in capsys.readouterr().err
-    with pytest.raises(jaxrl.InputError, match=r"env\.workers: .* otherwise in a worker"):
+    with pytest.raises(
+        jaxrl.InputError, match=r"env\.workers: .* WAGE is not the same in a worker"
+    ):
         jaxrl.fit(PPO, {"env.workers": 1}, env=Task, run_dir=tmp_path / "b")
     assert main(["check-env", "tests.meaning.simulators:Task", "--fixed-start"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("holder", "name", "value"),
+    [
+        (simulators, "PRIZE", 9.0),
+        (simulators.Quest, "odds", (0.5, 0.7)),
+        (simulators.Quest, "prize", lambda self: 9.0),
+    ],
+)
+def test_nor_is_one_that_random_play_never_meets(monkeypatch, holder, name, value):
+    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker is None
+    monkeypatch.setattr(holder, name, value)
+    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker == name
 
 
 @pytest.mark.parametrize("kind", [Days, Reseeding])
@@ -92,6 +108,16 @@ def test_evaluation_walks_through_a_series_as_one_copy_would(tmp_path):
     assert run.metrics["eval/return_mean"].dropna().tolist() == [6, 6]
     for rule in (None, lambda _: 0):
         assert run.evaluate(5, policy=rule).returns.tolist() == [0, 3, 6, 9, 12]
+
+
+def test_no_evaluation_keeps_anything_of_an_earlier_one(tmp_path):
+    class Late(Days):
+        def draw(self):
+            return self.day // 250  # Later than any probe looks.
+
+    keys = {"evaluation": {"episodes": 400, "every_steps": 32}}
+    run = jaxrl.fit(HERE, keys, env=Late, run_dir=tmp_path)
+    assert run.metrics["eval/return_mean"].dropna().tolist() == [0, 0]
 
 
 def test_state_that_a_checkpoint_cannot_hold_is_named_on_resuming(tmp_path, capsys):
@@ -220,7 +246,7 @@ def test_a_level_that_a_jax_environment_carries_is_kept_and_resumed(tmp_path, ca
             jaxrl.make(keys, env=Ladder())
 
 
-def test_only_state_that_outlasts_a_reset_and_bears_on_play_counts_as_carried():
+def test_only_state_that_outlasts_a_reset_and_is_ever_seen_counts_as_carried():
     class Sound(Ladder):
         climbs = None
 
@@ -231,8 +257,14 @@ def test_only_state_that_outlasts_a_reset_and_bears_on_play_counts_as_carried():
         def step(self, key, state, action, params):
             return jnp.ones(1), state.replace(time=state.time + 1), state.level, state.time >= 1, {}
 
-    found = [make_env(EnvConfig(), kind()).carried for kind in (Sound, Waiting, NeverResets)]
-    assert found == [(), ("level",), ()]
+    class Counting(Sound):
+        def step(self, key, state, action, params):
+            return *super().step(key, state, action, params)[:4], {"count": state.episodes}
+
+    kinds = Sound, Waiting, NeverResets, Counting
+    found = [make_env(EnvConfig(), kind()).carried for kind in kinds]
+    assert found == [(), ("level",), (), ("episodes",)]
+    jaxrl.make({}, env=Counting())  # Play does not depend on it, so whole episodes will do.
 
 
 def test_python_that_runs_only_once_is_refused():

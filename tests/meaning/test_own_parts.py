@@ -122,6 +122,20 @@ def test_an_nnx_module_that_keeps_statistics_is_refused():
         jaxrl.make(PPO, network=module)
 
 
+def test_a_torso_with_unseeded_constants_is_refused():
+    class Fourier(nnx.Module):
+        def __init__(self, rngs):
+            self.waves = jnp.asarray(np.random.default_rng().normal(size=(4, 8)))
+
+        def __call__(self, observations):
+            return jnp.sin(observations @ self.waves)
+
+    with pytest.raises(jaxrl.InputError, match="another waves each time"):
+        jaxrl.make(PPO, network=Fourier)
+    with pytest.raises(jaxrl.InputError, match="something else each time"):
+        jaxrl.make(PPO, network=torso(lambda x: x * np.random.default_rng().normal(size=(1, 8))))
+
+
 def test_an_injected_rate_follows_the_schedule():
     def trained(optimizer):
         keys = {"total_steps": 128, "algorithm.schedule": "linear", "algorithm.learning_rate": 0.1}
@@ -142,6 +156,8 @@ def test_a_rate_that_the_optimiser_ignores_is_neither_logged_nor_accepted():
     assert "train/learning_rate" not in jax.eval_shape(trainer.step, trainer.init(0))[1]
     with pytest.raises(jaxrl.InputError, match="learning_rate has no effect: the optimiser"):
         jaxrl.make(PPO, {"algorithm.learning_rate": 0.1}, optimizer=lambda _: optax.adam(1e-3))
+    with pytest.raises(jaxrl.InputError, match="optimizer=sgd has no effect"):
+        jaxrl.make(PPO, {"algorithm.optimizer": "sgd"}, optimizer=optax.adam)
 
 
 def test_heads_may_come_in_any_order_and_any_sampler_takes_the_key():

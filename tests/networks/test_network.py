@@ -101,13 +101,13 @@ def test_a_stack_of_frames_is_convolved_over_height_and_width_to_its_last_pixel(
 def test_the_layers_suit_the_image_unless_channels_are_given(shape, keys, kernels, features):
     network, params, _ = build(Field(shape, FLOAT), kind="cnn", hidden=[], **keys)
     assert [layer["kernel"].shape for layer in params["policy_torso"].values()] == kernels
-    assert network._torso.width == features
+    assert network._readers["policy"].torso.width == features
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 9), (10, 5), (84, 84, 4)])
 def test_a_cnn_takes_grids_of_any_size(shape):
     network, params, inputs = build(Field(shape, FLOAT), kind="cnn", channels=[2, 2, 2], hidden=[])
-    assert 0 < network._torso.width <= 2 * 16 * 16
+    assert 0 < network._readers["policy"].torso.width <= 2 * 16 * 16
     assert jax.eval_shape(network.apply, params, inputs).policy.logits.shape == (5, 2)
 
 
@@ -133,7 +133,7 @@ def test_the_value_reaches_the_policys_torso_only_if_it_is_shared(shared):
 def test_a_torso_may_be_named_or_passed_as_a_class_or_an_instance():
     named = build(kind="tests.networks.user_torsos:Plain")[0]
     passed = [build(given=given)[0] for given in (user_torsos.Plain, user_torsos.Plain())]
-    assert [network._torso.width for network in (named, *passed)] == [8, 8, 8]
+    assert [network._readers["policy"].torso.width for network in (named, *passed)] == [8, 8, 8]
 
 
 @pytest.mark.parametrize(

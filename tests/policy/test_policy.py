@@ -109,8 +109,8 @@ def both_policies(env, folder, **network):
     normalizers = jax.tree.map(lambda x: np.full(x.shape, 0.25, "f4"), agent.initial_normalizers())
     state = PolicyState(params, normalizers, np.zeros(2, "u4"), agent.own_hyperparameters)
     trained = Trained(agent, state, 0, "greedy")
-    export_onnx(trained, folder / "policy.onnx")
-    return Policy(trained), onnxruntime.InferenceSession(folder / "policy.onnx")
+    export_onnx(trained, folder / "policy.onnx", {})
+    return Policy(trained, None), onnxruntime.InferenceSession(folder / "policy.onnx")
 
 
 MASKS = (noise(40, 4) > 0) | np.eye(4, dtype=bool)[np.arange(40) % 4]

@@ -111,6 +111,11 @@ class Optimizer:
             made = self._make(rate)
         except Exception as error:
             cause = describe_error(error)
+            if isinstance(error, jax.errors.ConcretizationTypeError):
+                cause += (
+                    ". The rate is traced, so multiply a schedule by it, as in "
+                    "optax.adam(lambda step: rate * schedule(step))"
+                )
             raise self._refusal(f"failed when called with the learning rate: {cause}") from error
         if not all(callable(getattr(made, method, None)) for method in ("init", "update")):
             kind = type(made).__name__

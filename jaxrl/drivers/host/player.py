@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
 from jaxrl.core.rollout import draw_ticks
 from jaxrl.core.state import PolicyState
 from jaxrl.drivers.host.to_numpy import to_numpy
-from jaxrl.envs.interface import HostEnvironment
 from jaxrl.envs.spaces import Percept
 from jaxrl.streams import Purpose, Stream
 
@@ -135,9 +134,8 @@ class Player:
         """Play as many at a time as there are observers, each to its end."""
         width, limit = self._pool.observers, self._agent.env.limit or LONGEST_EPISODE
         seeds = episode_seeds(seed, Purpose.EVALUATION, update, -(-episodes // width) * width)
-        waves, env = [], cast(HostEnvironment, self._agent.env)
-        if env.probe.carries:  # Every evaluation begins at the same point.
-            self._pool.discard("evaluation")
+        waves = []
+        self._pool.discard("evaluation")  # Its copies may keep something of earlier evaluations.
         for first in range(0, episodes, width):
             playing = min(width, episodes - first)
             own = seeds[first : first + width]

@@ -17,7 +17,7 @@ from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.envs.suites.gymnasium import reading
 from jaxrl.envs.suites.gymnasium.adapter import (
-    DIFFERS_IN_WORKER,
+    LOST_IN_WORKER,
     SHARES_STATE,
     TWINS,
     GymnasiumEnvironment,
@@ -51,8 +51,8 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
     yield from notes(adapted, config)
     if probe.shares_state:
         yield Finding(f"{SHARES_STATE} So each needs a process of its own.", is_fault=False)
-    if probe.differs_in_worker:
-        yield Finding(DIFFERS_IN_WORKER)
+    if lost := probe.lost_in_worker:
+        yield Finding(LOST_IN_WORKER.format(lost))
     if probe.are_twins:
         yield Finding(TWINS)
     stories = [episode.pop("story") for episode in episodes]

@@ -44,9 +44,9 @@ _POLICY_SECONDS = 5e-4
 """Roughly what it costs to send one more worker a policy, with which it plays many ticks."""
 _RANDOM_STEPS = 500
 SHARES_STATE = "Copies of the environment that are in one process disturb each other."
-DIFFERS_IN_WORKER = (
-    "The environment plays otherwise in a worker process, as it does if this one has changed its "
-    "module or its class. Make such a change in the function or constructor that makes it."
+LOST_IN_WORKER = (
+    "The environment's {} is not the same in a worker process, as happens if this one has changed "
+    "its module or its class. Make such a change in the function or constructor that makes it."
 )
 TWINS = (
     "The environment's chance, or its order of episodes, does not follow its seed, so all "
@@ -182,10 +182,11 @@ class GymnasiumEnvironment(HostEnvironment):
         is_exclusive = not is_alone and observers * groups > 1 and probe.shares_state
         if is_exclusive and asked is not None and asked < observers:
             raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
-        if asked != 0 and probe.differs_in_worker:
+        if asked != 0 and (lost := probe.lost_in_worker):
+            problem = LOST_IN_WORKER.format(lost)
             if asked is not None or is_exclusive:
-                raise InputError(f"env.workers: {DIFFERS_IN_WORKER} Or set env.workers to 0.")
-            self._warn_once(f"{DIFFERS_IN_WORKER} For now, it is stepped in this process.")
+                raise InputError(f"env.workers: {problem} Or set env.workers to 0.")
+            self._warn_once(f"{problem} For now, it is stepped in this process.")
             return 0, False
         if is_exclusive and asked is None:
             self._warn_once(f"{SHARES_STATE} So each gets a process of its own.")

@@ -144,6 +144,18 @@ class Group:
                 column[index] = part.read(seen, terminal)
 
 
+class OneInstance(InputError):
+    pass
+
+
+def refuse_one_instance(envs: Sequence[gymnasium.Env]) -> None:
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise OneInstance(
+            "The environment's function returns the same instance each time, and each observer "
+            "needs its own. Make a new one in it, or pass the instance as env=."
+        )
+
+
 def in_space(space: Any, arrays: Iterator[np.ndarray]) -> Any:
     """Each observer's action, as a member of `space`. The arrays are in JAX's order."""
     if isinstance(space, gymnasium.spaces.Dict):

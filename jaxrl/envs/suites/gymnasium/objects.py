@@ -9,6 +9,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -17,6 +18,7 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -30,6 +32,7 @@ Path = tuple[Key, ...]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 MISSING: Any = object()
+_MOST_COMPARED = 500
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -151,6 +154,39 @@ class Scope:
         elif self.owns(type(thing)):
             names = ("__class__",)
         yield from (((("attribute", name),), getattr(thing, name, None)) for name in names)
+
+
+def settings_of(env: gymnasium.Env) -> dict[Path, str]:
+    """The plain values and the functions that its own code holds or names, to compare processes."""
+    scope = Scope(env)
+
+    def is_own(thing: Any) -> bool:
+        if isinstance(thing, type | FunctionType):
+            return scope.owns(thing)
+        is_plain = type(thing) in (dict, list, tuple, SimpleNamespace, staticmethod, property)
+        return is_plain or isinstance(thing, gymnasium.Env) or scope.owns(type(thing))
+
+    def inside(thing: Any) -> Iterator[tuple[Path, Any]]:
+        if not is_own(thing):
+            return
+        if isinstance(thing, list | tuple):  # Whose plain values are otherwise passed over.
+            yield from (((("item", i),), x) for i, x in enumerate(thing[:_MOST_COMPARED]))
+            return
+        for path, child in islice(scope.data_and_code(thing), _MOST_COMPARED):
+            holder = follow(thing, path[:-1])
+            if not (isinstance(holder, ModuleType) and _is_library(holder.__name__.split(".")[0])):
+                yield path, child
+
+    found = {}
+    for path, thing in islice(walk(env, inside), _MOST_COMPARED):
+        for further, child in inside(thing):
+            if type(child) in SCALARS or isinstance(child, np.generic):
+                found[path + further] = repr(child)[:200]
+            elif isinstance(child, np.ndarray) and child.dtype != object:
+                found[path + further] = repr(child.flat[:_MOST_COMPARED].tolist())
+            elif isinstance(child, FunctionType):
+                found[path + further] = f"{child.__code__.co_name} {child.__code__.co_firstlineno}"
+    return found
 
 
 def package(code: type | FunctionType) -> str:

@@ -227,6 +227,10 @@ class Pool:
         """Its next start is with new copies."""
         self._answers(("discard", group) for _ in self._shares)
 
+    def settings(self, group: Hashable) -> dict[Any, str]:
+        """Those of its first copy."""
+        return self._answers(("settings", group) for _ in self._shares)[0]
+
     def new_anchors(self, group: Hashable) -> list[Anchored]:
         return self._anchored.pop(group, [])
 

@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from jaxrl.envs.suites.gymnasium.anchors import Anchors
-from jaxrl.envs.suites.gymnasium.group import Group, Recipe
-from jaxrl.envs.suites.gymnasium.objects import layers
+from jaxrl.envs.suites.gymnasium.group import Group, OneInstance, Recipe, refuse_one_instance
+from jaxrl.envs.suites.gymnasium.objects import Path, layers, settings_of
 from jaxrl.envs.suites.gymnasium.pool import Pool
 from jaxrl.envs.suites.gymnasium.randomness import generator_states
 
@@ -57,22 +57,35 @@ class Probe:
             return False
         try:
             with self._copy() as ours, self._copy() as other:
+                refuse_one_instance([*ours.envs, *other.envs])
                 ticks = zip(self._ticks(ours, 0), self._ticks(other, 1), strict=False)
                 records = [next(ticks)[0][0] for _ in self._first.records]
+        except OneInstance:
+            raise
         except Exception:
             return self._repeats and self._second is not None
         return not _alike(records, self._first.records) and self._repeats
 
     @cached_property
-    def differs_in_worker(self) -> bool:
-        """As it does when this process has changed a module or a class that a worker imports."""
+    def lost_in_worker(self) -> str | None:
+        """What differs there, as it does when this process has changed a module or a class."""
         if self._first is None:
-            return False
-        with contextlib.suppress(Exception), closing(Pool(self._recipe, 1, workers=1)) as pool:
+            return None
+        with contextlib.suppress(Exception), self._worker() as pool:
             records = [pool.start(0, np.zeros(1, int), restarts=True)]
+            theirs = pool.settings(0)
+            if changed := _differing(self._settings(), theirs):
+                # Unless it also differs between copies here or there, as a process's id does.
+                with self._worker() as other:
+                    other.start(0, np.zeros(1, int), restarts=True)
+                    changed -= _differing(theirs, other.settings(0))
+                changed -= _differing(self._settings(), self._settings())
+            if changed:
+                path = min(changed, key=lambda path: (len(path), repr(path)))
+                return next((x for _, x in path[::-1] if isinstance(x, str)), "state")
             records += [pool.step(0, action) for action in self._first.actions]
-            return not _alike(records, self._first.records) and self._repeats
-        return False
+            return "play" if not _alike(records, self._first.records) and self._repeats else None
+        return None
 
     @cached_property
     def are_twins(self) -> bool:
@@ -142,6 +155,19 @@ class Probe:
     def _copy(self) -> closing[Group]:
         return closing(Group(self._recipe, 1))
 
+    def _worker(self) -> closing[Pool]:
+        return closing(Pool(self._recipe, 1, workers=1))
+
+    def _settings(self) -> dict[Path, str]:
+        """Those that playing leaves alone, of a copy that has just been reset."""
+        with self._copy() as group:
+            group.start([0], restarts=True, playing=1)
+            before = settings_of(group.envs[0])
+            self._play(group, 0, _FEWEST_STEPS)
+            group.start([0], restarts=True, playing=1)
+            after = settings_of(group.envs[0])
+        return {path: value for path, value in before.items() if after.get(path) == value}
+
     def _play(self, group: Group, seed: int, steps: int | None) -> _Play:
         """With no number of `steps`, as many as the effort allows."""
         ticks = self._ticks(group, seed)
@@ -169,6 +195,10 @@ class Probe:
         while True:
             yield (records := np.frombuffer(raw, group.records.dtype)), action
             raw = group.step(action := self._random_action(generator, records))
+
+
+def _differing(ours: dict[Path, str], theirs: dict[Path, str]) -> set[Path]:
+    return {path for path in ours.keys() & theirs.keys() if ours[path] != theirs[path]}
 
 
 def _states(group: Group) -> list[str]:

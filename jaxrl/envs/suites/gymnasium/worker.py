@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.envs.suites.gymnasium.group import Group, Recipe
+from jaxrl.envs.suites.gymnasium.group import Group, Recipe, refuse_one_instance
 from jaxrl.envs.suites.gymnasium.guard import die_with
 from jaxrl.envs.suites.gymnasium.making import import_registry
 from jaxrl.envs.suites.gymnasium.numpy_function import NumpyFunction
+from jaxrl.envs.suites.gymnasium.objects import Path, settings_of
 from jaxrl.envs.suites.gymnasium.tracing import Anchored, Replay, TracedGroup
 from jaxrl.errors import InputError, describe_error
 
@@ -57,6 +58,9 @@ class Worker:
         actions, records = self._groups[group].play(policy.given(fixed), noises)
         return actions, records, self._news(group)
 
+    def settings(self, group: Hashable) -> dict[Path, str]:
+        return settings_of(self._groups[group].envs[0])
+
     def anchors_now(self, group: Hashable) -> list[bytes]:
         return self._groups[group].anchors_now()
 
@@ -66,12 +70,7 @@ class Worker:
 
     def _add(self, name: Hashable, group: Group) -> None:
         self._groups[name] = group
-        envs = [env.unwrapped for each in self._groups.values() for env in each.envs]
-        if len(set(map(id, envs))) < len(envs):
-            raise InputError(
-                "The environment's function returns the same instance each time, and each "
-                "observer needs its own. Make a new one in it, or pass the instance as env=."
-            )
+        refuse_one_instance([env for each in self._groups.values() for env in each.envs])
 
     def _news(self, name: Hashable) -> list[Anchored]:
         if not isinstance(group := self._groups[name], TracedGroup):

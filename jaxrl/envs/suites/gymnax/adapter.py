@@ -158,8 +158,9 @@ class GymnaxEnvironment(JaxEnvironment):
         if not self.calls.bare:
             self.carried = ("anything",)  # So that steps say where it resets itself.
             known = self._state_types, self.calls.own_limit, self.calls.shows_its_resets
-            self.carried = probe.carried_state(self, *known)
-        if self.carried and self.limit != self.calls.own_limit:
+            carried = probe.carried_state(self, *known)
+            self.carried, self.needs_carrying = tuple(carried), any(carried.values())
+        if self.needs_carrying and self.limit != self.calls.own_limit:
             raise InputError(
                 f"env.time_limit: the environment carries {', '.join(self.carried)} from one "
                 "episode to the next, and cutting one off would reset that. Let it end its own."

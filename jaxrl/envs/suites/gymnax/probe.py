@@ -10,7 +10,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from jaxrl import trees
+from jaxrl import jaxprs, trees
 from jaxrl.envs.interface import JaxEnvironment, Outcome, any_key
 from jaxrl.envs.suites.gymnax.random_play import random_action, random_episode, run_once
 from jaxrl.errors import InputError
@@ -18,21 +18,20 @@ from jaxrl.errors import InputError
 _EPISODES = 4
 _LONGEST = 2000
 """Steps to wait for an episode's end, where there is no limit."""
+_OF_A_LOG_WRAPPER = re.compile(r"returned_episode|^timestep$")
 
 
 def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]) -> Iterator[str]:
     """`calls` has the reset and the step, each with its arguments, of which the key is first."""
     draws = uses_key = False
     for name, (method, shapes) in calls.items():
-        # A new function each time, or JAX would recall the first trace.
-        first, second = (jax.make_jaxpr(lambda *x, f=method: f(*x))(*shapes) for _ in range(2))
-        if _contents(first) != _contents(second):
+        if (first := jaxprs.traced_alike(method, *shapes)) is None:
             raise InputError(
                 f"The environment's {name} gives something else each time that its Python runs, "
                 "and that is only once, when it is compiled. Keep what changes in the state and "
                 "not on self, and draw from the key and not from NumPy."
             )
-        draws |= "random_bits" in _contents(first)[0]
+        draws |= "random_bits" in str(first.jaxpr)
         uses_key |= dce_jaxpr(first.jaxpr, [True] * len(first.jaxpr.outvars))[1][0]
     if draws and not uses_key:
         yield (
@@ -43,10 +42,11 @@ def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]
 
 def carried_state(
     env: JaxEnvironment, state_types: Any, limit: int | None, shows_its_resets: bool
-) -> tuple[str, ...]:
-    """Those parts of the state that survive the environment's own reset and bear on later play.
+) -> dict[str, bool]:
+    """Those parts of the state that survive the environment's own reset and show later.
 
     Each part is nudged just before an episode's last step, to see what of that is left after it.
+    A part's value here says whether play depends on it, and not only `info`.
     """
 
     def step(key: Array, state: Any, action: Any, length: Array) -> tuple[Array, Outcome]:
@@ -83,9 +83,12 @@ def carried_state(
         return ended, survives, *(jax.tree.leaves(each) for each in (start, before, after))
 
     paths = jax.tree.leaves_with_path(state_types)
-    suspects = [i for i in _bearing_on_play(env) if not _is_key(paths[i][1])]
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+    in_play = _ever_seen(env, in_info=False)
+    logged = (i for i in _ever_seen(env, in_info=True) if not _OF_A_LOG_WRAPPER.search(names[i]))
+    suspects = [i for i in sorted({*in_play, *logged}) if not _is_key(paths[i][1])]
     if not suspects:
-        return ()
+        return {}
     ended, survives, *states = run_once(play, np.arange(_EPISODES))
     # As a clock does: the same at every start, something else later, and back again at the end.
     comes_back = any(
@@ -95,9 +98,7 @@ def carried_state(
         for start, before, after in zip(*states, strict=True)
     )
     kept = (i for i in suspects if (shows_its_resets or comes_back) and survives[:, i].any())
-    return tuple(
-        jax.tree_util.keystr(paths[i][0], simple=True, separator=".") or "the state" for i in kept
-    )
+    return {names[i] or "the state": i in in_play for i in kept}
 
 
 def usual_length(env: JaxEnvironment, horizon: int) -> int | None:
@@ -115,12 +116,12 @@ def usual_length(env: JaxEnvironment, horizon: int) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _bearing_on_play(env: JaxEnvironment) -> list[int]:
+def _ever_seen(env: JaxEnvironment, in_info: bool) -> list[int]:
     """The indices of the state's leaves that reach an observation, a reward or an end, ever."""
 
     def step(state: Any, action: Any) -> Any:
         outcome = env.step(any_key(), state, action, jnp.int32(1), env.numbers)
-        return outcome._replace(info={})
+        return outcome if in_info else outcome._replace(info={})
 
     state = trees.shapes_of(jax.eval_shape(lambda: env.reset(any_key(), env.numbers)[0]))
     jaxpr = jax.make_jaxpr(step)(state, env.spaces.actions.env_shapes()).jaxpr
@@ -140,8 +141,3 @@ def _is_key(leaf: Any) -> bool:
     """A new one serves as well as the old."""
     is_raw = leaf.dtype == np.uint32 and leaf.shape == (2,)
     return is_raw or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _contents(program: Any) -> tuple[str, list[bytes]]:
-    constants = [np.asarray(x).tobytes() for x in trees.without_keys(list(program.consts))]
-    return re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr)), constants
