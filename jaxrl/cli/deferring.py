@@ -1,22 +1,21 @@
-"""Importing gymnax without its plotting libraries, which take longer than `cartpole` trains."""
+"""Importing libraries without the slow imports of theirs that we never use."""
 
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-_DEFERRED = (
-    "matplotlib",
-    "matplotlib.animation",
-    "matplotlib.colors",
-    "matplotlib.pyplot",
-    "seaborn",
-)
+_PLOTTING = ("matplotlib.animation", "matplotlib.colors", "matplotlib.pyplot")
+_DEFERRED = {
+    "gymnax": ("matplotlib", *_PLOTTING, "seaborn"),
+    "tensorboardX": ("boto3", "google.cloud.storage"),
+}
 
 
-def defer_plotting() -> None:
-    sys.meta_path.insert(0, _GymnaxFinder())
+def defer_unused_imports() -> None:
+    sys.meta_path.insert(0, _Finder())
 
 
 class _StandIn(ModuleType):
@@ -25,15 +24,15 @@ class _StandIn(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # The import system's own questions.
             raise AttributeError(name)
-        if f"{self.__name__}.{name}" in _DEFERRED:
+        if f"{self.__name__}.{name}" in _PLOTTING:
             return _StandIn(f"{self.__name__}.{name}")
         _remove_stand_ins()
         return getattr(import_module(self.__name__), name)
 
 
-class _GymnaxFinder:
+class _Finder:
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != "gymnax" or "matplotlib" in sys.modules:
+        if name not in _DEFERRED or any(each in sys.modules for each in _DEFERRED[name]):
             return None
         spec: Any = PathFinder.find_spec(name)
         if spec is None or spec.loader is None:
@@ -41,7 +40,8 @@ class _GymnaxFinder:
         execute = spec.loader.exec_module
 
         def execute_with_stand_ins(module: ModuleType) -> None:
-            sys.modules.update({name: _StandIn(name) for name in _DEFERRED})
+            wanted = [x for x in _DEFERRED[name] if x in _PLOTTING or _is_installed(x)]
+            sys.modules.update({each: _StandIn(each) for each in wanted})
             try:
                 execute(module)
             finally:
@@ -51,7 +51,14 @@ class _GymnaxFinder:
         return spec
 
 
+def _is_installed(name: str) -> bool:
+    try:
+        return find_spec(name) is not None
+    except ImportError:  # It lacks even the package above.
+        return False
+
+
 def _remove_stand_ins() -> None:
-    for name in _DEFERRED:
+    for name in (each for names in _DEFERRED.values() for each in names):
         if isinstance(sys.modules.get(name), _StandIn):
             del sys.modules[name]

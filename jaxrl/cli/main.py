@@ -105,7 +105,7 @@ def _chooser() -> argparse.ArgumentParser:
 def run(argv: Sequence[str] | None = None) -> None:
     """Be the whole process."""
     process.collect_garbage_less_often()
-    deferring.defer_plotting()
+    deferring.defer_unused_imports()
     cache.use_self_mending_cache()
     provenance.is_our_command = True
     try:

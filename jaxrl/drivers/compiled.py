@@ -49,6 +49,7 @@ class CompiledProgram:
         core = Core(agent, layout.tuning, layout.whole, recording)
 
         traced: dict[str, Any] = {}
+        self.executables = Executables(traced, agent, layout)
 
         def trace(name: str, function: Any, given: Any, takes: Any, gives: Any, **more: Any) -> Any:
             spread = layout.spread(function, takes, gives)
@@ -57,6 +58,8 @@ class CompiledProgram:
             more.setdefault("out_shardings", layout.shardings(gives))
             jitted = jax.jit(spread, in_shardings=layout.shardings(takes), **more)
             traced[name] = jitted.trace(*given)
+            if cache is not None:  # It is all our own code, so tracing the rest will find no fault.
+                self.executables.compile()
             return traced[name].out_info
 
         def for_members(one: Any) -> Any:
@@ -87,8 +90,8 @@ class CompiledProgram:
             policy = trees.shapes_of(state.peak.policy)
             given, takes = (policy, numbers, for_members(np.int32(Play.NOT))), (SHARED,) * 3
             trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
-        slowest_first = {"chunk": traced["chunk"]} | traced
-        self.executables = Executables(slowest_first, agent, layout)
+        for name in [name for name in traced if name != "chunk"]:  # The slowest compiles first.
+            traced[name] = traced.pop(name)
 
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)

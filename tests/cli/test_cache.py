@@ -97,8 +97,8 @@ def test_no_trace_is_kept_of_a_users_code(tmp_path, monkeypatch):
 
 DRAW = """
 import sys
-from jaxrl.cli.deferring import defer_plotting
-defer_plotting()
+from jaxrl.cli.deferring import defer_unused_imports
+defer_unused_imports()
 import gymnax, jax
 env, params = gymnax.make("Catch-bsuite")
 print(sorted({"matplotlib", "seaborn", "pandas"} & set(sys.modules)))
