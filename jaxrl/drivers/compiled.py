@@ -76,6 +76,10 @@ class CompiledProgram:
         self.member_shapes = jax.eval_shape(
             lambda x: trees.take(trees.without_keys(x), 0), trees.shapes_of(state)
         )
+        if agent.config.evaluation.episodes:
+            policy = trees.shapes_of(state.peak.policy)
+            given, takes = (policy, numbers, for_members(np.int32(Play.NOT))), (SHARED,) * 3
+            trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
         # Only the buffer is given up, so that the rest outlasts a chunk that raises.
         trace(
             "chunk",
@@ -86,10 +90,6 @@ class CompiledProgram:
             donate_argnums=0,
             out_shardings=(layout.shardings(_STATE), layout.everywhere),
         )
-        if agent.config.evaluation.episodes:
-            policy = trees.shapes_of(state.peak.policy)
-            given, takes = (policy, numbers, for_members(np.int32(Play.NOT))), (SHARED,) * 3
-            trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
         for name in [name for name in traced if name != "chunk"]:  # The slowest compiles first.
             traced[name] = traced.pop(name)
 
