@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.config.loading import NamedConfig, flatten, load_config
+from jaxrl.config.schema import EncodingConfig
 
 
 def default_config(overrides: Mapping[str, Any]) -> NamedConfig:
@@ -12,7 +13,7 @@ def default_config(overrides: Mapping[str, Any]) -> NamedConfig:
 
     from jaxrl.envs.registry import make_env
 
-    spaces = make_env(config.env).spaces
+    spaces = make_env(config.env, None, EncodingConfig(carried=())).spaces  # Training probes it.
     images = [
         field
         for name, field in spaces.fields.items()

@@ -46,7 +46,7 @@ class Reseeding(Task):
 def test_a_sound_environment_draws_no_finding(name):
     env = make_env(EnvConfig(id=f"gymnasium:{name}"))
     probe = env.probe
-    assert not (probe.shares_state or probe.are_twins or probe.carries or probe.lost_in_worker)
+    assert not (probe.shares_state or probe.are_twins or probe.carries or probe.lost_in_worker())
     assert not env.warnings
 
 
@@ -79,9 +79,9 @@ def test_a_change_to_a_module_is_not_lost_on_the_way_to_a_worker(tmp_path, monke
     ],
 )
 def test_nor_is_one_that_random_play_never_meets(monkeypatch, holder, name, value):
-    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker is None
+    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker() is None
     monkeypatch.setattr(holder, name, value)
-    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker == name
+    assert make_env(EnvConfig(), simulators.Quest).probe.lost_in_worker() == name
 
 
 @pytest.mark.parametrize("kind", [Days, Reseeding])

@@ -51,7 +51,7 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
     yield from notes(adapted, config)
     if probe.shares_state:
         yield Finding(f"{SHARES_STATE} So each needs a process of its own.", is_fault=False)
-    if lost := probe.lost_in_worker:
+    if lost := probe.lost_in_worker():
         yield Finding(LOST_IN_WORKER.format(lost))
     if probe.are_twins:
         yield Finding(TWINS)

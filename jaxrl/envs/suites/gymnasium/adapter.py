@@ -179,10 +179,14 @@ class GymnasiumEnvironment(HostEnvironment):
         """How many workers there must be, if that is not free, and whether each has one copy."""
         asked, probe = self._workers, self.probe
         is_alone = groups == 1 and (asked or 0) >= observers
-        is_exclusive = not is_alone and observers * groups > 1 and probe.shares_state
+        may_meet = not is_alone and observers * groups > 1
+        lost = asked != 0 and probe.lost_in_worker(
+            lambda: (may_meet and probe.shares_state, probe.carries)
+        )
+        is_exclusive = may_meet and probe.shares_state
         if is_exclusive and asked is not None and asked < observers:
             raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
-        if asked != 0 and (lost := probe.lost_in_worker):
+        if lost:
             problem = LOST_IN_WORKER.format(lost)
             if asked is not None or is_exclusive:
                 raise InputError(f"env.workers: {problem} Or set env.workers to 0.")

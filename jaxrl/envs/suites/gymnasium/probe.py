@@ -49,6 +49,7 @@ class _Play(NamedTuple):
 class Probe:
     def __init__(self, recipe: Recipe, random_action: RandomAction, effort: Effort = SHORT) -> None:
         self._recipe, self._random_action, self._effort = recipe, random_action, effort
+        self._lost: list[str | None] = []
 
     @cached_property
     def shares_state(self) -> bool:
@@ -66,20 +67,29 @@ class Probe:
             return self._repeats and self._second is not None
         return not _alike(records, self._first.records) and self._repeats
 
-    @cached_property
-    def lost_in_worker(self) -> str | None:
-        """What differs there, as it does when this process has changed a module or a class."""
+    def lost_in_worker(self, meanwhile: Callable[[], Any] = tuple) -> str | None:
+        """What differs there, as it does when this process has changed a module or a class.
+
+        Starting a worker takes long enough for other work to be done `meanwhile`.
+        """
+        if not self._lost:
+            self._lost.append(self._compare_with_worker(meanwhile))
+        return self._lost[0]
+
+    def _compare_with_worker(self, meanwhile: Callable[[], Any]) -> str | None:
         if self._first is None:
             return None
         with contextlib.suppress(Exception), self._worker() as pool:
+            ours = self._settings()
+            meanwhile()
             records = [pool.start(0, np.zeros(1, int), restarts=True)]
             theirs = pool.settings(0)
-            if changed := _differing(self._settings(), theirs):
+            if changed := _differing(ours, theirs):
                 # Unless it also differs between copies here or there, as a process's id does.
                 with self._worker() as other:
                     other.start(0, np.zeros(1, int), restarts=True)
                     changed -= _differing(theirs, other.settings(0))
-                changed -= _differing(self._settings(), self._settings())
+                changed -= _differing(ours, self._settings())
             if changed:
                 path = min(changed, key=lambda path: (len(path), repr(path)))
                 return next((x for _, x in path[::-1] if isinstance(x, str)), "state")

@@ -12,13 +12,15 @@ from jaxtyping import Array
 
 from jaxrl import jaxprs, trees
 from jaxrl.envs.interface import JaxEnvironment, Outcome, any_key
-from jaxrl.envs.suites.gymnax.random_play import random_action, random_episode, run_once
+from jaxrl.envs.spaces import Percept
+from jaxrl.envs.suites.gymnax.random_play import random_episode, run_once
 from jaxrl.errors import InputError
+from jaxrl.streams import env_keys
 
 _EPISODES = 4
 _LONGEST = 2000
 """Steps to wait for an episode's end, where there is no limit."""
-_OF_A_LOG_WRAPPER = re.compile(r"returned_episode|^timestep$")
+_OF_A_LOG_WRAPPER = re.compile(r"^(returned_)?episode_(returns|lengths)$|^timestep$")
 
 
 def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]) -> Iterator[str]:
@@ -54,22 +56,29 @@ def carried_state(
         assert outcome.restart is not None
         return outcome.restart[0], outcome
 
-    def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        key, state, percept, (*_, length), _ = loop
-        key, action_key, step_key = jax.random.split(key, 3)
-        last = step_key, state, random_action(env.spaces.actions, action_key, percept), length + 1
-        ended, outcome = step(*last)
-        return key, outcome.state, outcome.percept, last, ended
+    # Splitting keys would take most of the time to compile, so they are counted instead.
+    def key_for(episode: Array, length: Array) -> Array:
+        return env_keys(jnp.stack([episode, length]).astype(jnp.uint32))
 
-    def play(index: Array) -> Any:
-        reset_key, key = jax.random.split(jax.random.fold_in(any_key(), index))
-        start, percept = env.reset(reset_key, env.numbers)
-        none = key, start, random_action(env.spaces.actions, key, percept), jnp.int32(0)
-        _, after, _, (key, before, *rest), ended = jax.lax.while_loop(
-            lambda loop: ~loop[4] & (loop[3][3] < (limit or _LONGEST)),
+    def play(episode: Array) -> Any:
+        def arguments(state: Any, percept: Percept, length: Array) -> tuple[Any, ...]:
+            noise = actions.noise(jnp.asarray(uniform)[episode, length % uniform.shape[1]])
+            action = actions.for_env(actions.random(noise, actions.flat_mask(percept.mask)))
+            return state, action, length
+
+        def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, percept, (*_, length), _ = loop
+            last = arguments(state, percept, length + 1)
+            ended, outcome = step(key_for(episode, length + 1), *last)
+            return outcome.state, outcome.percept, last, ended
+
+        start, percept = env.reset(key_for(episode, jnp.int32(0)), env.numbers)
+        after, _, (before, *rest), ended = jax.lax.while_loop(
+            lambda loop: ~loop[3] & (loop[2][2] < (limit or _LONGEST)),
             advance,
-            (key, start, percept, none, jnp.asarray(False)),
+            (start, percept, arguments(start, percept, jnp.int32(0)), jnp.asarray(False)),
         )
+        key = key_for(episode, rest[1])
         leaves, structure = jax.tree.flatten(before)
 
         def nudged(which: Array) -> tuple[Array, list[Array]]:
@@ -82,7 +91,9 @@ def carried_state(
         survives = ended & (differs & still_ends[None, 1:]).any(1)
         return ended, survives, *(jax.tree.leaves(each) for each in (start, before, after))
 
-    paths = jax.tree.leaves_with_path(state_types)
+    actions, paths = env.spaces.actions, jax.tree.leaves_with_path(state_types)
+    shape = _EPISODES, 251, actions.noise_size
+    uniform = np.random.default_rng(0).uniform(1e-4, 1 - 1e-4, shape).astype(np.float32)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
     in_play = _ever_seen(env, in_info=False)
     logged = (i for i in _ever_seen(env, in_info=True) if not _OF_A_LOG_WRAPPER.search(names[i]))
