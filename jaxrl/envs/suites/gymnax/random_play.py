@@ -16,7 +16,9 @@ from jaxrl.envs.spaces import Percept
 
 def run_once(play: Callable[[Any], Any], rows: Any) -> Any:
     """Map over rows. Compiling takes far longer than the play, so nothing is optimised."""
-    quickly = {"xla_backend_optimization_level": 0}
+    quickly: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version__.startswith("0.10."):  # XLA refuses an option that it does not know.
+        quickly["xla_cpu_use_fusion_emitters"] = False
     return jax.device_get(jax.jit(partial(jax.lax.map, play), compiler_options=quickly)(rows))
 
 
