@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl.config.loading import parse_overrides
+from jaxrl.config.loading import NamedConfig, parse_overrides
 
 TASKS = {
     "gymnax": lambda: import_module("gymnax").registered_envs,
@@ -24,7 +24,9 @@ TASKS = {
     "playground": lambda: import_module("mujoco_playground").dm_control_suite.ALL_ENVS,
 }
 NEEDS_A_DOWNLOAD = {"MNISTBandit-bsuite", "Sokoban-v0"}
-BROKEN = {"swimmer", "ReacherEasy", "ReacherHard"}  # docs/environments.md says why.
+# The first passes `jnp.clip` an argument that JAX has removed. The others call `MjSpec.find_body`,
+# which the MuJoCo that is installed with them lacks.
+BROKEN = {"swimmer", "ReacherEasy", "ReacherHard"}
 BRIEF = {
     "total_steps": 20_000,
     "num_observers": 4,
@@ -33,7 +35,7 @@ BRIEF = {
     "monitor": {"enabled": False},
     "evaluation": {"episodes": 0},
 }
-# Their steps are slow, and some have no time limit.
+# Their steps are slow, and some have no time limit. A shorter one of their own stays.
 BRIEFER = {"total_steps": 4000, "env.time_limit": 100}
 
 
@@ -63,10 +65,11 @@ def main() -> int:
     ]
     trained = 0
     for env_id in env_ids:
-        keys = (BRIEFER if ":" in env_id else {}) | overrides | {"env.id": env_id}
+        config = NamedConfig("brief", BRIEF | (BRIEFER if ":" in env_id else {}))
+        keys = overrides | {"env.id": env_id}
         with tempfile.TemporaryDirectory() as folder:
             try:
-                outcome = describe(jaxrl.fit(BRIEF, keys, run_dir=Path(folder)))
+                outcome = describe(jaxrl.fit(config, keys, run_dir=Path(folder)))
                 trained += 1
             except Exception as error:
                 outcome = f"FAILED: {type(error).__name__}: {error}"
