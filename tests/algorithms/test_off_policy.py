@@ -178,6 +178,7 @@ class Interrupt:
 
 
 @pytest.mark.parametrize("side_by_side", [False, True])
+@pytest.mark.slow
 def test_a_study_resumes_byte_for_byte_with_its_buffers(tmp_path, monkeypatch, side_by_side):
     """Its members pause at different steps, and the buffers wrap around."""
     if side_by_side:
@@ -208,6 +209,7 @@ def test_a_study_resumes_byte_for_byte_with_its_buffers(tmp_path, monkeypatch, s
     assert read and not any("buffer" in name for name in read)
 
 
+@pytest.mark.slow
 def test_resuming_on_gymnasium_keeps_the_buffer_and_its_windows(tmp_path):
     config = SMALL | {"env": {"id": "gymnasium:Pendulum-v1", "workers": 0}}
     config |= {"algorithm": REPLAY | {"name": "td3", "buffer_size": 1000}}

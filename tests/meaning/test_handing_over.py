@@ -235,6 +235,7 @@ def test_where_greedy_play_is_far_worse_the_sampled_policy_is_scored_and_given(t
 
 
 @pytest.mark.parametrize(("action", "algorithm"), [("mixed", "ppo"), ("shifted", "sac")])
+@pytest.mark.slow
 def test_a_sampled_export_draws_as_the_policy_does(tmp_path, action, algorithm):
     params = {"seen": "vector", "action": action, "masked": False, "privileged": None}
     config = QUIET | {"total_steps": 8, "env.id": f"{__name__}:Drawn", "env.params": params}

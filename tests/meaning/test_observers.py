@@ -50,6 +50,7 @@ def test_a_sound_environment_draws_no_finding(name):
     assert not env.warnings
 
 
+@pytest.mark.slow
 def test_a_simulator_that_is_one_to_a_process_gets_a_process_for_each_copy(tmp_path):
     keys = {"evaluation": {"episodes": 2, "every_steps": 16}}
     for run in jaxrl.sweep(PPO, keys, seeds=[0, 1], env=Traffic, run_dir=tmp_path / "a"):

@@ -75,6 +75,7 @@ class Deterministic(nn.Module):
         return nn.Dropout(0.5)(nn.Dense(8)(observations), deterministic=deterministic)
 
 
+@pytest.mark.slow
 def test_each_usual_switch_turns_dropout_on_and_dropout_with_none_is_refused():
     expected = after_an_update(network=Trains)
     assert not np.array_equal(expected, after_an_update(network=Trains(0.0)))

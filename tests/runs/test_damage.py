@@ -115,6 +115,7 @@ def command(*arguments):
 @example(("system.jsonl", "link"), False)
 @example((NEWEST, "swapped"), False)
 @example(("checkpoints", "folder deleted"), False)
+@pytest.mark.slow
 def test_no_command_makes_it_worse(study, damage, as_study):
     name, how = damage
     with tempfile.TemporaryDirectory() as scratch:

@@ -130,6 +130,7 @@ def test_a_sink_that_the_user_names_takes_no_text_from_the_folder(study, command
     assert parts.received == [options | {"hook": "my own address"}]
 
 
+@pytest.mark.slow
 def test_the_remedy_that_a_refusal_names_works(study, command):
     keys = {"logging.sinks": ["mlflow"], "logging.mlflow.tracking_uri": "sqlite:///named.db"}
     receive(study, keys)

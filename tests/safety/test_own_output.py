@@ -116,6 +116,7 @@ def test_the_loser_of_a_race_to_start_is_not_told_to_resume(run, monkeypatch):
         jaxrl.fit(PPO, KEYS, run_dir="run", resume=True)
 
 
+@pytest.mark.slow
 def test_a_search_with_no_config_resumes_as_it_says(command):
     keys = ["env.id=CartPole-v1", "total_steps=1", "num_observers=1", "evaluation.episodes=1"]
     search = ["sweep", *keys, "logging.sinks=[]", "algorithm.gamma=0.9..0.99", "--run-dir", "a"]

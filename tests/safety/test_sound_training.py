@@ -29,6 +29,7 @@ ALGORITHMS = {
 @pytest.mark.parametrize(
     ("name", "suite"), [*((name, "") for name in ALGORITHMS), ("DQN", "gymnasium:")]
 )
+@pytest.mark.slow
 def test_a_nan_at_any_update_leaves_the_state_from_before_it(name, suite):
     env = {"id": suite + ("Pendulum-v1" if name in ("SAC", "TD3") else "CartPole-v1")}
     env |= {"time_limit": 4} | ({"workers": 0} if suite else {})
@@ -76,6 +77,7 @@ def test_a_nan_that_would_reach_the_buffer_never_does():
 
 
 @pytest.mark.parametrize("rollout_steps", [4, None])
+@pytest.mark.slow
 def test_the_best_policy_is_kept_and_named_however_the_run_ends(rollout_steps, capsys):
     keys = {"algorithm.rollout_steps": rollout_steps, "evaluation.episodes": 4}
     keys |= {"num_observers": 16 // (rollout_steps or 1), "total_steps": 16 * 40}
@@ -95,6 +97,7 @@ def test_the_best_policy_is_kept_and_named_however_the_run_ends(rollout_steps, c
     assert "clearly" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_keeping_the_best_changes_no_result(monkeypatch):
     class Own(jaxrl.PPO):
         """So that each run is traced afresh."""

@@ -98,6 +98,7 @@ def test_it_decides_and_exports_as_it_did(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if "search" not in name])
+@pytest.mark.slow
 def test_it_resumes_as_it_did(name, tmp_path, capsys):
     folder, path = copy(name, tmp_path)
     budget = jaxrl.load_run(path).config.total_steps + 512
@@ -110,6 +111,7 @@ def test_it_resumes_as_it_did(name, tmp_path, capsys):
     assert_same_episodes(path / "episodes.csv", HERE / name / "resumed.csv")
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_as_it_did(tmp_path):
     name = "version_1_encoding/search"
     folder, _ = copy(name, tmp_path)
@@ -120,6 +122,7 @@ def test_a_search_goes_on_as_it_did(tmp_path):
 
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("version_*/episodes/*")), ids=name_of)
+@pytest.mark.slow
 def test_its_config_gives_the_same_episodes(folder, tmp_path):
     run = jaxrl.fit(folder / "config.yaml", {"evaluation.episodes": 0}, run_dir=tmp_path)
     assert_same_episodes(run.path / "episodes.csv", folder / "episodes.csv")

@@ -16,16 +16,11 @@ from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, n
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.envs.suites.gymnasium import reading
-from jaxrl.envs.suites.gymnasium.adapter import (
-    LOST_IN_WORKER,
-    SHARES_STATE,
-    TWINS,
-    GymnasiumEnvironment,
-    first_env,
-)
+from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment, first_env
 from jaxrl.envs.suites.gymnasium.group import in_space
 from jaxrl.envs.suites.gymnasium.making import Maker
 from jaxrl.envs.suites.gymnasium.probe import LONG
+from jaxrl.envs.suites.gymnasium.verdicts import LOST_IN_WORKER, SHARES_STATE, TWINS
 from jaxrl.errors import InputError, TrainingError
 
 _EPISODES = 16

@@ -32,6 +32,7 @@ from jaxrl.envs.suites.gymnasium.objects import layers
 from jaxrl.envs.suites.gymnasium.pool import Pool
 from jaxrl.envs.suites.gymnasium.probe import SHORT, Effort, Probe
 from jaxrl.envs.suites.gymnasium.randomness import survey
+from jaxrl.envs.suites.gymnasium.verdicts import TWINS, place, refuse_ignored_limit
 from jaxrl.errors import InputError, describe_error, did_you_mean
 from jaxrl.messages import warn
 from jaxrl.redaction import note_held_text
@@ -43,15 +44,6 @@ _MESSAGE_SECONDS = 5e-5
 _POLICY_SECONDS = 5e-4
 """Roughly what it costs to send one more worker a policy, with which it plays many ticks."""
 _RANDOM_STEPS = 500
-SHARES_STATE = "Copies of the environment that are in one process disturb each other."
-LOST_IN_WORKER = (
-    "The environment's {} is not the same in a worker process, as happens if this one has changed "
-    "its module or its class. Make such a change in the function or constructor that makes it."
-)
-TWINS = (
-    "The environment's chance, or its order of episodes, does not follow its seed, so all "
-    "observers play the same. Draw from self.np_random, after super().reset(seed=seed)."
-)
 _LONGEST_RANDOM_PLAY = 5.0
 """Seconds."""
 
@@ -76,7 +68,7 @@ class GymnasiumEnvironment(HostEnvironment):
         self.recipe: Recipe = self.recipe._replace(make=self._maker)
         self.probe = self.new_probe()
         if encoding.is_new:
-            self._check_limit(config)
+            refuse_ignored_limit(self.probe, config)
             self.warnings += [TWINS] * self.probe.are_twins
 
     @property
@@ -166,38 +158,11 @@ class GymnasiumEnvironment(HostEnvironment):
     def _random_reply(self, generator: np.random.Generator, records: np.ndarray) -> Any:
         return self.random_action(generator, trees.take(self.percept(records["now"]).mask, 0))
 
-    def _check_limit(self, config: EnvConfig) -> None:
-        is_asked = config.params.get("max_episode_steps") not in (None, -1)
-        if not (is_asked or config.time_limit) or not (own := self.probe.own_limit()):
-            return
-        reason = f"the environment's own code truncates its episodes after {own:,} steps"
-        if is_asked:
-            raise InputError(f"env.params.max_episode_steps has no effect: {reason}.")
-        raise InputError(f"env.time_limit has no effect: {reason}. Set it to that, or to less.")
-
     def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
-        """How many workers there must be, if that is not free, and whether each has one copy."""
-        asked, probe = self._workers, self.probe
-        is_alone = groups == 1 and (asked or 0) >= observers
-        may_meet = not is_alone and observers * groups > 1
-        lost = asked != 0 and probe.lost_in_worker(
-            lambda: (may_meet and probe.shares_state, probe.carries)
-        )
-        is_exclusive = may_meet and probe.shares_state
-        if is_exclusive and asked is not None and asked < observers:
-            raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
-        if lost:
-            problem = LOST_IN_WORKER.format(lost)
-            if asked is not None or is_exclusive:
-                raise InputError(f"env.workers: {problem} Or set env.workers to 0.")
-            self._warn_once(f"{problem} For now, it is stepped in this process.")
-            return 0, False
-        if is_exclusive and asked is None:
-            self._warn_once(f"{SHARES_STATE} So each gets a process of its own.")
-        return observers if is_exclusive else asked, is_exclusive
-
-    def _warn_once(self, line: str) -> None:
-        self.warnings += [line] * (line not in self.warnings)
+        workers, is_exclusive, warning = place(self.probe, self._workers, observers, groups)
+        if warning and warning not in self.warnings:
+            self.warnings.append(warning)
+        return workers, is_exclusive
 
     def _best_workers(self, observers: int, ticks_at_once: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
