@@ -60,6 +60,21 @@ def test_a_simulator_that_is_one_to_a_process_gets_a_process_for_each_copy(tmp_p
             jaxrl.fit(PPO, {"env.workers": workers}, env=Traffic, run_dir=tmp_path / "b")
 
 
+def test_so_does_one_whose_reset_clears_what_only_skilled_play_fills():
+    class Coins(Task):
+        taken = set()  # noqa: RUF012
+
+        def reset(self, **options):
+            self.taken.clear()
+            return super().reset(**options)
+
+    class Sound(Coins):
+        def __init__(self):
+            self.taken = set()
+
+    assert [make_env(EnvConfig(), kind).processes(4) for kind in (Coins, Sound)] == [4, 0]
+
+
 def test_a_change_to_a_module_is_not_lost_on_the_way_to_a_worker(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(simulators, "WAGE", 5.0)
     run = jaxrl.fit(PPO, env=Task, run_dir=tmp_path / "a")

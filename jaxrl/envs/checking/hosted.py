@@ -44,7 +44,7 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
     probe = adapted.new_probe(LONG)
     adapted.warnings = [line for line in adapted.warnings if line != TWINS]
     yield from notes(adapted, config)
-    if probe.shares_state:
+    if probe.shares_state or probe.shared_by_resets:
         yield Finding(f"{SHARES_STATE} So each needs a process of its own.", is_fault=False)
     if lost := probe.lost_in_worker():
         yield Finding(LOST_IN_WORKER.format(lost))

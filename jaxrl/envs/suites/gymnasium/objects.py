@@ -9,7 +9,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -186,6 +186,27 @@ def settings_of(env: gymnasium.Env) -> dict[Path, str]:
                 found[path + further] = repr(child.flat[:_MOST_COMPARED].tolist())
             elif isinstance(child, FunctionType):
                 found[path + further] = f"{child.__code__.co_name} {child.__code__.co_firstlineno}"
+    return found
+
+
+def shared_by_resets(env: gymnasium.Env) -> list[str]:
+    """What its own `reset` empties, or sets to a constant, that is a class's or a module's."""
+    scope, found = Scope(env), []
+    for layer in layers(env):
+        resets = (vars(kind).get("reset") for kind in type(layer).__mro__ if scope.owns(kind))
+        for reset in (each for each in resets if isinstance(each, FunctionType)):
+            for first, second in pairwise(dis.get_instructions(reset)):
+                if second.opname == "STORE_GLOBAL" and first.opname == "LOAD_CONST":
+                    found.append(second.argval)
+                elif second.argval == "clear" and first.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
+                    name, is_global = first.argval, first.opname == "LOAD_GLOBAL"
+                    holder = (
+                        reset.__globals__.get
+                        if is_global
+                        else functools.partial(getattr, type(layer))
+                    )
+                    is_shared = isinstance(holder(name, None), dict | list | set | deque)
+                    found += [name] * (is_shared and (is_global or name not in attributes(layer)))
     return found
 
 

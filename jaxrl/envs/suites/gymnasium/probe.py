@@ -16,7 +16,7 @@ from gymnasium.wrappers import TimeLimit
 
 from jaxrl.envs.suites.gymnasium.anchors import Anchors
 from jaxrl.envs.suites.gymnasium.group import Group, OneInstance, Recipe, refuse_one_instance
-from jaxrl.envs.suites.gymnasium.objects import Path, layers, settings_of
+from jaxrl.envs.suites.gymnasium.objects import Path, layers, settings_of, shared_by_resets
 from jaxrl.envs.suites.gymnasium.pool import Pool
 from jaxrl.envs.suites.gymnasium.randomness import generator_states
 
@@ -66,6 +66,14 @@ class Probe:
         except Exception:
             return self._repeats and self._second is not None
         return not _alike(records, self._first.records) and self._repeats
+
+    @cached_property
+    def shared_by_resets(self) -> list[str]:
+        """An episode's state that all copies share, even if random play never touches it."""
+        with contextlib.suppress(Exception), self._copy() as group:
+            group.start([0], restarts=True, playing=1)
+            return shared_by_resets(group.envs[0])
+        return []
 
     def lost_in_worker(self, meanwhile: Callable[[], Any] = tuple) -> str | None:
         """What differs there, as it does when this process has changed a module or a class.

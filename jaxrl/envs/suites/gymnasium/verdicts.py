@@ -30,18 +30,27 @@ def place(probe: Probe, asked: int | None, observers: int, groups: int) -> Place
     is_alone = groups == 1 and (asked or 0) >= observers
     may_meet = not is_alone and observers * groups > 1
 
-    def meanwhile() -> tuple[bool, bool]:
-        return may_meet and probe.shares_state, probe.carries
+    def meanwhile() -> object:
+        return may_meet and (probe.shares_state, probe.shared_by_resets), probe.carries
 
     lost = asked != 0 and probe.lost_in_worker(meanwhile)
     is_exclusive = may_meet and probe.shares_state
+    names = probe.shared_by_resets if may_meet else []
     if is_exclusive and asked is not None and asked < observers:
         raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
     if lost:
         problem = LOST_IN_WORKER.format(lost)
-        if asked is not None or is_exclusive:
+        if is_exclusive or names:
+            raise InputError(f"{problem} Its copies share state, so each needs a worker.")
+        if asked is not None:
             raise InputError(f"env.workers: {problem} Or set env.workers to 0.")
         return Placement(0, warning=f"{problem} For now, it is stepped in this process.")
+    if names and not is_exclusive:
+        # It may be only a log, so the user's own choice of workers stands.
+        shared = f"The environment's reset clears {names[0]}, which all copies in a process share."
+        if asked is None:
+            return Placement(observers, True, f"{shared} So each gets a process of its own.")
+        return Placement(asked, warning=f"{shared} If play reads it, leave env.workers out.")
     if not is_exclusive:
         return Placement(asked)
     warning = f"{SHARES_STATE} So each gets a process of its own." if asked is None else None
