@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxrl.trees import without_keys
+
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 
 
@@ -34,12 +36,8 @@ def traced_alike(function: Callable[..., Any], *shapes: Any) -> Any:
     """Its program, or None if its Python gives another each time that it runs."""
 
     def contents(program: Any) -> tuple[str, list[bytes]]:
-        constants = (
-            jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-            for x in program.consts
-        )
         text = re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr))
-        return text, [np.asarray(constant).tobytes() for constant in constants]
+        return text, [np.asarray(constant).tobytes() for constant in without_keys(program.consts)]
 
     # A new function each time, or JAX would recall the first trace.
     first, second = (jax.make_jaxpr(lambda *given: function(*given))(*shapes) for _ in range(2))

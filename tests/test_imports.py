@@ -7,7 +7,7 @@ import jaxrl
 
 PACKAGE = Path(jaxrl.__file__).parent
 BASICS = {"errors", "messages", "imports", "jaxprs", "returns", "trees", "streams", "reductions"}
-BASICS |= {"batch", "precision", "resources", "signals", "sums", "files", "redaction"}
+BASICS |= {"batch", "precision", "resources", "signals", "sums", "files", "redaction", "bytecode"}
 # Each may import only those before it.
 LAYERS = ["config", "networks", "envs", "algorithms", "core", "telemetry", "drivers", "runs"]
 LAYERS += ["diagnosis", "policy", "analysis", "training", "experiments", "cli"]

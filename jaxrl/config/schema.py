@@ -36,6 +36,11 @@ class Layer(IntEnum):
     GRID = 3
 
 
+def is_within(name: str, key: str) -> bool:
+    """Whether a dotted name is `key` or lies under it."""
+    return f"{name}.".startswith(f"{key}.")
+
+
 def split_id(env_id: str) -> tuple[str | None, str]:
     """The suite that an id's prefix names, if any, and the rest."""
     suite, colon, name = env_id.partition(":")
@@ -264,11 +269,11 @@ class Config(Section):
 
     def layer(self, key: str) -> Layer:
         """Of a key or of anything within it."""
-        found = (x for name, x in self._layers.items() if f"{name}.".startswith(f"{key}."))
+        found = (x for name, x in self._layers.items() if is_within(name, key))
         return max(found, default=Layer.INHERITED)
 
     def is_trained(self, key: str) -> bool:
-        return any(f"{name}.".startswith(f"{key}.") for name in self._trained)
+        return any(is_within(name, key) for name in self._trained)
 
     def marked(self, layers: Mapping[str, Layer] = {}, trained: Iterable[str] = ()) -> Self:
         copy = self.model_copy()

@@ -110,7 +110,7 @@ def _check_limits(config: Config, agent: Agent) -> None:
         return
     layer, key = config.layer(f"env.params.{name}"), f"env.params.{name}"
     if limit == config.env.time_limit:
-        if layer > max(config.layer("env.time_limit"), Layer.INHERITED):
+        if layer > config.layer("env.time_limit"):
             raise InputError(
                 f"{key} has no effect, as env.time_limit is {limit:,}. Raise that too."
             )

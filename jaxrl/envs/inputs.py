@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from jaxrl.config.schema import NetworkConfig
+from jaxrl.config.schema import NetworkConfig, is_within
 from jaxrl.envs.spaces import Spaces
 from jaxrl.errors import InputError, did_you_mean
 
@@ -70,7 +70,7 @@ def _named(entries: Sequence[str], every: Sequence[str], key: str) -> tuple[str,
         raise InputError(f"{key}: name at least one entry, or set it to null.")
     found: set[str] = set()
     for entry in entries:
-        if not (own := [x for x in every if f"{x}.".startswith(f"observation.{entry}.")]):
+        if not (own := [x for x in every if is_within(x, f"observation.{entry}")]):
             hint = did_you_mean(entry, map(entry_name, every))
             raise InputError(f"{key}: the observation has no entry {entry!r}. {hint}")
         found.update(own)

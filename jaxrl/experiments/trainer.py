@@ -166,7 +166,7 @@ class StudyTrainer:
             return True
         from jaxrl.training.opening import examine, resolved
 
-        config = resolved(config, self._batcher.agent(config))
+        config, _ = resolved(config, self._batcher.agent(config))
         with closing(RunFolder.reopen(path)) as folder:
             earlier = examine(folder, config)
         if earlier.why_finished(config):

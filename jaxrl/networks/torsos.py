@@ -244,11 +244,11 @@ def _find_module(config: NetworkConfig, given: Any, height_axes: HeightAxes) -> 
     if isinstance(module, nn.Module):
         return module
     try:
-        if not ("flax.nnx" in sys.modules and _is_for_nnx(module)):
+        if not _is_for_nnx(module):
             module = module()
     except TypeError as error:
         raise InputError(f"network.kind: cannot make {config.kind} ({error}).") from error
-    if "flax.nnx" in sys.modules and _is_for_nnx(module):
+    if _is_for_nnx(module):
         from jaxrl.networks.from_nnx import as_linen
 
         return as_linen(module, config.kind, partial(switched, switches=SWITCHES))
@@ -259,6 +259,8 @@ def _find_module(config: NetworkConfig, given: Any, height_axes: HeightAxes) -> 
 
 def _is_for_nnx(thing: Any) -> bool:
     """Whether it is an NNX module, or makes one from `rngs`."""
+    if "flax.nnx" not in sys.modules:
+        return False
     if isinstance(thing, sys.modules["flax.nnx"].Module):
         return True
     inner = thing.func if isinstance(thing, partial) else thing

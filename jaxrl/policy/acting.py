@@ -71,10 +71,8 @@ def _act_on_bits(trained: Trained, memory: Any, percept: Percept, bits: Any) -> 
 
 def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
     """A whole observation, from a batch of the arrays that the policy reads. The rest is zeros."""
-    spaces, arrays = (
-        agent.env.spaces,
-        dict(zip(agent.sees.policy, jax.tree.leaves(read), strict=True)),
-    )
+    spaces = agent.env.spaces
+    arrays = dict(zip(agent.sees.policy, jax.tree.leaves(read), strict=True))
     rows, xp = trees.row_count(read), jnp if _is_traced(read) else np
     leaves = [
         arrays[name] if name in arrays else xp.zeros((rows, *field.shape), field.dtype)
@@ -85,10 +83,8 @@ def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
 
 def checked_percept(agent: Agent, observations: Any, mask: Any) -> tuple[Percept, bool]:
     """A batch, from one observation or several, and whether there were several."""
-    spaces, read = (
-        agent.env.spaces,
-        agent.sees.only(agent.env.spaces.observation, agent.sees.policy),
-    )
+    spaces = agent.env.spaces
+    read = agent.sees.only(spaces.observation, agent.sees.policy)
     leading = set()
 
     def as_batch(field: Field, part: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrl import trees
+from jaxrl.config.schema import is_within
 from jaxrl.envs.composite import as_member
 from jaxrl.envs.spaces import Percept, as_mask, entry
 from jaxrl.policy.acting import act, with_blanks
@@ -30,7 +31,7 @@ def export_onnx(
     first = memory["policy"] if by_head else memory
     key = spaces.mask_key
     mask_is_inside = key is not None and entry(whole, key) is not None
-    inside = [x for x in agent.sees.every if f"{x}.".startswith(f"observation.{key}.")]
+    inside = [x for x in agent.sees.every if is_within(x, f"observation.{key}")]
     observation = agent.sees.only(whole, {*agent.sees.policy, *(inside if mask_is_inside else ())})
     state = trees.shapes_of(first)
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}

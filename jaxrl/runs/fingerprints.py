@@ -23,6 +23,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jaxrl.bytecode import instructions
 from jaxrl.config.schema import split_id
 from jaxrl.imports import KEYS, import_object
 from jaxrl.redaction import is_secret, note_held_text
@@ -224,7 +225,7 @@ def _function_contents(function: FunctionType) -> list[Any]:
         if hasattr(function, "__wrapped__"):
             return [function.__wrapped__]
         return [code.co_qualname, enclosed]  # As for `optax.linear_schedule(...)`.
-    steps = list(_instructions(code))
+    steps = list(instructions(code))
     loaded = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
     used = {name: function.__globals__.get(name) for name in loaded} | enclosed
     for step, following in pairwise(steps):
@@ -239,10 +240,3 @@ def _function_contents(function: FunctionType) -> list[Any]:
     modules = [x for x in used.values() if isinstance(x, ModuleType) and _is_users(x)]
     helpers = [vars(module).get(name) for module in modules for name in attributes]
     return [code, function.__defaults__, function.__kwdefaults__, used, helpers]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

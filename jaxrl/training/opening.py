@@ -205,11 +205,11 @@ _UNTRAINED: dict[str, Any] = {
 }
 
 
-def resolved(config: Config, agent: Agent) -> Config:
-    """Fill in what only the environment knows, and set aside the keys that do not apply."""
-    config = without_idle_keys(config, agent)[0]
+def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
+    """Fill in what only the environment knows, and set aside idle keys, with notices of those."""
+    config, notices = without_idle_keys(config, agent)
     env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
-    return config.model_copy(update={"env": env, "encoding": agent.encoding})
+    return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
 
 
 def unfinished(
@@ -222,8 +222,8 @@ def unfinished(
     """The plans that have training left to do. Runs to resume are locked, but not changed."""
     work = []
     for plan in plans:
-        notices = without_idle_keys(plan.config, agent)[1]
-        plan = replace(plan, config=resolved(plan.config, agent), notices=notices)
+        config, notices = resolved(plan.config, agent)
+        plan = replace(plan, config=config, notices=notices)
         earlier = None
         if resume and plan.run_dir is not None and holds_run(plan.run_dir):
             folder = RunFolder.reopen(plan.run_dir)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
@@ -24,6 +23,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+
+from jaxrl.bytecode import instructions
 
 Key = tuple[str, Any]
 """How an object holds another, and under which name."""
@@ -235,7 +236,7 @@ def _named_by(function: FunctionType) -> Iterator[tuple[Path, Any]]:
     }
     path: Path = ()
     found = MISSING
-    for step in _instructions(function.__code__):
+    for step in instructions(function.__code__):
         if step.opname == "LOAD_GLOBAL":
             path = (("global", step.argval),)
         elif step.opname == "LOAD_DEREF" and step.argval in enclosed:
@@ -246,10 +247,3 @@ def _named_by(function: FunctionType) -> Iterator[tuple[Path, Any]]:
             found = found if step.opname == "EXTENDED_ARG" else MISSING
             continue
         yield path, (found := follow(function, path))
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
