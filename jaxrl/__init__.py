@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from jaxrl.algorithms.reinforce import Reinforce
     from jaxrl.algorithms.sac import SAC
     from jaxrl.algorithms.td3 import TD3
+    from jaxrl.analysis.report.writing import report
     from jaxrl.analysis.run import Run, load_run
-    from jaxrl.batch import Batch
-    from jaxrl.errors import InputError, StopTraining, TrainingError
-    from jaxrl.experiments.report.writing import report
-    from jaxrl.experiments.sweep import sweep
+    from jaxrl.numerics.batch import Batch
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
+    from jaxrl.studies.sweep import sweep
+    from jaxrl.support.errors import InputError, StopTraining, TrainingError
     from jaxrl.telemetry.sink import (
         Episodes,
         Histogram,
@@ -77,11 +77,11 @@ _HOMES = {
     "algorithms.dqn": ("DQN",),
     "algorithms.sac": ("SAC",),
     "algorithms.td3": ("TD3",),
-    "batch": ("Batch",),
+    "numerics.batch": ("Batch",),
     "training.make": ("make",),
-    "errors": ("InputError", "StopTraining", "TrainingError"),
-    "experiments.report.writing": ("report",),
-    "experiments.sweep": ("sweep",),
+    "support.errors": ("InputError", "StopTraining", "TrainingError"),
+    "analysis.report.writing": ("report",),
+    "studies.sweep": ("sweep",),
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),
     "analysis.run": ("Run", "load_run"),

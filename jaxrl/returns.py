@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxrl.sums import scan_ticks
+from jaxrl.numerics.sums import scan_ticks
 
 Series = ArrayLike | Sequence[Any]
 

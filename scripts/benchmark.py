@@ -20,7 +20,7 @@ from benchmarks.harness import Harness
 from benchmarks.peers import PEERS, Environments
 from benchmarks.suites import SUITES
 
-from jaxrl.resources import usable_cores
+from jaxrl.support.resources import usable_cores
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -55,10 +55,10 @@ def compile_chunk(source: Any, overrides: dict[str, Any] | None = None) -> tuple
     from jaxrl.core.step import Recording
     from jaxrl.drivers.compiled import CompiledProgram
     from jaxrl.drivers.layout import Layout
-    from jaxrl.imports import Given
+    from jaxrl.support.components import UserObjects
 
     gpu = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    agent = Agent(load_config(source, overrides), Given())
+    agent = Agent(load_config(source, overrides), UserObjects())
     layout = Layout(gpu.devices, 1, agent.config.num_observers)
     lowered = CompiledProgram(agent, layout, Recording()).executables.traced["chunk"].lower()
     options = layout.compiler_options(agent.config.deterministic, agent.parameter_count)
@@ -93,7 +93,7 @@ def count_launches(hlo: str, agent: Any) -> int:
 
 def _episode_turns(agent: Any) -> int:
     from jaxrl.core.tuning import ACCELERATOR
-    from jaxrl.trees import even_block
+    from jaxrl.numerics.trees import even_block
 
     return -(-agent.ticks // even_block(agent.ticks, ACCELERATOR.ticks_between_checks))
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special, stats
 
-from jaxrl.experiments import statistics
+from jaxrl.analysis import statistics
 
 Values = Float[np.ndarray, "..."]
 Quantiles = Callable[[Values], Values]

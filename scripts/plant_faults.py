@@ -19,11 +19,11 @@ from typing import Any
 from faults.catalog import TASKS, Fault, Settings, Task, faults
 
 import jaxrl
+from jaxrl.analysis.diagnosis import Finding, diagnose, examine
+from jaxrl.analysis.diagnosis.history import History, Log
 from jaxrl.cli.process import collect_garbage_less_often, use_compilation_cache
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.presets import preset_names
-from jaxrl.experiments.diagnosis import Finding, diagnose, examine
-from jaxrl.experiments.diagnosis.history import History, Log
 from jaxrl.runs.folder import holds_run, read_manifest
 
 QUIET = {"logging.sinks": [], "evaluation.episodes": 20, "monitor.enabled": False}

@@ -1,6 +1,6 @@
 """A made-up cgroup tree, in which this process is /job/step."""
 
-from jaxrl import resources
+from jaxrl.support import resources
 
 GIB = 2**30
 

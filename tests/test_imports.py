@@ -1,34 +1,26 @@
-"""Imports run one way between the packages."""
+"""Imports run one way, between the packages and between the files."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import jaxrl
 
 PACKAGE = Path(jaxrl.__file__).parent
-BASICS = {"errors", "messages", "imports", "jaxprs", "returns", "trees", "streams", "reductions"}
-BASICS |= {"batch", "precision", "resources", "signals", "sums", "files", "redaction", "bytecode"}
 # Each may import only those before it.
-LAYERS = ["config", "networks", "envs", "algorithms", "core", "telemetry", "drivers", "runs"]
-LAYERS += ["diagnosis", "policy", "analysis", "training", "experiments", "cli"]
-MAY_IMPORT = (
-    {name: set(LAYERS[:index]) for index, name in enumerate(LAYERS)}
-    | {
-        "telemetry": {"config"},
-        "runs": {"config", "telemetry"},
-        "train": {"cli"},
-        "__main__": {"cli"},
-    }
-    | {name: set() for name in BASICS}
-)
+LAYERS = ["support", "numerics", "returns", "config", "telemetry", "runs", "networks", "envs"]
+LAYERS += ["algorithms", "core", "drivers", "policy", "analysis", "training", "studies", "cli"]
+LAYERS += ["train", "__main__"]
+FILES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+    if file != PACKAGE / "__init__.py"
+}
+PUBLIC = {name: module for module, names in jaxrl._HOMES.items() for name in names}
 
 
-def part_of(names):
-    """Diagnosis is kept with the experiments, but is a layer of its own, which training uses."""
-    return "diagnosis" if tuple(names[:2]) == ("experiments", "diagnosis") else names[0]
-
-
-def imported_parts(file):
+def imported_by(file):
+    """Wherever the import stands: in a function, or only for type checking."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -36,15 +28,19 @@ def imported_parts(file):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             continue
-        yield from (part_of(name.split(".")[1:]) for name in names if name.startswith("jaxrl."))
+        for name in (x.removeprefix("jaxrl.") for x in names if x.startswith("jaxrl.")):
+            if name != "__version__":
+                yield name if name in FILES else PUBLIC.get(name) or name.rpartition(".")[0]
 
 
 def test_each_package_imports_only_those_beneath_it():
-    upward = {}
-    for file in PACKAGE.rglob("*.py"):
-        part = part_of(file.relative_to(PACKAGE).parts).removesuffix(".py")
-        if part != "__init__":
-            allowed = MAY_IMPORT[part] | BASICS | {part, "__version__", *jaxrl.__all__}
-            if extra := set(imported_parts(file)) - allowed:
-                upward[str(file.relative_to(PACKAGE))] = extra
-    assert upward == {}
+    def layer(module):
+        return LAYERS.index(module.partition(".")[0])
+
+    edges = [(module, other) for module, file in FILES.items() for other in imported_by(file)]
+    assert [edge for edge in edges if layer(edge[1]) > layer(edge[0])] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {module: set(imported_by(file)) for module, file in FILES.items()}
+    assert set(TopologicalSorter(graph).static_order()) == set(FILES)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics.batch import WholeBatch
 
 standardize = jax.jit(WholeBatch().standardize)
 

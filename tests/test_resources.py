@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from jaxrl import resources
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
+from jaxrl.support import resources
 from jaxrl.telemetry.monitor import HostSampler
 from tests.cgroups import GIB, confine
 
@@ -117,7 +117,7 @@ def test_the_monitor_and_the_workers_keep_to_the_limits(tmp_path, monkeypatch):
 def test_free_memory_is_what_ulimit_lets_a_process_allocate():
     script = """
 import mmap, resource
-from jaxrl.resources import free_host_bytes
+from jaxrl.support.resources import free_host_bytes
 resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))
 free = free_host_bytes()
 mmap.mmap(-1, free - 2**22).close()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.streams import Draw, Purpose, Stream, library_keys, philox, to_uniform
+from jaxrl.numerics.streams import Draw, Purpose, Stream, library_keys, philox, to_uniform
 
 # Key, counter and result of Philox-4x32-10, from the kat_vectors file of Random123.
 KNOWN_ANSWERS = [

@@ -3,7 +3,7 @@ import math
 import jax
 import numpy as np
 
-from jaxrl.sums import add_exactly, sum_over_time
+from jaxrl.numerics.sums import add_exactly, sum_over_time
 
 
 def test_small_rewards_survive_beside_large_ones():

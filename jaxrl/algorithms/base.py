@@ -15,9 +15,10 @@ from jaxrl.algorithms.parts.learner import Learner, Packed
 from jaxrl.algorithms.parts.minibatches import Minibatches
 from jaxrl.algorithms.parts.optimizer import Metrics, Optimizer
 from jaxrl.algorithms.parts.replay import ReplayBuffer
-from jaxrl.batch import Batch
 from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.config.schema import Convention
 from jaxrl.networks.network import Network, Params, Reader
+from jaxrl.numerics.batch import Batch
 
 
 class Algorithm:
@@ -86,8 +87,9 @@ class Algorithm:
         with `value` in its name. Only a critic reads privileged entries.
         """
         context, config = self._context, self._context.config
-        # Before encoding 3, `shared` fused twin critics.
-        can_share = len(heads) > 1 and not (takes_action and config.encoding.version > 2)
+        can_share = len(heads) > 1 and (
+            not takes_action or Convention.SHARED_CRITICS in config.encoding.conventions
+        )
         shared = config.network.shared and can_share
         critics = [name for name in heads if takes_action or "value" in name]
         critics = [] if shared and len(critics) < len(heads) else critics

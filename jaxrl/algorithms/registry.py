@@ -1,10 +1,9 @@
 """The class for an `algorithm.name`."""
 
 from importlib import import_module
-from typing import Any
 
 from jaxrl.algorithms.base import Algorithm
-from jaxrl.imports import import_object, require_given
+from jaxrl.support.components import Component
 
 _BUILT_IN = {
     "reinforce": "Reinforce",
@@ -16,8 +15,7 @@ _BUILT_IN = {
 }
 
 
-def find_algorithm(name: str, given: Any) -> type[Algorithm]:
-    if name in _BUILT_IN:
-        return getattr(import_module(f"jaxrl.algorithms.{name}"), _BUILT_IN[name])
-    require_given(name, given, "algorithm")
-    return given or import_object(name, "algorithm.name")
+def find_algorithm(component: Component) -> type[Algorithm]:
+    if component.is_users:
+        return component.object
+    return getattr(import_module(f"jaxrl.algorithms.{component.name}"), _BUILT_IN[component.name])

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 
 from jaxrl.analysis import figures
 from jaxrl.analysis.figures import COLOURS
-from jaxrl.errors import InputError, did_you_mean
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.tables import read_metrics, read_system
+from jaxrl.support.errors import InputError, did_you_mean
 
 _HEALTH = (
     *("entropy", "kl", "clip_fraction", "explained_variance", "q_value", "td_error"),

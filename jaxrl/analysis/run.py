@@ -7,21 +7,26 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from jaxrl.config.fields import Role
 from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, Convention, has_role
 from jaxrl.config.secrets import is_withheld, texts_in
-from jaxrl.errors import InputError
-from jaxrl.imports import KEYS, Given
-from jaxrl.messages import warn
 from jaxrl.runs.folder import read_manifest, read_stored_config
 from jaxrl.runs.provenance import suite_changes
 from jaxrl.runs.stored_config import named_code, stored_config
+from jaxrl.support.components import (
+    KEYS,
+    UserObjects,
+    is_users,
+)
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-    from jaxrl.experiments.diagnosis import Finding
+    from jaxrl.analysis.diagnosis import Finding
     from jaxrl.policy.acting import Policy
     from jaxrl.policy.evaluation import Evaluation
     from jaxrl.policy.trained import Trained
@@ -33,7 +38,11 @@ class Run:
     """Get one from `fit` or `load_run`. Its tables are read afresh each time they are used."""
 
     def __init__(
-        self, path: Path, given: Given, allow_imports: bool, trained_with: Config | None = None
+        self,
+        path: Path,
+        given: UserObjects,
+        allow_imports: bool,
+        trained_with: Config | None = None,
     ) -> None:
         """`trained_with` still has the secrets that the folder lacks."""
         self._trained_with = trained_with
@@ -83,7 +92,7 @@ class Run:
 
     def diagnose(self) -> list["Finding"]:
         """Why the run is not learning, or is slow. The list is empty for a healthy run."""
-        from jaxrl.experiments.diagnosis import diagnose
+        from jaxrl.analysis.diagnosis import diagnose
 
         return diagnose(self._folder)
 
@@ -137,9 +146,8 @@ class Run:
 
     def _handed_over(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
         trained = self._trained(which, overrides)
-        is_old = self.summary["format_version"] == 1
         if (
-            is_old
+            Convention.GREEDY_POLICY in trained.agent.config.encoding.conventions
             and trained.selection == "sampled"
             and "evaluation.greedy" not in flatten(overrides)
         ):
@@ -179,7 +187,7 @@ class Run:
             warn(f"The run was trained with {name} {old}, and the task may differ in {new}.")
         return Trained.from_checkpoint(agent, checkpoint)
 
-    def _config_with(self, overrides: Mapping[str, Any], given: Given) -> Config:
+    def _config_with(self, overrides: Mapping[str, Any], given: UserObjects) -> Config:
         changed = flatten(overrides)
         stored = stored_config(self._folder)
         withheld = [key for key, x in flatten(stored.model_dump()).items() if is_withheld(x)]
@@ -191,13 +199,14 @@ class Run:
             stored = stored.model_copy(update={"algorithm": whole.algorithm})
         stored = load_config(stored, overrides, imports=False)
         for key in changed.keys() - withheld:
-            may_change = ("seed", "network.kind", "evaluation.greedy", "algorithm.name")
-            is_built_in = key == "algorithm.name" and ":" not in stored.algorithm.name
-            if key.startswith("env.image_"):
-                raise InputError(f"{key} cannot change after training.")
-            if is_built_in or (key not in may_change and key[:4] != "env."):
+            # The user's own code may have moved, so its name may change.
+            is_moved = key == "network.kind" or (
+                key == "algorithm.name" and is_users(stored.algorithm.name)
+            )
+            if not (is_moved or has_role(key, Role.OVERRIDABLE)):
                 raise InputError(
-                    f"{key} cannot change after training; seed, env.* and evaluation.greedy can."
+                    f"{key} cannot change after training; seed, evaluation.greedy and env.* can, "
+                    "but for env.image_*."
                 )
         # Acting needs no optimiser, sink or callback.
         needed = {"env.id", "env.wrappers", "network.kind", "algorithm.name"}
@@ -208,7 +217,7 @@ class Run:
                     f"This run's {key} is {name!r}, and importing a module runs its code. If you "
                     "trust it, pass --allow-imports, or allow_imports=True to load_run."
                 )
-        return load_config(stored, {}, Given(given.env, None, given.algorithm))
+        return load_config(stored, {}, UserObjects(given.env, None, given.algorithm))
 
     def __repr__(self) -> str:
         summary = self.summary
@@ -242,4 +251,4 @@ def load_run(
     """
     path = Path(path).expanduser()
     read_manifest(path)
-    return Run(path, Given(env, network, algorithm, optimizer), allow_imports)
+    return Run(path, UserObjects(env, network, algorithm, optimizer), allow_imports)

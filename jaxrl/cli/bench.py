@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 
 from jaxrl.cli.run_options import add_config_argument
 from jaxrl.cli.status import raise_terminated
-from jaxrl.errors import InputError, TrainingError
-from jaxrl.messages import say
+from jaxrl.support.errors import InputError, TrainingError
+from jaxrl.support.messages import say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from jaxrl.config.loading import load_config, parse_overrides
-    from jaxrl.experiments.bench import fastest, run_trial, sized, table
+    from jaxrl.studies.bench import fastest, run_trial, sized, table
 
     if not 0 < arguments.seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, and is {arguments.seconds:g}.")

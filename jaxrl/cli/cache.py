@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl.cli.process import use_compilation_cache
 from jaxrl.drivers import trace_cache
-from jaxrl.messages import warn
+from jaxrl.support.messages import warn
 
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 _MOST_BYTES = 2**30

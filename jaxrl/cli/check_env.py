@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,8 +51,8 @@ def _check(config: Any, arguments: Namespace) -> Iterable[Any]:
     from jaxrl.envs.checking.compiled import check_compiled
     from jaxrl.envs.checking.findings import Expected, raised
     from jaxrl.envs.checking.hosted import check_hosted
+    from jaxrl.envs.host.making import Maker
     from jaxrl.envs.registry import find_env
-    from jaxrl.envs.suites.gymnasium.making import Maker
 
     try:
         found = find_env(config)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from jaxrl.cli.status import raise_terminated, report
-from jaxrl.messages import say
+from jaxrl.support.messages import say
 
 Command = Callable[[Namespace], int | None]
 
@@ -59,7 +59,7 @@ def _lead(command: Command, arguments: Namespace) -> int:
 
 
 def _follow(rank: int) -> int:
-    from jaxrl.signals import Signals
+    from jaxrl.support.signals import Signals
 
     with Signals() as signals:
         from jaxrl.drivers.cluster.follower import FollowerProcess

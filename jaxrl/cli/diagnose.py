@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from jaxrl.errors import InputError
-from jaxrl.messages import say
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from jaxrl.experiments.diagnosis import diagnose
+    from jaxrl.analysis.diagnosis import diagnose
     from jaxrl.runs.finding import find_runs
     from jaxrl.runs.folder import read_manifest
 

@@ -90,9 +90,9 @@ def run(arguments: Namespace) -> None:
 
 def _draw(trained: "Trained", path: Path) -> None:
     from jaxrl.envs.drawing import encode_gif
-    from jaxrl.messages import say
     from jaxrl.policy.evaluation import check_filmable, film, frame_rate
     from jaxrl.runs.outputs import write_output
+    from jaxrl.support.messages import say
 
     check_filmable(trained.agent)
     write_output(path, encode_gif(film(trained), frame_rate(trained.agent)))

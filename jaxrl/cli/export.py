@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from jaxrl.cli.evaluate import add_policy_arguments, open_run
-from jaxrl.imports import import_extra
+from jaxrl.support.components import import_extra
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from jaxrl.experiments.report.text import printable
-from jaxrl.messages import say, show
+from jaxrl.analysis.report.text import printable
+from jaxrl.support.messages import say, show
 
 _MOST_KEYS = 6
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from jaxrl.experiments.listing import list_runs
+    from jaxrl.analysis.listing import list_runs
 
     folders = arguments.folders or [Path("runs") if Path("runs").is_dir() else Path()]
     rows = list_runs(folders)
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
-    from jaxrl.experiments.settings import name_settings
+    from jaxrl.analysis.settings import name_settings
 
     sound = [row for row in rows if row["status"] != "damaged"]
     named = name_settings([row["settings"] for row in sound], _MOST_KEYS)

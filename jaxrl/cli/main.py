@@ -7,8 +7,8 @@ from types import ModuleType
 
 from jaxrl import __version__
 from jaxrl.cli import cache, deferring, process, status
-from jaxrl.messages import say
 from jaxrl.runs import provenance
+from jaxrl.support.messages import say
 
 # Each command is the module of its name, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {

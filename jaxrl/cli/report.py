@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from jaxrl.errors import InputError
-from jaxrl.messages import show
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxrl.experiments.report.writing import report
+    from jaxrl.analysis.report.writing import report
 
     reference = _read_reference(arguments.reference)
     written = report(

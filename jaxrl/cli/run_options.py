@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.cli import cluster
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 if TYPE_CHECKING:
     from jaxrl.config.loading import ConfigSource

@@ -3,9 +3,9 @@
 import traceback
 from typing import NoReturn
 
-from jaxrl.errors import InputError, Terminated, TrainingError
-from jaxrl.messages import say
-from jaxrl.redaction import hide_secrets
+from jaxrl.support.errors import InputError, Terminated, TrainingError
+from jaxrl.support.messages import say
+from jaxrl.support.redaction import hide_secrets
 
 EXPECTED = (InputError, TrainingError, KeyboardInterrupt, Terminated)
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from jaxrl.cli.run_options import config_source
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 
 def train_study(
@@ -14,10 +14,10 @@ def train_study(
     grid: dict[str, Any],
     search: tuple[int, int] | None,
 ) -> int:
-    from jaxrl.experiments.study import Study, stored_points
-    from jaxrl.experiments.sweep import run_study, study_seeds, train_grid
-    from jaxrl.experiments.trainer import Extras
     from jaxrl.runs.stored_config import refuse_unnamed
+    from jaxrl.studies.study import Study, stored_points
+    from jaxrl.studies.sweep import run_study, study_seeds, train_grid
+    from jaxrl.studies.trainer import Extras
     from jaxrl.training.fit import checked_run_dir
 
     run_dir = checked_run_dir(arguments.run_dir, arguments.resume)
@@ -41,7 +41,7 @@ def train_study(
 
 
 def resumes_study(arguments: Namespace) -> bool:
-    from jaxrl.experiments.study import holds_study
+    from jaxrl.studies.study import holds_study
 
     return bool(
         arguments.resume and arguments.run_dir and holds_study(arguments.run_dir.expanduser())

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int | None:
 
 def _sweep(arguments: Namespace) -> int:
     from jaxrl.config.loading import parse_grid
-    from jaxrl.experiments.grid import is_range
+    from jaxrl.studies.grid import is_range
 
     overrides, grid = {}, {}
     for key, values in parse_grid(arguments.settings).items():

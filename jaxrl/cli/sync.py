@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from jaxrl.errors import InputError
-from jaxrl.messages import say
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

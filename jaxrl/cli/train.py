@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int | None:
 
 def _train(arguments: Namespace) -> int | None:
     from jaxrl.config.loading import config_name, load_config, parse_overrides
-    from jaxrl.imports import Given
+    from jaxrl.support.components import UserObjects
     from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
     from jaxrl.training.callbacks import gather_callbacks
     from jaxrl.training.fit import Plan, checked_run_dir, train_one
@@ -43,5 +43,5 @@ def _train(arguments: Namespace) -> int | None:
         prepare_sinks(with_sweeps_sink(config.logging)),
         gather_callbacks(config.callbacks),
     )
-    train_one(plan, Given(), resume=arguments.resume, profile=arguments.profile)
+    train_one(plan, UserObjects(), resume=arguments.resume, profile=arguments.profile)
     return None

@@ -18,11 +18,13 @@ from jaxrl.config.fields import (
     NonNegative,
     Positive,
     Real,
+    Role,
     Section,
     as_number,
     kinds_of,
 )
-from jaxrl.errors import did_you_mean
+from jaxrl.support.components import is_users
+from jaxrl.support.errors import did_you_mean
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 
@@ -36,7 +38,7 @@ class AlgorithmConfig(Section):
     """The discount: a reward that comes one step later counts this many times as much."""
     learning_rate: NonNegative = 1e-3
     """The optimiser's step size at the start."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Annotated[Literal["constant", "linear", "cosine"], Role.RESUMABLE] = "constant"
     """Whether the learning rate stays as it is, or falls to 0 by `total_steps` along a line or a
     cosine."""
     max_grad_norm: Positive | None = None
@@ -49,7 +51,7 @@ class AlgorithmConfig(Section):
     weight_decay: NonNegative = 0.0
     """Each gradient step shrinks the parameters by this times the learning rate. It needs `adamw`,
     `sgd` or `rmsprop`."""
-    anneal: dict[str, Real] = Field(default_factory=dict)
+    anneal: Annotated[dict[str, Real], Role.RESUMABLE] = Field(default_factory=dict)
     """Keys of this block that change steadily during training, each with its final value, as in
     `{entropy_weight: 0}`. They must be real numbers."""
     rollout_steps: Count | None = None
@@ -69,7 +71,7 @@ class AlgorithmConfig(Section):
     @field_validator("optimizer")
     @classmethod
     def _known_optimizer(cls, name: str) -> str:
-        if ":" not in name and (name := name.strip().lower()) not in OPTIMIZERS:
+        if not is_users(name) and (name := name.strip().lower()) not in OPTIMIZERS:
             raise ValueError(f"expected {', '.join(OPTIMIZERS)} or my_module:make")
         return name
 

@@ -1,6 +1,7 @@
 """The base class and the value types that every part of the schema uses."""
 
 from decimal import Decimal, InvalidOperation
+from enum import Flag, auto
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -28,6 +29,23 @@ Real = Annotated[float, BeforeValidator(as_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
+
+
+class Role(Flag):
+    """What a key may do. A key that names no role has those of its block."""
+
+    FIXED = 0
+    """It shapes the program, is part of the run's identity, and never changes."""
+    UNCOMPILED = auto()
+    """It is traced or read only by the host, so runs that differ in it share a program."""
+    RESUMABLE = auto()
+    """It may change when a run resumes."""
+    INCIDENTAL = auto()
+    """It is no part of a run's identity, so a report merges runs that differ in it."""
+    OVERRIDABLE = auto()
+    """It may change when a trained policy is played."""
+    INTERPRETS = auto()
+    """With another value the same parameters would fit, and yet compute something else."""
 
 
 class Section(BaseModel):

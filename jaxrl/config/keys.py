@@ -11,8 +11,8 @@ from jaxrl.config.other_names import rows_for
 from jaxrl.config.parsing import KeyPath
 from jaxrl.config.schema import Config
 from jaxrl.config.user_algorithms import AlgorithmName
-from jaxrl.errors import did_you_mean
-from jaxrl.redaction import is_secret
+from jaxrl.support.errors import did_you_mean
+from jaxrl.support.redaction import is_secret
 
 # Common words for our keys, where spelling alone would not find them.
 _SYNONYMS = {

@@ -16,10 +16,18 @@ from jaxrl.config.schema import Config, EnvConfig, Layer
 from jaxrl.config.secrets import expand_settings, interpolations
 from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
 from jaxrl.config.validation import validate
-from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import GIVEN, KEYS, NOTHING_GIVEN, Given, given_name
-from jaxrl.messages import say, warn
-from jaxrl.redaction import redact
+from jaxrl.support.components import (
+    KEYS,
+    NO_OBJECTS,
+    Origin,
+    UserObjects,
+    is_users,
+    origin_of,
+    passed_name,
+)
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.messages import say, warn
+from jaxrl.support.redaction import redact
 
 __all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
 
@@ -55,7 +63,7 @@ class NamedConfig(dict[str, Any]):
 def load_config(
     source: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
-    given: Given = NOTHING_GIVEN,
+    given: UserObjects = NO_OBJECTS,
     *,
     imports: bool = True,
     upgrade: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -77,17 +85,18 @@ def load_config(
     changes.values = expand_settings(changes.values)
     chosen = flatten(changes.values)
     changes.update(gather(naming(given), {}))
-    if is_users := imports and not isinstance(source, Config):
+    if is_own := imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
-    if upgrade is None and _is_of_format_1(raw_config.values):
-        raw_config.values["encoding"] = {"version": 1}
-    layers = _layers(source, raw_config.values, is_stored=upgrade is not None or not imports)
+    if is_earlier := upgrade is None and _is_of_earlier_release(raw_config.values):
+        raw_config.values.pop("encoding", None)  # A new run reads its environment afresh.
+    is_stored = is_earlier or upgrade is not None or not imports
+    layers = _layers(source, raw_config.values, is_stored)
     _refuse_replaced(
         {k: x for k, x in flatten(raw_config.values).items() if k in layers} | chosen, given
     )
     for key, value in flatten(changes.values).items():
         # An object that was passed in belongs with the config that was passed beside it.
-        layers[key] = Layer.CONFIG if str(value).startswith(GIVEN) else Layer.OVERRIDE
+        layers[key] = Layer.CONFIG if origin_of(str(value)) is Origin.PASSED else Layer.OVERRIDE
     name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
     try:
         raw_config.algorithm = look_up(name, imports)
@@ -96,7 +105,7 @@ def load_config(
         raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
     notice = _drop_other_algorithms_keys(raw_config, changes)
     raw_config.update(changes)
-    _refuse_interpolations(raw_config if is_users else changes)
+    _refuse_interpolations(raw_config if is_own else changes)
     env = raw_config.values.get("env")
     if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
         params = as_text(env["params"])
@@ -109,19 +118,21 @@ def load_config(
     return config
 
 
-def naming(given: Given) -> dict[str, str]:
+def naming(given: UserObjects) -> dict[str, Any]:
     """The overrides that make a config say which objects were passed in."""
-    names = {key: given_name(thing) for key, thing in given.by_key().items()}
+    names: dict[str, Any] = {key: passed_name(thing) for key, thing in given.by_key().items()}
     if given.algorithm is not None:
         names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
+    if isinstance(count := getattr(given.env, "num_envs", None), int):  # A vector environment.
+        names["num_observers"] = count
     return names
 
 
-def _refuse_replaced(chosen: Mapping[str, Any], given: Given) -> None:
+def _refuse_replaced(chosen: Mapping[str, Any], given: UserObjects) -> None:
     """One of ours that the user has named, beside an object that would take its place."""
     for argument, default in (("network", "mlp"), ("optimizer", "adam")):
         name = str(chosen.get(key := KEYS[argument], default))
-        if getattr(given, argument) is not None and name != default and ":" not in name:
+        if getattr(given, argument) is not None and name != default and not is_users(name):
             raise InputError(f"{key}={name} has no effect beside {argument}=. Leave one out.")
 
 
@@ -134,11 +145,14 @@ def _refuse_interpolations(raw_config: RawConfig) -> None:
         )
 
 
-def _is_of_format_1(values: dict[str, Any]) -> bool:
+def _is_of_earlier_release(values: dict[str, Any]) -> bool:
     """A file alone has no format version, but a stored one lists every key that there was."""
     keys = flatten(values).keys()
-    return "encoding" not in values and all(
-        f"{block}.{key}" in keys for block, own in _FIRST_KEYS.items() for key in own.split()
+    return "encoding.version" in keys or (
+        "encoding" not in values
+        and all(
+            f"{block}.{key}" in keys for block, own in _FIRST_KEYS.items() for key in own.split()
+        )
     )
 
 
@@ -152,8 +166,7 @@ def _layers(source: ConfigSource, values: dict[str, Any], is_stored: bool) -> di
     if isinstance(source, str | os.PathLike) and "encoding" in values:
         folder = Path(source).expanduser().parent
         is_stored |= any((folder / name).is_file() for name in ("run.json", "study.json"))
-    is_old = flat.get("encoding.version") in (1, 2)
-    return {} if is_stored or is_preset or is_old else dict.fromkeys(flat, Layer.CONFIG)
+    return {} if is_stored or is_preset else dict.fromkeys(flat, Layer.CONFIG)
 
 
 def config_name(source: ConfigSource) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxrl.config.parsing import parse_scalar, parse_text
-from jaxrl.errors import InputError
-from jaxrl.redaction import redact
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import redact
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 KeyPath = tuple[str, ...]
 

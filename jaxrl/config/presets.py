@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl.errors import InputError, did_you_mean
+from jaxrl.support.errors import InputError, did_you_mean
 
 
 def _folder() -> Path:

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from jaxrl.config import arguments
 from jaxrl.config.parsing import MAX_DEPTH, KeyPath, Text
-from jaxrl.errors import InputError
-from jaxrl.redaction import redact
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import redact
 
 _MOST_BITS = 14_000  # Python refuses to print an integer of over 4,300 digits.
 _INFINITIES = [arguments.with_tags(end) for end in (math.inf, -math.inf)]

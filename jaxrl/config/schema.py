@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from enum import IntEnum, StrEnum, auto
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,12 +19,13 @@ from pydantic import (
 
 from jaxrl.config.algorithms import AlgorithmConfig, ReinforceConfig
 from jaxrl.config.arguments import with_tags
-from jaxrl.config.fields import Count, Fraction, Integer, Positive, Real, Section, Steps
+from jaxrl.config.fields import Count, Fraction, Integer, Positive, Real, Role, Section, Steps
 from jaxrl.config.telemetry import LoggingConfig, MonitorConfig
-from jaxrl.errors import did_you_mean
+from jaxrl.support.components import is_users
+from jaxrl.support.errors import did_you_mean
 
 Arguments = Annotated[dict[str, Any], PlainSerializer(with_tags)]
-SUITES = ("gymnasium", "brax", "jumanji", "navix", "playground")
+_FREE = Role.UNCOMPILED | Role.RESUMABLE
 
 
 class Layer(IntEnum):
@@ -39,12 +41,6 @@ class Layer(IntEnum):
 def is_within(name: str, key: str) -> bool:
     """Whether a dotted name is `key` or lies under it."""
     return f"{name}.".startswith(f"{key}.")
-
-
-def split_id(env_id: str) -> tuple[str | None, str]:
-    """The suite that an id's prefix names, if any, and the rest."""
-    suite, colon, name = env_id.partition(":")
-    return (suite, name) if colon and suite in SUITES else (None, env_id)
 
 
 class EnvConfig(Section):
@@ -66,12 +62,14 @@ class EnvConfig(Section):
     mask_layout: Literal["parts", "combinations"] | None = None
     """Whether an action mask has an entry for each choice of each part of the action, or for each
     combination. You need it only if jaxrl asks for it."""
-    image_layout: Literal["channels_first", "channels_last"] | None = None
+    image_layout: Annotated[Literal["channels_first", "channels_last"] | None, Role.FIXED] = None
     """Where an image's channels are, for `cnn`. With null, jaxrl tells from the image's shape."""
-    image_scale: Positive | None = None
+    image_scale: Annotated[Positive | None, Role.FIXED] = None
     """Images and grids are divided by this. With null, jaxrl chooses from their bounds and from the
     values that it sees in random play."""
-    workers: Annotated[Integer, Field(ge=0, lt=2**31)] | None = None
+    workers: Annotated[
+        Annotated[Integer, Field(ge=0, lt=2**31)] | None, Role.RESUMABLE | Role.OVERRIDABLE
+    ] = None
     """How many processes run a Gymnasium environment. 0 runs it in the training process. With null,
     jaxrl times a step, and uses more processes for a slower environment."""
 
@@ -81,7 +79,9 @@ class EnvConfig(Section):
         for wrapper in wrappers:
             entries = list(wrapper.items()) if isinstance(wrapper, dict) else [(wrapper, None)]
             name, arguments = entries[0] if len(entries) == 1 else (None, None)
-            if not (isinstance(name, str) and ":" in name and isinstance(arguments, dict | None)):
+            if not (
+                isinstance(name, str) and is_users(name) and isinstance(arguments, dict | None)
+            ):
                 raise ValueError("expected my_module:Name or {my_module:Name: {its: arguments}}")
         return wrappers
 
@@ -97,10 +97,28 @@ class EnvConfig(Section):
         return [(name, arguments or {}) for entry in entries for name, arguments in entry.items()]
 
 
+class Convention(StrEnum):
+    """A way in which a stored run was read, and a new one is not. Its parameters rely on it."""
+
+    BYTE_IMAGES = auto()
+    """Images of bytes are divided by 255, and no others. Their first axis is their height."""
+    INT32_OBSERVATIONS = auto()
+    """64-bit integers are narrowed to 32 bits, whatever their bounds."""
+    ONE_MASK_NAME = auto()
+    """A mask is found only as `action_mask`: in a dict observation, `info` or a JAX method."""
+    DECLARED_LIMIT = auto()
+    """A JAX environment's limit field is believed without being tried."""
+    INNER_LIMIT = auto()
+    """`max_episode_steps` adds to a Gymnasium environment's own limit, and does not replace it."""
+    TRAIN_SWITCH = auto()
+    """Only an argument called `train` turns a torso's dropout on."""
+    SHARED_CRITICS = auto()
+    """Twin critics have one torso."""
+    GREEDY_POLICY = auto()
+    """The policy that is handed over is greedy, though the one that was scored sampled."""
+
+
 class EncodingConfig(Section):
-    version: Literal[1, 2, 3] = 3
-    """How the environment is read. A run that was stored without this block has version 1, which
-    needs no other key here. Before version 3, the policy read privileged entries."""
     scales: tuple[Positive, ...] = ()
     """What each array of the observation is divided by."""
     image_axes: tuple[Annotated[Integer, Field(ge=0)], ...] = ()
@@ -112,21 +130,27 @@ class EncodingConfig(Section):
     scaled_means: bool | None = None
     """If true, network outputs of -1 and 1 stand for an action's bounds. If false, the output is
     the action itself."""
-    inputs: tuple[str, ...] = ()
+    inputs: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """Each array that the policy reads, with its shape or its range."""
-    critic_inputs: tuple[str, ...] = ()
+    critic_inputs: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """The same for the critics."""
-    actions: tuple[str, ...] = ()
+    actions: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """The same for each part of the action."""
-    privileged: tuple[str, ...] = ()
-    """The privileged entries of the observation."""
+    privileged: tuple[str, ...] | None = None
+    """The entries of the observation that only critics read. Null until they are chosen."""
     carried: tuple[str, ...] | None = None
     """The parts of a JAX environment's state that outlast an episode. Null until it is probed."""
+    conventions: tuple[Convention, ...] = ()
+    """The ways in which a run from an earlier release is still read as it was then."""
+
+    @field_serializer("conventions")
+    def _as_words(self, conventions: tuple[Convention, ...]) -> list[str]:
+        return list(map(str, conventions))
 
     @property
     def is_new(self) -> bool:
         """No run has trained with it yet, so it is not too late to refuse one."""
-        return self.version > 2 and self.carried is None
+        return self.carried is None
 
 
 class NetworkConfig(Section):
@@ -135,14 +159,14 @@ class NetworkConfig(Section):
     module as `my_module:MyTorso`."""
     hidden: tuple[Count, ...] = (64, 64)
     """The width of each dense layer."""
-    activation: Literal["relu", "tanh", "gelu", "silu", "elu"] = "tanh"
+    activation: Annotated[Literal["relu", "tanh", "gelu", "silu", "elu"], Role.INTERPRETS] = "tanh"
     """The function that follows each layer."""
     channels: tuple[Count, ...] | None = None
     """The number of channels in each convolution of `cnn`. With null, jaxrl chooses layers that
     suit the image's size."""
-    kernels: tuple[Count, ...] | None = None
+    kernels: Annotated[tuple[Count, ...] | None, Role.INTERPRETS] = None
     """The side of each convolution's kernel. If you set only `channels` or `strides`, it is 3."""
-    strides: tuple[Count, ...] | None = None
+    strides: Annotated[tuple[Count, ...] | None, Role.INTERPRETS] = None
     """The stride of each convolution. If you set `kernels`, the default is 1. If you set only
     `channels`, it is 2 while both sides of the image exceed 16, and then 1."""
     memory: Count = 64
@@ -152,7 +176,7 @@ class NetworkConfig(Section):
     off for the others."""
     dropout: Fraction = Field(default=0.0, lt=1)
     """The share of each dense layer's units that is dropped in training."""
-    shared: bool = False
+    shared: Annotated[bool, Role.INTERPRETS] = False
     """Let the policy and the value function share their hidden layers, and so their inputs."""
     policy_inputs: tuple[str, ...] | None = None
     """The entries of a dict observation that the policy reads. Null is all but those called
@@ -175,7 +199,7 @@ class NetworkConfig(Section):
 
 
 class NormalizeConfig(Section):
-    observations: bool = False
+    observations: Annotated[bool, Role.INTERPRETS] = False
     """Subtract each input's running mean, and divide by its standard deviation."""
     rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return. Logged returns are
@@ -183,15 +207,15 @@ class NormalizeConfig(Section):
 
 
 class EvaluationConfig(Section):
-    every_steps: Steps | None = None
+    every_steps: Annotated[Steps | None, _FREE] = None
     """Evaluate each time that this many more steps are done. With null, the only evaluation is at
     the end."""
     episodes: Annotated[Integer, Field(ge=0, lt=2**31)] = 100
     """How many episodes each evaluation plays. 0 turns evaluation off."""
-    greedy: bool | None = None
+    greedy: Annotated[bool | None, _FREE | Role.OVERRIDABLE] = None
     """True takes the likeliest action, and false samples from the policy, in evaluation and in the
     policy that you get. Null is greedy unless sampling scores far higher."""
-    gif: bool = False
+    gif: Annotated[bool, _FREE | Role.INCIDENTAL] = False
     """Film one episode of the final policy, for `media/` and the sinks."""
     scenarios: dict[str, Arguments] = Field(default_factory=dict)
     """Other conditions to evaluate in. Each has a name and some changes to `env.params`, as in
@@ -230,34 +254,45 @@ class CallbacksConfig(Section):
 
 
 class Config(Section):
-    label: Annotated[str, Field(min_length=1)] | None = None
+    label: Annotated[Annotated[str, Field(min_length=1)] | None, _FREE] = None
     """The run's name in reports and lists. Runs with different labels are never merged."""
-    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[
+        Annotated[Integer, Field(ge=0, lt=2**32)],
+        Role.UNCOMPILED | Role.INCIDENTAL | Role.OVERRIDABLE,
+    ] = 0
     """The seed of all the run's random numbers."""
-    total_steps: Steps = 500_000
+    total_steps: Annotated[Steps, _FREE] = 500_000
     """How long to train. The last update is finished, so a run may take a few more steps."""
-    stop_at_return: Real | None = None
+    stop_at_return: Annotated[Real | None, _FREE] = None
     """Stop early once the training return reaches this. With null, training never stops early."""
     stop_rule: Literal["mean", "smoothed_worst"] = "mean"
     """Which return `stop_at_return` looks at. `mean` is the mean of the last 100 or so episodes,
     and `smoothed_worst` is a running average of each update's worst episode."""
     num_observers: Count = 16
     """How many copies of the environment are played at once."""
-    devices: Count | Literal["all"] = 1
+    devices: Annotated[Count | Literal["all"], Role.RESUMABLE] = 1
     """How many devices to train on. They divide the observers or, in a study, the runs."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Role.RESUMABLE] = False
     """Make a run on a GPU repeat bit for bit, which may slow it. A run on a CPU always does."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, Role.UNCOMPILED] = None
     """The folder of an earlier run. Training starts from its policy, critics and normalisers."""
-    env: EnvConfig = Field(default_factory=EnvConfig)
+    env: Annotated[EnvConfig, Role.OVERRIDABLE] = Field(default_factory=EnvConfig)
     algorithm: SerializeAsAny[AlgorithmConfig] = Field(default_factory=ReinforceConfig)
     network: NetworkConfig = Field(default_factory=NetworkConfig)
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
-    logging: LoggingConfig = Field(default_factory=LoggingConfig)
-    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
-    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
+    logging: Annotated[LoggingConfig, _FREE | Role.INCIDENTAL] = Field(
+        default_factory=LoggingConfig
+    )
+    monitor: Annotated[MonitorConfig, _FREE | Role.INCIDENTAL] = Field(
+        default_factory=MonitorConfig
+    )
+    evaluation: Annotated[EvaluationConfig, Role.RESUMABLE] = Field(
+        default_factory=EvaluationConfig
+    )
+    checkpoint: Annotated[CheckpointConfig, _FREE | Role.INCIDENTAL] = Field(
+        default_factory=CheckpointConfig
+    )
+    callbacks: Annotated[CallbacksConfig, _FREE] = Field(default_factory=CallbacksConfig)
     encoding: EncodingConfig = Field(default_factory=EncodingConfig)
     _layers: dict[str, Layer] = PrivateAttr(default_factory=dict)
     """Where each dotted key was set. It is not stored, and no part of equality."""
@@ -275,6 +310,10 @@ class Config(Section):
     def is_trained(self, key: str) -> bool:
         return any(is_within(name, key) for name in self._trained)
 
+    def changed(self, block: str, **keys: Any) -> Self:
+        """A copy with other values in one block. They are not checked."""
+        return self.model_copy(update={block: self[block].model_copy(update=keys)})
+
     def marked(self, layers: Mapping[str, Layer] = {}, trained: Iterable[str] = ()) -> Self:
         copy = self.model_copy()
         copy._layers, copy._trained = self._layers | dict(layers), self._trained.union(trained)
@@ -285,3 +324,16 @@ class Config(Section):
     def _by_its_own_keys(cls, block: Any, info: ValidationInfo) -> Any:
         """The context is the class that holds the keys of the algorithm that the block names."""
         return (info.context or ReinforceConfig).model_validate(block)
+
+
+@lru_cache(4096)
+def has_role(key: str, role: Role) -> bool:
+    """Of a dotted key. The real-valued keys of `algorithm` also have those of `_FREE`."""
+    section: Any = Config
+    found = Role.FIXED
+    for name in key.split("."):
+        if (field := getattr(section, "model_fields", {}).get(name)) is None:
+            break
+        found = next((each for each in field.metadata if isinstance(each, Role)), found)
+        section = field.annotation
+    return role in found

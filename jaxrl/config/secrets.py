@@ -16,8 +16,8 @@ from typing import Any
 from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.arguments import is_tagged, without_tags
 from jaxrl.config.parsing import KeyPath
-from jaxrl.errors import InputError
-from jaxrl.redaction import (
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import (
     holds_secret,
     is_secret,
     looks_random,

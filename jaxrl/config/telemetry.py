@@ -1,10 +1,10 @@
 """The `logging` and `monitor` blocks."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from jaxrl.config.fields import Fraction, NonNegative, Positive, Section, Steps
+from jaxrl.config.fields import Fraction, NonNegative, Positive, Role, Section, Steps
 
 
 class ConsoleConfig(Section):
@@ -54,7 +54,7 @@ class LoggingConfig(Section):
     of `total_steps`."""
     episode_share: Fraction = 1.0
     """The share of episodes that `episodes.csv` keeps. Statistics and callbacks still get all."""
-    info: tuple[str, ...] = ()
+    info: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """Names of numbers in the environment's `info`. Each is logged from the last step of every
     episode."""
     console: ConsoleConfig = Field(default_factory=ConsoleConfig)

@@ -6,9 +6,12 @@ from jaxrl.config.algorithms import BUILT_IN, AlgorithmConfig, UnimportedConfig,
 from jaxrl.config.fields import kinds_of
 from jaxrl.config.raw import gather
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import import_object, require_given
-from jaxrl.redaction import redact
+from jaxrl.support.components import (
+    Component,
+    is_users,
+)
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.redaction import redact
 
 
 class AlgorithmName(str):
@@ -28,15 +31,14 @@ def look_up(name: Any, imports: bool) -> AlgorithmName:
     name = str(name).strip()
     if name.lower() in BUILT_IN:
         return AlgorithmName(name.lower(), BUILT_IN[name.lower()])
-    if ":" not in name:
+    if not is_users(name):
         raise InputError(
             f"algorithm.name: {redact(name)[:60]!r} is not one of {', '.join(BUILT_IN)} or "
             f"my_module:MyAlgorithm. {did_you_mean(name, BUILT_IN)}"
         )
     if not imports:
         return AlgorithmName(name, UnimportedConfig)
-    require_given(name, None, "algorithm")
-    return name_class(import_object(name, "algorithm.name"), name)
+    return name_class(Component("algorithm", name).object, name)
 
 
 def name_class(algorithm: Any, name: str) -> AlgorithmName:

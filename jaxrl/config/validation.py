@@ -12,8 +12,8 @@ from jaxrl.config.keys import explain_unknown, sections_in
 from jaxrl.config.parsing import KeyPath
 from jaxrl.config.raw import RawConfig
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError, did_you_mean
-from jaxrl.redaction import HIDDEN, is_secret, redact
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.redaction import HIDDEN, is_secret, redact
 
 _MAX_PROBLEMS = 10
 _EXPECTED = {

@@ -10,30 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
-from jaxrl import jaxprs
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Packed, pack, unpack
 from jaxrl.algorithms.registry import find_algorithm
-from jaxrl.batch import Batch
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, Convention
 from jaxrl.config.secrets import reveal, reveal_section
 from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.meaning import with_meaning
 from jaxrl.core.reads import Reads, Stage
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
 from jaxrl.envs.inputs import choose_inputs, entry_name
-from jaxrl.envs.interface import HostEnvironment, overruled_limit
+from jaxrl.envs.protocol import HostEnvironment, overruled_limit
 from jaxrl.envs.registry import make_env
-from jaxrl.envs.spaces import Percept
-from jaxrl.errors import InputError
-from jaxrl.imports import Given
+from jaxrl.envs.spaces import View
 from jaxrl.networks.contract import check_contract
 from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.networks.products import full_precision
 from jaxrl.networks.torsos import SWITCHES, Torso
-from jaxrl.precision import full_precision
-from jaxrl.streams import Purpose, Stream, call_with_key
+from jaxrl.numerics import jaxprs
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import Purpose, Stream, call_with_key
+from jaxrl.support.components import Components, UserObjects
+from jaxrl.support.errors import InputError
 
 Selection = Literal["sampled", "greedy", "random"]
 """How an action is chosen."""
@@ -46,24 +46,25 @@ class Agent:
     """Its config is read only for what shapes the programs. The rest is in `Hyperparameters`."""
 
     @full_precision()
-    def __init__(self, config: Config, given: Given) -> None:
+    def __init__(self, config: Config, given: UserObjects) -> None:
         if jax.config.values["jax_disable_jit"]:
             raise InputError(
                 "JAX_DISABLE_JIT is set, and jaxrl trains only in compiled programs. Unset it, and "
                 "use jax.debug.print to look inside them."
             )
         self.config, self._given = config, given
-        self.env = make_env(config.env, given.env, config.encoding, config.network.initial_std)
+        self.components = Components.of(config, given)
+        self.env = make_env(config.env, given.env, config.encoding)
         self.actions = self.env.spaces.actions
-        self._class = find_algorithm(config.algorithm.name, given.algorithm)
+        self._class = find_algorithm(self.components.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")
         self.reads = Reads(type(self._keys))
-        self.sees = choose_inputs(self.env.spaces, config.network, config.encoding.version)
+        self.sees = choose_inputs(self.env.spaces, config.network, self.env.encoding.privileged)
         self.used: set[str] = set()
         """The `network` keys that shape the algorithm's networks, of those that need not."""
         self._torsos: dict[Hashable, Torso] = {}
         self._context = Context(
-            config, self.env.spaces, self.sees, self._torso, self.used, given.optimizer
+            config, self.env.spaces, self.sees, self._torso, self.used, self.components.optimizer
         )
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
         with blaming_the_user(config):
@@ -80,15 +81,15 @@ class Agent:
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
         self.encoding = with_meaning(
-            config.encoding if config.encoding.version == 1 else self.env.encoding,
+            self.env.encoding,
             config.encoding,
             self.env.spaces,
             self.sees,
             has_critic="network.critic_inputs" in self.used,
-            any_shape=":" in config.network.kind,
+            any_shape=self.components.network.is_users,
         )
         """As a run stores it."""
-        if self.sees.unread and ":" in config.algorithm.name:
+        if self.sees.unread and self.components.algorithm.is_users:
             with blaming_the_user(config):
                 self._refuse_peeking()
 
@@ -108,7 +109,9 @@ class Agent:
                 agent.env.check_info(self.config.logging.info)
                 if agent._interface() != self._interface():
                     raise InputError("it changes the shapes of the observations or the actions.")
-                if self.encoding.version > 2 and (key := overruled_limit(changes, env.time_limit)):
+                if not self.config.is_trained(f"evaluation.scenarios.{name}") and (
+                    key := overruled_limit(changes, env.time_limit)
+                ):
                     raise InputError(f"its {key} has no effect, as env.time_limit is shorter.")
             except InputError as error:
                 raise InputError(f"evaluation.scenarios.{name}: {error}") from error.__cause__
@@ -184,12 +187,12 @@ class Agent:
 
     def inputs(
         self,
-        percept: Percept,
+        view: View,
         memory: PyTree[Array],
         dropout: UInt32[Array, "*batch 1"] | None = None,
     ) -> Batch:
-        mask = self.actions.flat_mask(percept.mask)
-        return Batch(observation=percept.observation, mask=mask, memory=memory, dropout=dropout)
+        mask = self.actions.flat_mask(view.mask)
+        return Batch(observation=view.observation, mask=mask, memory=memory, dropout=dropout)
 
     def actor(self, now: PolicyState, selection: Selection | Bool[Array, ""]) -> Actor:
         """Training, evaluation, workers, `run.policy` and ONNX all act through this.
@@ -231,7 +234,7 @@ class Agent:
 
     def _refuse_peeking(self) -> None:
         """A user's `act` gets raw observations, so only its program shows what it reads."""
-        observation, mask = self.env.spaces.percept_shapes(1)
+        observation, mask = self.env.spaces.view_shapes(1)
         leaves, structure = jax.tree.flatten(observation)
         shapes = dict(zip(self.sees.every, leaves, strict=True))
 
@@ -241,7 +244,7 @@ class Agent:
             act, memory = self.actor(now, "sampled"), self.initial_memory(1)
             for _ in range(3):  # An entry may reach the action by way of memory.
                 noise = jnp.zeros((1, self.actions.noise_size))
-                decision = act(self.inputs(Percept(seen, mask), memory), noise)
+                decision = act(self.inputs(View(seen, mask), memory), noise)
                 memory = decision.memory
             return decision.action
 
@@ -268,9 +271,11 @@ class Agent:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
                 self.used.add("network.hidden")
             axes, encoding = self.env.spaces.height_axes, self.config.encoding
-            switches = SWITCHES if encoding.version > 2 else {"train": True}
-            torso = Torso(config, self._given.network, row, takes_action, axes, switches)
-            if encoding.is_new and ":" in config.kind:
+            switches = (
+                {"train": True} if Convention.TRAIN_SWITCH in encoding.conventions else SWITCHES
+            )
+            torso = Torso(config, self.components.network, row, takes_action, axes, switches)
+            if encoding.is_new and self.components.network.is_users:
                 check_contract(torso)
             self._torsos[key] = torso
         return self._torsos[key]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import jax
 
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError, describe_error, users_frames, where
+from jaxrl.support.errors import InputError, describe_error, users_frames, where
 
 _NEEDS_A_PYTHON_VALUE = (
     jax.errors.ConcretizationTypeError,

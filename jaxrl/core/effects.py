@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, get_args
 from jaxrl.config.schema import Config, Layer
 from jaxrl.core.agent import Agent
 from jaxrl.core.reads import Stage
-from jaxrl.envs.interface import LIMIT_KEYS, HostEnvironment, overruled_limit
-from jaxrl.errors import InputError
+from jaxrl.envs.protocol import LIMIT_KEYS, HostEnvironment, overruled_limit
+from jaxrl.support.errors import InputError
 
 _READ_BY_THE_CORE = ("name", "rollout_steps", "anneal")
 _REASONS = {

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl import trees
-from jaxrl.batch import Batch
 from jaxrl.core.agent import Actor
 from jaxrl.core.rollout import VectorEnv, draw_ticks
 from jaxrl.core.state import Observers
-from jaxrl.streams import Stream
-from jaxrl.sums import add_exactly, scan_ticks
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import Stream
+from jaxrl.numerics.sums import add_exactly, scan_ticks
 
 LONGEST_EPISODE = 1_000_000
 """How long evaluation waits for an episode's end, in an environment with no time limit."""

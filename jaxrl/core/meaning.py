@@ -5,9 +5,9 @@ from itertools import islice
 
 from jaxrl.config.schema import EncodingConfig
 from jaxrl.envs.composite import action_parts
-from jaxrl.envs.inputs import Inputs, entry_name
+from jaxrl.envs.inputs import Inputs
 from jaxrl.envs.spaces import Spaces
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 _MOST_RECORDED = 1000
 """A config may hold only so many values."""
@@ -23,8 +23,6 @@ def with_meaning(
     any_shape: bool,
 ) -> EncodingConfig:
     """Refuses what differs from the record in `stored`. A user's torso may take `any_shape`."""
-    if encoding.version < 3:
-        return encoding
     fields = spaces.fields
 
     def describe(name: str) -> str:
@@ -46,8 +44,7 @@ def with_meaning(
                 f"{_own(now[key], stored[key])}. Its parameters would mean something else. Keep "
                 "the names, the order and the spaces as they were."
             )
-    privileged = tuple(map(entry_name, inputs.privileged[:_MOST_RECORDED]))
-    return encoding.model_copy(update=now | {"privileged": privileged})
+    return encoding.model_copy(update=now) if stored.is_new else encoding
 
 
 def _own(lines: Sequence[str], others: Sequence[str]) -> str:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxrl import trees
 from jaxrl.core.stopping import Cohort, StopScore, recent_mean
 from jaxrl.networks.normalizers import Normalizers
+from jaxrl.numerics import trees
 
 _FEWEST_EPISODES = 10
 

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxrl import streams, trees
-from jaxrl.batch import Batch
 from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.rows import scan_rows
 from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.info import info_entry
-from jaxrl.envs.interface import JaxEnvironment, Numbers
-from jaxrl.precision import full_precision
-from jaxrl.streams import Draw, Purpose, Stream
+from jaxrl.envs.protocol import JaxEnvironment, Numbers
+from jaxrl.networks.products import full_precision
+from jaxrl.numerics import streams, trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import Draw, Purpose, Stream
 
 _OCTAVES = 8
 
@@ -108,7 +108,7 @@ class VectorEnv:
     @full_precision()
     def advance(self, actor: Actor, observers: Observers, draws: Draws) -> tuple[Observers, Batch]:
         """Take one step with every observer, starting no new episode."""
-        inputs = self.agent.inputs(observers.percept, observers.memory, draws.dropout)
+        inputs = self.agent.inputs(observers.view, observers.memory, draws.dropout)
         decision, length = actor(inputs, draws.noise), observers.length + 1
         outcome = jax.vmap(self.env.step, in_axes=(0, 0, 0, 0, None))(
             streams.env_keys(draws.step),
@@ -120,22 +120,22 @@ class VectorEnv:
         if self.tuning.joined_width:
             # Otherwise each user of the outcome computes it again, from a copy of the old state.
             free: Any = None
-            held = jax.lax.optimization_barrier(outcome._replace(percept=free, info=free))
-            outcome = held._replace(percept=outcome.percept, info=outcome.info)
+            held = jax.lax.optimization_barrier(outcome._replace(view=free, info=free))
+            outcome = held._replace(view=outcome.view, info=outcome.info)
         steps = to_steps(
             inputs,
             decision,
-            next=self.agent.inputs(outcome.percept, decision.memory),
+            next=self.agent.inputs(outcome.view, decision.memory),
             reward=outcome.reward,
             terminated=outcome.terminated,
             truncated=outcome.truncated,
             info=named_info(outcome.info, self.info, self.agent.config.logging.info),
         )
-        percept = outcome.percept
+        view = outcome.view
         if outcome.restart is not None:
-            has_restarted, percept = outcome.restart
+            has_restarted, view = outcome.restart
             length = jnp.where(has_restarted, 0, length)
-        return Observers(outcome.state, percept, decision.memory, length), steps
+        return Observers(outcome.state, view, decision.memory, length), steps
 
     def play_ticks(
         self, actor: Actor, observers: Observers, stream: Stream
@@ -225,6 +225,6 @@ class VectorEnv:
     @full_precision()
     def _reset(self, bits: UInt32[Array, "observer 2"]) -> Observers:
         reset = jax.vmap(self.env.reset, in_axes=(0, None))
-        env_state, percept = reset(streams.env_keys(bits), self.numbers)
+        env_state, view = reset(streams.env_keys(bits), self.numbers)
         memory = self.agent.initial_memory(len(bits))
-        return Observers(env_state, percept, memory, jnp.zeros(len(bits), jnp.int32))
+        return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32))

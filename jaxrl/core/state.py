@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.core.peak import Peak, Snapshot
 from jaxrl.core.stopping import StopScore
-from jaxrl.envs.spaces import Percept
+from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Normalizers
 
 StepCount = UInt32[Array, "2"]
@@ -64,7 +64,7 @@ class Observers(NamedTuple):
     """Environments in mid-episode."""
 
     env_state: PyTree[Array]
-    percept: Percept
+    view: View
     memory: PyTree[Array]
     length: Int[Array, " observer"]
 

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.optimizer import Metrics
-from jaxrl.batch import Batch
 from jaxrl.core import peak, stopping
 from jaxrl.core.agent import Agent
 from jaxrl.core.rollout import VectorEnv
@@ -26,13 +24,14 @@ from jaxrl.core.state import (
     add_steps,
 )
 from jaxrl.core.tuning import Tuning
-from jaxrl.envs.interface import JaxEnvironment
-from jaxrl.errors import InputError
+from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.networks.normalizers import Normalizers, discounted_so_far
-from jaxrl.precision import full_precision
-from jaxrl.reductions import WholeBatch
-from jaxrl.streams import Purpose, Stream, call_with_key
-from jaxrl.sums import add_exactly, count_true, scan_ticks, sum_over_time
+from jaxrl.networks.products import full_precision
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch, WholeBatch
+from jaxrl.numerics.streams import Purpose, Stream, call_with_key
+from jaxrl.numerics.sums import add_exactly, count_true, scan_ticks, sum_over_time
+from jaxrl.support.errors import InputError
 
 NO_STRAY = -(2**31)
 

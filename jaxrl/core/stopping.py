@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl import trees
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import WholeBatch
 
 FEWEST_EPISODES = 100
 SMOOTHING = 0.05

@@ -5,9 +5,9 @@ from jaxrl.drivers import memory
 from jaxrl.drivers.driver import Executables
 from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.drivers.memory import Need, Needs, culprits, device_needs
-from jaxrl.envs.interface import HostEnvironment
-from jaxrl.errors import InputError
-from jaxrl.resources import free_file_descriptors, free_host_bytes, host_memory
+from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.support.errors import InputError
+from jaxrl.support.resources import free_file_descriptors, free_host_bytes, host_memory
 
 _GIB = 2**30
 _MARGIN = 4

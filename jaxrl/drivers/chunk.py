@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Packed, pack
 from jaxrl.core.state import Hyperparameters, Progress, State, Status, StepCount, is_below
 from jaxrl.core.step import Core, Endings, UpdateResult
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import WholeBatch
 
 MOST_UPDATES = 512
 _EPISODE_SLOTS = 2**17

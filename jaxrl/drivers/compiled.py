@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
@@ -24,7 +23,8 @@ from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, run_chunk
 from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.layout import SHARED, Layout
 from jaxrl.drivers.trace_cache import TraceCache
-from jaxrl.streams import Purpose, Stream
+from jaxrl.numerics import trees
+from jaxrl.numerics.streams import Purpose, Stream
 
 # Where the observer axis is in each part.
 _axes: Any = SHARED, 0, 1, 2

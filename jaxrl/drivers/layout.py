@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from jaxrl import trees
 from jaxrl.core.state import State
 from jaxrl.core.tuning import FEW_OBSERVERS, LIGHT, Tuning, tuning_for
-from jaxrl.errors import InputError
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import WholeBatch
+from jaxrl.support.errors import InputError
 
 SHARED = -1
 """In a tree of observer axes: this part has none, and is the same on every device."""

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.minibatches import Minibatches
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.layout import Layout
-from jaxrl.envs.interface import HostEnvironment, size_key
+from jaxrl.envs.protocol import HostEnvironment, size_key
+from jaxrl.numerics import trees
 
 Keys = dict[str, float]
 """For each key that a size grows with, how many times its usual value it is."""
@@ -53,7 +53,7 @@ def device_needs(agent: Agent, layout: Layout, episodes: int | None = None) -> N
     spaces, config = agent.env.spaces, agent.config
     algorithm = agent.untraced_algorithm(whole=layout.whole)
     env, (units, network) = _env_keys(agent), _network_units(agent)
-    step = 3 * trees.byte_count(spaces.percept_shapes()) + 12 * spaces.actions.size + 64
+    step = 3 * trees.byte_count(spaces.view_shapes()) + 12 * spaces.actions.size + 64
     features = 4 * spaces.feature_count  # Only the steps in the network are held as floats.
     acting, learning = features + 8 * units, features + 16 * units
     state = 2 * agent.env.state_bytes

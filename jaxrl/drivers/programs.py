@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxrl.config.fields import Role
 from jaxrl.config.loading import flatten
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import variables_in
 from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user, uses_own_code
@@ -19,26 +20,12 @@ from jaxrl.drivers.driver import Program
 from jaxrl.drivers.host.driver import HostProgram
 from jaxrl.drivers.layout import Layout
 from jaxrl.drivers.trace_cache import TraceCache
-from jaxrl.envs.interface import HostEnvironment
-from jaxrl.imports import Given, users_modules
-from jaxrl.precision import full_precision
+from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.networks.products import full_precision
+from jaxrl.support.components import UserObjects, users_modules
 
 T = TypeVar("T")
 
-_NEVER_COMPILED = (
-    "label",
-    "seed",
-    "init_from",
-    "total_steps",
-    "stop_at_return",
-    "logging.",
-    "monitor.",
-    "checkpoint.",
-    "callbacks.",
-    "evaluation.every_steps",
-    "evaluation.gif",
-    "evaluation.greedy",
-)
 _KEPT = 16
 _recent: OrderedDict[Hashable, Any] = OrderedDict()
 
@@ -50,13 +37,13 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
     compiled = {
         key: "traced" if key in traced and not isinstance(value, bool | str) else value
         for key, value in flatten(config.model_dump()).items()
-        if key == "logging.info" or not key.startswith(_NEVER_COMPILED)
+        if not has_role(key, Role.UNCOMPILED)
     }
     text = json.dumps(compiled, sort_keys=True, default=repr)
     return text + json.dumps(variables_in(text))
 
 
-def agent_for(config: Config, given: Given) -> Agent:
+def agent_for(config: Config, given: UserObjects) -> Agent:
     if uses_own_code(config):
         return Agent(config, given)  # The user's code may have changed since.
     return _reused(structure(config), lambda: Agent(config, given))

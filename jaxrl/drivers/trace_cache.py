@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jaxrl.files import write_file
+from jaxrl.support.files import write_file
 
 folder: Path | None = None
 """Only the commands set this, before JAX is imported."""

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxrl.errors import InputError
 from jaxrl.networks.bounded import BoundedBox
 from jaxrl.networks.distributions import (
     FORBIDDEN,
@@ -23,6 +22,7 @@ from jaxrl.networks.distributions import (
     EpsilonGreedy,
     Gaussian,
 )
+from jaxrl.support.errors import InputError
 
 Mask = Bool[Array, "*batch choice"] | None
 """As algorithms get it: true for each of the network's logits that is allowed."""

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl.envs.actions import Actions, Box, Discrete, Mask, Noise
-from jaxrl.errors import InputError
 from jaxrl.networks.distributions import Categorical, Product
+from jaxrl.support.errors import InputError
 
 _MOST_LOGITS = 2**20
 

@@ -7,15 +7,16 @@ played on.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.config.schema import EncodingConfig, EnvConfig
-from jaxrl.envs.inputs import Inputs, entry_name
-from jaxrl.envs.interface import Environment
+from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
+from jaxrl.envs.inputs import Inputs, entry_name, privileged_entries
+from jaxrl.envs.protocol import Environment
 from jaxrl.envs.spaces import Field, Spaces
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 _LOOSE = 8
 """A bound that is over this many times the largest value seen is not believed."""
@@ -24,40 +25,32 @@ _MOST_STORED = 2000
 _MOST_DESCRIBED = 12
 
 
-def choose_encoding(
-    env: Environment, config: EnvConfig, stored: EncodingConfig, initial_std: float | None
-) -> EncodingConfig:
+def choose_encoding(env: Environment, config: EnvConfig, stored: EncodingConfig) -> EncodingConfig:
     """Fill in what `stored` leaves open."""
-    images, reals = list(_images(env.spaces).values()), env.spaces.actions.reals
-    if stored.version == 1:
-        return EncodingConfig(
-            version=1,
-            scales=tuple(
-                255 if field.dtype == np.uint8 and field in images else 1
-                for field in env.spaces.fields.values()
-            ),
-            image_axes=(0,) * len(images),
-            scaled_means=False if reals else None,
+    if not stored.is_new:
+        return stored
+    images, reals = _images(env.spaces).values(), env.spaces.actions.reals
+    chosen: dict[str, Any] = {"carried": env.carried}
+    if stored.privileged is None:
+        chosen["privileged"] = privileged_entries(env.spaces)
+    if reals:
+        chosen["scaled_means"] = stored.scaled_means is not False
+        chosen["action_centres"] = stored.action_centres or _brief(reals.centre)
+        chosen["action_units"] = stored.action_units or _brief(reals.unit)
+    if Convention.BYTE_IMAGES not in stored.conventions:
+        chosen["scales"] = stored.scales or _scales(env, config.image_scale)
+        chosen["image_axes"] = stored.image_axes or tuple(
+            _height_axis(image.shape, config.image_layout)[0] for image in images
         )
-    scaled_means = stored.scaled_means
-    if reals and scaled_means is None:
-        # Around 0 and with a deviation near 1, the action's own units suit a network already.
-        scaled_means = bool(reals.centre.any()) or not 0 < (initial_std or 0) <= 3
-    return EncodingConfig(
-        version=stored.version,
-        carried=env.carried if stored.version > 2 else None,
-        scales=stored.scales or _scales(env, config.image_scale),
-        image_axes=stored.image_axes
-        or tuple(_height_axis(image.shape, config.image_layout)[0] for image in images),
-        action_centres=stored.action_centres or (_brief(reals.centre) if reals else ()),
-        action_units=stored.action_units or (_brief(reals.unit) if reals else ()),
-        scaled_means=scaled_means,
-    )
+    return stored.model_copy(update=chosen)
 
 
 def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
     images, fields, reals = _images(spaces), spaces.fields, spaces.actions.reals
     scales, axes = encoding.scales or (1,) * len(fields), encoding.image_axes
+    if has_byte_images := Convention.BYTE_IMAGES in encoding.conventions:
+        scales = tuple(255 if x in images and fields[x].dtype == "u1" else 1 for x in fields)
+        axes = (0,) * len(images)
     centres, units = encoding.action_centres, encoding.action_units
     if not (
         (len(fields), len(images)) == (len(scales), len(axes))
@@ -68,7 +61,7 @@ def with_encoding(spaces: Spaces, encoding: EncodingConfig) -> Spaces:
     for name, scale in zip(fields, scales, strict=True):
         fields[name] = replace(fields[name], scale=scale)
     for (name, image), axis in zip(images.items(), axes, strict=True):
-        if encoding.version > 1 or len(image.shape) <= 3:
+        if not has_byte_images or len(image.shape) <= 3:
             fields[name] = replace(fields[name], height_axis=axis)
     if reals:
         reals.scaled_means = encoding.scaled_means is not False
@@ -136,22 +129,6 @@ def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]
                 f"are. It is read as {_as_image(image)}. If that is wrong, set env.image_layout "
                 "to channels_first or channels_last."
             )
-
-
-def misreadings(old: Spaces, new: Spaces, convolves: bool, scales: bool) -> Iterator[str]:
-    """What encoding 1 got wrong. With `scales` false, a wrong scale would do no harm."""
-    for (name, before), now in zip(old.fields.items(), new.fields.values(), strict=True):
-        # Bytes were always taken for pixels. Other arrays were left alone, which is mostly fine.
-        tolerated = 2 if now.dtype == np.uint8 else 16
-        if scales and not 1 / tolerated < now.scale / before.scale < tolerated:
-            yield f"divided the {name} by {before.scale:g}, not {now.scale:g}"
-        moved = convolves and before.height_axis != now.height_axis
-        if moved and _height_axis(now.shape, None)[1]:
-            yield f"did not convolve the {name} as {_as_image(now)}"
-    if new.actions.reals and new.actions.reals.centre.any():
-        yield "centred the actions on 0, and not within their bounds"
-    if old.mask is None and new.mask is not None:
-        yield "ignored the action mask"
 
 
 def _images(spaces: Spaces) -> dict[str, Field]:

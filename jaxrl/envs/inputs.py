@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from jaxrl.config.schema import NetworkConfig, is_within
 from jaxrl.envs.spaces import Spaces
-from jaxrl.errors import InputError, did_you_mean
+from jaxrl.support.errors import InputError, did_you_mean
 
 _PRIVILEGED = ("privileged_state", "world_state", "critic")
 
@@ -38,9 +38,10 @@ class Inputs(NamedTuple):
         return _without_none(jax.tree.unflatten(structure, leaves))
 
 
-def choose_inputs(spaces: Spaces, network: NetworkConfig, version: int) -> Inputs:
+def choose_inputs(spaces: Spaces, network: NetworkConfig, hidden: Sequence[str] | None) -> Inputs:
+    """`hidden` has the privileged entries."""
     every = tuple(spaces.fields)
-    privileged = tuple(x for x in every if version > 2 and is_privileged(x))
+    privileged = tuple(x for x in every if any(is_within(entry_name(x), y) for y in hidden or ()))
     policy = tuple(name for name in every if name not in privileged)
     if network.policy_inputs is not None:
         policy = _named(network.policy_inputs, every, "network.policy_inputs")
@@ -55,8 +56,10 @@ def choose_inputs(spaces: Spaces, network: NetworkConfig, version: int) -> Input
     return Inputs(every, policy, critic, privileged)
 
 
-def is_privileged(name: str) -> bool:
-    return any(part in _PRIVILEGED for part in name.split("."))
+def privileged_entries(spaces: Spaces) -> tuple[str, ...]:
+    paths = (entry_name(field).split(".") for field in spaces.fields)
+    found = (x[: at + 1] for x in paths for at, part in enumerate(x) if part in _PRIVILEGED)
+    return tuple(dict.fromkeys(map(".".join, found)))
 
 
 def entry_name(field: str) -> str:

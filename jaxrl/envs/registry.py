@@ -9,17 +9,23 @@ from typing import Any
 
 import gymnasium
 
-from jaxrl.config.schema import SUITES, EncodingConfig, EnvConfig, split_id
+from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
-from jaxrl.envs.interface import Environment
-from jaxrl.envs.suites.gymnasium import making
-from jaxrl.envs.suites.gymnasium.instances import pickled_instance
-from jaxrl.envs.suites.gymnasium.making import Maker, named_arguments
-from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
-from jaxrl.envs.suites.gymnax.params import Found, field_names
-from jaxrl.errors import InputError, describe_error, did_you_mean
-from jaxrl.imports import import_object, require_given
+from jaxrl.envs.host import making
+from jaxrl.envs.host.instances import pickled_instance
+from jaxrl.envs.host.making import Maker, named_arguments
+from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
+from jaxrl.envs.jax.gymnax.params import Found, field_names
+from jaxrl.envs.protocol import Environment
+from jaxrl.support.components import (
+    SUITES,
+    Component,
+    Origin,
+    import_object,
+    split_id,
+)
+from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
 # By the module of its environments' base class, each suite that has an adapter of that name.
 _BASES = {
@@ -40,11 +46,10 @@ def make_env(
     config: EnvConfig,
     given: Any = None,
     encoding: EncodingConfig | None = None,
-    initial_std: float | None = None,
 ) -> Environment:
     """`given` is an environment, a function or class that makes one, or `(env, params)`."""
     try:
-        return adapt(find_env(config, given), config, encoding or EncodingConfig(), initial_std)
+        return adapt(find_env(config, given), config, encoding or EncodingConfig())
     except InputError:
         raise
     except Exception as error:
@@ -58,23 +63,23 @@ def adapt(
     found: Maker | Found,
     config: EnvConfig,
     encoding: EncodingConfig,
-    initial_std: float | None = None,
 ) -> Any:
     env: Environment
     if isinstance(found, Maker):
-        from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment
+        from jaxrl.envs.host.adapter import GymnasiumEnvironment
 
         env = GymnasiumEnvironment(found, config, encoding)
     else:
         env = GymnaxEnvironment(found, config, encoding)
-    env.encoding = choose_encoding(env, config, encoding, initial_std)
+    env.encoding = choose_encoding(env, config, encoding)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env
 
 
 def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
     """How to make a Gymnasium environment, or else one with gymnax's interface."""
-    require_given(config.id, given, "env")
+    if (component := Component("env", config.id, given)).origin is Origin.PASSED:
+        given = component.object
     config = config.model_copy(update={"params": reveal(config.params, "env.params")})
     suite, name = split_id(config.id) if given is None else (None, "")
     found: Any
@@ -82,7 +87,7 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
         found = making.registered_id(name)
     elif suite is not None:
         found = _adapter(suite).find(name, copy.deepcopy(config.params))
-    elif given is None and ":" not in name:
+    elif not component.is_users:
         found = _find_in_gymnax(name, config.params)
     else:
         found = _find_own(_import(name) if given is None else given, config)
@@ -106,7 +111,7 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
 
 
 def _adapter(suite: str) -> Any:
-    return import_module(f"jaxrl.envs.suites.{suite}")
+    return import_module(f"jaxrl.envs.jax.{suite}")
 
 
 def _import(reference: str) -> Any:

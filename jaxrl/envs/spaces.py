@@ -16,7 +16,7 @@ MASK_NAMES = ("action_mask", "action_masks")
 _LARGEST_PIXEL = 2**16 - 1
 
 
-class Percept(NamedTuple):
+class View(NamedTuple):
     """All that an agent gets from the environment before it acts."""
 
     observation: PyTree[Array]
@@ -82,10 +82,10 @@ class Spaces:
     def feature_count(self) -> int:
         return sum(math.prod(field.encoded_shape) for field in jax.tree.leaves(self.observation))
 
-    def percept_shapes(self, *leading: int) -> Percept:
+    def view_shapes(self, *leading: int) -> View:
         return jax.tree.map(
             lambda part: jax.ShapeDtypeStruct((*leading, *part.shape), part.dtype),
-            Percept(self.observation, self.mask),
+            View(self.observation, self.mask),
         )
 
 

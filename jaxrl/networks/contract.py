@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import jaxprs, streams, trees
-from jaxrl.errors import InputError, describe_error
 from jaxrl.networks.torsos import SWITCHES, Torso
+from jaxrl.numerics import jaxprs, streams, trees
+from jaxrl.support.errors import InputError, describe_error
 
 
 def check_contract(torso: Torso) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Key
 
-from jaxrl import jaxprs
-from jaxrl.errors import InputError, describe_error
+from jaxrl.numerics import jaxprs
+from jaxrl.support.errors import InputError, describe_error
 
 
 class FromNNX(nn.Module):

@@ -1,7 +1,7 @@
 """Refusing a network that would take hours merely to trace."""
 
 from jaxrl.config.schema import NetworkConfig
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 _MOST_LAYERS = 256
 _SMALL_IMAGE = 32

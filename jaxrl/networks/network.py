@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Key, PyTree
 
-from jaxrl import trees
-from jaxrl.batch import Batch
 from jaxrl.networks.products import matmul
 from jaxrl.networks.torsos import Torso
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
 
 Params = dict[str, Any]
 

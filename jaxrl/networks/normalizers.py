@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from jaxrl.reductions import WholeBatch
-from jaxrl.sums import scan_ticks
+from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.sums import scan_ticks
 
 LIMIT = 10.0
 _TINY = 1e-8

@@ -1,7 +1,8 @@
 """Dense and convolutional layers, each written in the form that suits the device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import flax.linen as nn
@@ -130,3 +131,10 @@ def _convolve_by_rows(images: Array, kernel: Array) -> Array:
     ]
     band = jnp.stack(placed, axis=3).reshape(triples.shape[-1], -1)
     return matmul(triples.reshape(-1, len(band)), band).reshape(count, height - 2, width - 2, -1)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Trace inside this. A `jax_default_matmul_precision` that the user has set still holds."""
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "float32"):
+        yield

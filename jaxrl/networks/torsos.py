@@ -19,12 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Key, PyTree, UInt32
 
-from jaxrl import streams, trees
 from jaxrl.config.schema import NetworkConfig
-from jaxrl.errors import InputError, describe_error, did_you_mean
-from jaxrl.imports import import_object, require_given
 from jaxrl.networks.limits import check_sizes
 from jaxrl.networks.products import convolution, dense
+from jaxrl.numerics import streams, trees
+from jaxrl.support.components import Component
+from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
 _KEEP_SCALE = nn.initializers.orthogonal(math.sqrt(2))
 
@@ -149,17 +149,17 @@ class Torso:
     def __init__(
         self,
         config: NetworkConfig,
-        given: Any,
+        component: Component,
         row: PyTree[Any],
         takes_action: bool = False,
         height_axes: HeightAxes = (),
         switches: Mapping[str, bool] = SWITCHES,
     ) -> None:
         """`row` has the shapes of a batch of one input: observations, or a pair with actions."""
-        self._module, self.row = _find_module(config, given, height_axes), row
+        self._module, self.row = _find_module(config, component, height_axes), row
         self.name, self._switches = config.kind, switches
         self.recurrent = hasattr(self._module, "initial_state")
-        if takes_action and ":" in config.kind and not self.recurrent:
+        if takes_action and component.is_users and not self.recurrent:
             self._module = WithAction(self._module, config, switches)
         self.has_dropout = False
         self._precision = config.dtype if config.dtype == "tensorfloat32" else None
@@ -233,14 +233,13 @@ class Torso:
             raise ValueError("it must take `train`, and drop nothing when false") from None
 
 
-def _find_module(config: NetworkConfig, given: Any, height_axes: HeightAxes) -> Any:
-    require_given(config.kind, given, "network")
-    if given is None and ":" not in config.kind:
+def _find_module(config: NetworkConfig, component: Component, height_axes: HeightAxes) -> Any:
+    if not component.is_users:
         if config.kind not in _BUILT_IN:
             hint = did_you_mean(config.kind, _BUILT_IN)
             raise InputError(f"network.kind: there is no network {config.kind!r}. {hint}")
         return CNN(config, height_axes) if config.kind == "cnn" else _BUILT_IN[config.kind](config)
-    module = import_object(config.kind, "network.kind") if given is None else given
+    module = component.object
     if isinstance(module, nn.Module):
         return module
     try:

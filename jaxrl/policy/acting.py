@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
-from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import PolicyState
 from jaxrl.envs.actions import Discrete, Noise
 from jaxrl.envs.composite import as_member
-from jaxrl.envs.spaces import Field, Percept, Spaces, entry
-from jaxrl.errors import InputError
+from jaxrl.envs.spaces import Field, Spaces, View, entry
+from jaxrl.numerics import trees
+from jaxrl.numerics.streams import to_uniform
 from jaxrl.policy.trained import Trained
-from jaxrl.streams import to_uniform
+from jaxrl.support.errors import InputError
 
 
 class Policy:
@@ -44,29 +44,29 @@ class Policy:
 
     def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
         """Return `(state, actions)`."""
-        percept, is_batch = checked_percept(self._agent, observations, mask)
-        size = trees.row_count(percept)
+        view, is_batch = checked_view(self._agent, observations, mask)
+        size = trees.row_count(view)
         if self._agent.recurrent and trees.row_count(state) != size:
             raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
         shape = size, self._agent.actions.noise_size
         bits = self._random.integers(2**32, size=shape, dtype=np.uint32) if self.samples else None
-        state, actions = self._act(state, percept, bits)
+        state, actions = self._act(state, view, bits)
         actions = as_member(self._agent.actions, jax.tree.map(np.asarray, actions))
         return state, actions if is_batch else trees.take(actions, 0)
 
 
 def act(
-    agent: Agent, state: PolicyState, memory: PyTree[Array], percept: Percept, noise: Noise | None
+    agent: Agent, state: PolicyState, memory: PyTree[Array], view: View, noise: Noise | None
 ) -> tuple[PyTree[Array], Any]:
     """Greedily, unless there is noise to sample with."""
     actor = agent.actor(state, "greedy" if noise is None else "sampled")
-    decision = actor(agent.inputs(percept, memory), noise)
+    decision = actor(agent.inputs(view, memory), noise)
     return decision.memory, agent.actions.for_env(decision.action)
 
 
-def _act_on_bits(trained: Trained, memory: Any, percept: Percept, bits: Any) -> tuple[Any, Any]:
+def _act_on_bits(trained: Trained, memory: Any, view: View, bits: Any) -> tuple[Any, Any]:
     noise = None if bits is None else trained.agent.actions.noise(to_uniform(bits))
-    return act(trained.agent, trained.state, memory, percept, noise)
+    return act(trained.agent, trained.state, memory, view, noise)
 
 
 def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
@@ -81,7 +81,7 @@ def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
     return jax.tree.unflatten(jax.tree.structure(spaces.observation), leaves)
 
 
-def checked_percept(agent: Agent, observations: Any, mask: Any) -> tuple[Percept, bool]:
+def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool]:
     """A batch, from one observation or several, and whether there were several."""
     spaces = agent.env.spaces
     read = agent.sees.only(spaces.observation, agent.sees.policy)
@@ -128,7 +128,7 @@ def checked_percept(agent: Agent, observations: Any, mask: Any) -> tuple[Percept
             "This policy was trained with an action mask, so it never learned to avoid forbidden "
             f"actions. Pass the environment's mask as mask=, true for each allowed action{inside}."
         )
-    return Percept(with_blanks(agent, batch), mask), leading != {()}
+    return View(with_blanks(agent, batch), mask), leading != {()}
 
 
 def _is_traced(tree: Any) -> bool:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from jaxrl import trees
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores, cut_episodes, evaluation_tick, play_evaluation
 from jaxrl.core.rollout import VectorEnv
@@ -20,11 +19,12 @@ from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host.player import Player, evaluation_pool
 from jaxrl.drivers.layout import default_device
 from jaxrl.envs.info import info_entry
-from jaxrl.envs.interface import HostEnvironment
-from jaxrl.errors import InputError, TrainingError
+from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.numerics import trees
+from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.policy.rules import Rule, score_rule
 from jaxrl.policy.trained import Trained
-from jaxrl.streams import Purpose, Stream
+from jaxrl.support.errors import InputError, TrainingError
 
 # No update has this number, so these episodes never helped to choose the best checkpoint.
 _AFTER_TRAINING = np.uint32(2**32 - 1)
@@ -137,7 +137,7 @@ def frame_rate(agent: Agent) -> float:
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     """The frames of the first episode that `evaluate` plays, up to `MOST_FRAMES` of them."""
     from jaxrl.envs.drawing import painter_for
-    from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
+    from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
 
     agent, env = trained.agent, trained.agent.env
     if isinstance(env, HostEnvironment):
@@ -154,7 +154,7 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     observers, done = jax.jit(lambda: envs.start(stream))(), False
     for index in range(MOST_FRAMES):
         seen = trees.take(jax.device_get(observers), 0)
-        yield paint(seen.env_state, params, seen.percept.observation)
+        yield paint(seen.env_state, params, seen.view.observation)
         if done:
             return
         observers, step = advance(jnp.int32(index), observers)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxrl import trees
 from jaxrl.config.schema import is_within
 from jaxrl.envs.composite import as_member
-from jaxrl.envs.spaces import Percept, as_mask, entry
+from jaxrl.envs.spaces import View, as_mask, entry
+from jaxrl.numerics import trees
 from jaxrl.policy.acting import act, with_blanks
 from jaxrl.policy.onnx import to_onnx
 from jaxrl.policy.trained import Trained
@@ -24,7 +24,7 @@ def export_onnx(
 ) -> tuple[list[str], list[str]]:
     """Write the file, and return the names of its inputs and outputs. `run` is metadata."""
     agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
-    whole, mask = spaces.percept_shapes(1)
+    whole, mask = spaces.view_shapes(1)
     memory = jax.device_get(agent.initial_memory(1))
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
@@ -48,7 +48,7 @@ def export_onnx(
         before = _swapped(given["state"], first)
         before = dict.fromkeys(memory, before) if by_head else before
         noise = jnp.concatenate([arrays[kind] for kind in draws], axis=1) if draws else None
-        after, action = act(agent, trained.state, before, Percept(seen, allowed), noise)
+        after, action = act(agent, trained.state, before, View(seen, allowed), noise)
         after = _swapped(after["policy"] if by_head else after, first)
         return *jax.tree.leaves(as_member(actions, action)), *jax.tree.leaves(after)
 

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import streams
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores
 from jaxrl.core.rollout import draw_ticks
 from jaxrl.drivers.host.player import episode_seeds
 from jaxrl.envs.composite import checked_action
 from jaxrl.envs.info import info_entry
-from jaxrl.envs.interface import HostEnvironment
-from jaxrl.errors import InputError
-from jaxrl.streams import Draw, Purpose, Stream
+from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.numerics import streams
+from jaxrl.numerics.streams import Draw, Purpose, Stream
+from jaxrl.support.errors import InputError
 
 Rule = Callable[[Any], Any]
 """From one raw observation to an action."""
@@ -57,7 +57,7 @@ def score_rule(
 
 
 def _on_host(agent: Agent, act: Rule, update: Any, episodes: int, info: tuple[str, ...]) -> Any:
-    from jaxrl.envs.suites.gymnasium.group import Group
+    from jaxrl.envs.host.group import Group
 
     def play(seed: int) -> Steps:
         group.start([seed], restarts=False, playing=1)
@@ -91,11 +91,11 @@ def _compiled(agent: Agent, act: Rule, update: Any, episodes: int, info: tuple[s
         outcome = env.step(streams.env_keys(bits)[0], state, action, tick + 1, numbers)
         entries = {name: info_entry(outcome.info, name).reshape(()) for name in info}
         done = outcome.terminated | outcome.truncated
-        return outcome.state, (outcome.percept.observation, outcome.reward, done, entries)
+        return outcome.state, (outcome.view.observation, outcome.reward, done, entries)
 
     def play(episode: np.int32) -> Steps:
-        state, percept = reset(episode)
-        observation = jax.device_get(percept.observation)
+        state, view = reset(episode)
+        observation = jax.device_get(view.observation)
         for tick in range(2**31):
             action = act(jax.tree.map(lambda leaf: np.array(leaf)[()], observation))
             state, seen = step(episode, np.int32(tick), state, action)

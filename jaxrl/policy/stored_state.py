@@ -12,12 +12,12 @@ from jaxrl.algorithms.parts.replay import Rings, filled_part
 from jaxrl.core.peak import Peak, Snapshot
 from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
 from jaxrl.core.stopping import Cohorts, StopScore
-from jaxrl.envs.spaces import Percept
-from jaxrl.errors import InputError
-from jaxrl.messages import warn
+from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.numerics.trees import Tree
 from jaxrl.runs.checkpoints import BUFFER
-from jaxrl.trees import Tree
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import warn
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -56,11 +56,11 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
     Unfinished: {"observers": "observers", "sums": "tally"},
     Observers: {
         "env_state": "env_state",
-        "percept": "percept",
+        "view": "percept",
         "memory": "memory",
         "length": "length",
     },
-    Percept: {"observation": "observation", "mask": "mask"},
+    View: {"observation": "observation", "mask": "mask"},
     EpisodeSums: {
         "total_reward": "total_reward",
         "length": "length",

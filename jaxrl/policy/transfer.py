@@ -7,31 +7,24 @@ import jax
 import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.config.fields import Role
 from jaxrl.config.raw import flatten
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import is_withheld, reveal
 from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.effects import idle_keys
 from jaxrl.core.state import Hyperparameters, State
 from jaxrl.envs.actions import Box
-from jaxrl.errors import InputError
-from jaxrl.messages import warn
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import load_latest
 from jaxrl.runs.fingerprints import code_changes, code_of
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.stored_config import stored_config
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import warn
 
-# With another value, the same parameters would fit and yet compute something else.
-_SAME = (
-    ("network", "activation"),
-    ("network", "shared"),
-    ("network", "kernels"),
-    ("network", "strides"),
-    ("normalize", "observations"),
-)
 _SHAPING = (
     *(f"network.{key}" for key in ("kind", "hidden", "channels", "memory", "layer_norm")),
     *("algorithm.name", "algorithm.dueling"),
@@ -76,11 +69,12 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     if (checkpoint := load_latest(path)) is None:
         raise InputError(f"{path} has no checkpoint.")
     idle = {each.key for each in idle_keys(config, agent)}
-    for block, key in _SAME:
-        if theirs[block][key] != config[block][key] and f"{block}.{key}" not in idle:
+    old, new = (flatten(to_plain(each)) for each in (theirs, config))
+    for key in sorted(new.keys() - idle):
+        if has_role(key, Role.INTERPRETS) and old[key] != new[key]:
             raise InputError(
-                f"{path} has {block}.{key}={theirs[block][key]}, and its parameters would mean "
-                f"something else with {config[block][key]}. Set it the same."
+                f"{path} has {key}={old[key]}, and its parameters would mean something else with "
+                f"{new[key]}. Set it the same."
             )
     arrays, steps = checkpoint.arrays, checkpoint.notes["steps"]
     wanted = jax.eval_shape(unpack, agent.param_shapes)
@@ -102,7 +96,6 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
             if name not in fresh and not (name == "log_std" and is_reset)
         }
     except InputError as error:
-        old, new = (flatten(to_plain(each)) for each in (theirs, config))
         keys = [key for key in _SHAPING if key in old and old[key] != new.get(key, old[key])]
         causes = "".join(f" {path} has {key}={old[key]}." for key in keys)
         raise InputError(f"{error}{causes}") from None
@@ -120,7 +113,7 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     manifest = read_manifest(path)
     if "code.network" in code_changes(manifest.get("code"), code_of(agent)):
         warn(f"init_from: the torso's code is not that of {path}, so it may compute otherwise.")
-    if theirs.encoding.version < 3 and len(agent.sees.every) > 1:
+    if not theirs.encoding.inputs and len(agent.sees.every) > 1:
         notice += " It did not record its observation's names, so keep them as they were."
     named = to_plain(config)["init_from"]
     record = {

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.errors import InputError
-from jaxrl.files import publish, write_draft
-from jaxrl.messages import warn
 from jaxrl.runs.folder import MANIFEST, read_manifest
+from jaxrl.support.errors import InputError
+from jaxrl.support.files import publish, write_draft
+from jaxrl.support.messages import warn
 from jaxrl.telemetry.logbook import writing
 
 FOLDER = "checkpoints"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
-from jaxrl.errors import InputError
 from jaxrl.runs.folder import CONFIG, MANIFEST
+from jaxrl.support.errors import InputError
 
 
 def find_runs(paths: Iterable[str | PathLike[str]], with_remains: bool = False) -> list[Path]:

@@ -23,11 +23,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jaxrl.bytecode import instructions
-from jaxrl.config.schema import split_id
-from jaxrl.imports import KEYS, import_object
-from jaxrl.redaction import is_secret, note_held_text
-from jaxrl.runs.stored_config import named_code
+from jaxrl.support.bytecode import instructions
+from jaxrl.support.components import KEYS, import_object, split_id
+from jaxrl.support.redaction import is_secret, note_held_text
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 # Random state, caches, and what `abc` keeps for itself.
@@ -57,17 +55,14 @@ def acting_code_of(agent: Any) -> dict[str, Any]:
 
 
 def _describe(agent: Any, keys: Mapping[str, str]) -> dict[str, Any]:
-    config, given = agent.config, agent._given
-    named, parts = named_code(config), {}
+    config = agent.config
+    parts: dict[str, Any] = {}
     suite, env_id = split_id(config.env.id)
-    for part, key in keys.items():
-        if (thing := getattr(given, part)) is not None:
-            if part != "algorithm" or ":" in config.algorithm.name:
-                parts[part] = thing
-        elif part == "env" and suite == "gymnasium":
-            parts |= _registered(env_id.rpartition(":")[2])
-        elif key in named:
-            parts[part] = import_object(named[key], key)
+    for part in keys:
+        if part == "env" and suite:
+            parts |= _registered(env_id.rpartition(":")[2]) if suite == "gymnasium" else {}
+        elif (component := getattr(agent.components, part)).is_users:
+            parts[part] = component.object
     if wrappers := config.env.named_wrappers():
         parts["wrappers"] = [import_object(name, "env.wrappers") for name, _ in wrappers]
     record: dict[str, Any] = {}

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jaxrl.errors import InputError, TrainingError
-from jaxrl.files import Location, write_file
-from jaxrl.messages import say
 from jaxrl.runs.migration import upgraded_manifest, upgraded_plain_config
 from jaxrl.runs.provenance import provenance
 from jaxrl.runs.quick_yaml import load_yaml
+from jaxrl.support.errors import InputError, TrainingError
+from jaxrl.support.files import Location, write_file
+from jaxrl.support.messages import say
 from jaxrl.telemetry.logbook import LOGS, writing
 from jaxrl.telemetry.sink import RunInfo
 

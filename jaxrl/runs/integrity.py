@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxrl.errors import InputError
 from jaxrl.runs.checkpoints import Checkpoint, load_latest
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.cursor import EpisodeReader
 from jaxrl.telemetry.logbook import (
     BLOCK_BYTES,

@@ -23,11 +23,11 @@ from jaxrl.config.loading import config_name, load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import USERS_DATA, without_secrets
 from jaxrl.config.writing import to_plain
-from jaxrl.errors import InputError, Terminated
-from jaxrl.messages import say, warn
-from jaxrl.redaction import scrub
 from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.runs.step_counter import StepCounter
+from jaxrl.support.errors import InputError, Terminated
+from jaxrl.support.messages import say, warn
+from jaxrl.support.redaction import scrub
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.monitor import Monitor, describe_devices

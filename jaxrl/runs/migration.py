@@ -5,10 +5,13 @@ from typing import Any
 
 from jaxrl.config.arguments import is_argument, is_tagged, unquoted, with_tags
 from jaxrl.config.parsing import KeyPath
+from jaxrl.config.raw import flatten
+from jaxrl.config.schema import Convention
 from jaxrl.config.secrets import LEFT_OUT, USERS_DATA, without_secrets
 from jaxrl.config.writing import to_yaml
-from jaxrl.files import digest
-from jaxrl.redaction import HIDDEN, is_secret, scrub
+from jaxrl.support.components import is_users
+from jaxrl.support.files import digest
+from jaxrl.support.redaction import HIDDEN, is_secret, scrub
 
 # Format 1 dropped a secret from the config with no mark, but the stored command shows where.
 _DROPPED = re.compile(r"\benv\.params\.(\w+)=\*\*\*")
@@ -34,21 +37,23 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
     """`config` is plain data, from a run or a study with this manifest."""
-    if manifest["format_version"] > 1 or manifest.get("kind") == "logger":
+    if manifest.get("kind") == "logger":
         return config
+    if manifest["format_version"] > 1:
+        return _with_stated_encoding(config)
     shown = {key: config[key] for key in config.keys() & {"label"}}  # Always just as it is written.
     config = {"encoding": {"version": 1}} | _escaped(_with_numbers(config, ())) | shown
     env = config.get("env")
     if isinstance(env, dict) and isinstance(env.get("params"), dict):
         dropped = _DROPPED.findall(str(manifest.get("command")))
         env["params"] = dict.fromkeys(dropped, LEFT_OUT) | env["params"]
-    return config
+    return _with_stated_encoding(config)
 
 
 def upgraded_plain_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
     """For showing and sending. Format 1 knew fewer secrets."""
     if manifest["format_version"] > 1:
-        return config
+        return upgraded_config(config, manifest)
     path = USERS_DATA if manifest.get("kind") == "logger" else ()
     return without_secrets(upgraded_config(config, manifest), path)
 
@@ -60,6 +65,34 @@ def upgraded_study(study: dict[str, Any]) -> dict[str, Any]:
     texts = [to_yaml(point["config"]) for point in study["points"] if study["search"]]
     points = [x | {"config": upgraded_config(x["config"], study)} for x in study["points"]]
     return study | {"points": points, "winners": [digest(text.encode()) for text in texts]}
+
+
+def _with_stated_encoding(config: dict[str, Any]) -> dict[str, Any]:
+    """An `encoding.version` stood for all the conventions of its release."""
+    encoding = config.get("encoding")
+    if not isinstance(encoding, dict) or "version" not in encoding:
+        return config
+    keys, version = flatten(config), encoding["version"]
+    stated = {key: value for key, value in encoding.items() if key != "version"}
+    if version not in (1, 2):
+        return config | {"encoding": stated}
+    network, algorithm = (str(keys.get(key)) for key in ("network.kind", "algorithm.name"))
+    may_have_twins = algorithm in ("sac", "td3") or is_users(algorithm)
+    applies = {
+        Convention.BYTE_IMAGES: version == 1,
+        Convention.INT32_OBSERVATIONS: version == 1,
+        Convention.ONE_MASK_NAME: version == 1,
+        Convention.DECLARED_LIMIT: version == 1,
+        Convention.INNER_LIMIT: "env.params.max_episode_steps" in keys,
+        Convention.TRAIN_SWITCH: is_users(network),
+        Convention.SHARED_CRITICS: may_have_twins and keys.get("network.shared"),
+        Convention.GREEDY_POLICY: keys.get("evaluation.greedy") is False,
+    }
+    stated = {"scaled_means": False} if version == 1 else stated
+    conventions = [str(convention) for convention, holds in applies.items() if holds]
+    return config | {
+        "encoding": stated | {"privileged": [], "carried": [], "conventions": conventions}
+    }
 
 
 def _without_sinks_text(word: str) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from jaxrl.errors import InputError
-from jaxrl.files import digest, is_ours, write_file
 from jaxrl.runs.folder import part_of_run
+from jaxrl.support.errors import InputError
+from jaxrl.support.files import digest, is_ours, write_file
 
 _LISTED = 5
 

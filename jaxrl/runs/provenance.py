@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl import __version__
-from jaxrl.errors import InputError
-from jaxrl.redaction import HIDDEN, hide_secrets, is_secret, redact
+from jaxrl.support.components import is_users, split_id
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import HIDDEN, hide_secrets, is_secret, redact
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 SUITE_PACKAGES = {
@@ -54,7 +55,10 @@ def versions() -> dict[str, str]:
 
 
 def suite_version(manifest: dict[str, Any], env_id: str) -> tuple[str, str | None]:
-    suite, found = env_id.partition(":")[0] if ":" in env_id else "gymnax", manifest.get("versions")
+    suite, found = (
+        split_id(env_id)[0] or ("" if is_users(env_id) else "gymnax"),
+        manifest.get("versions"),
+    )
     version = found.get(suite) if isinstance(found, dict) else None
     return suite, version if isinstance(version, str) else None
 

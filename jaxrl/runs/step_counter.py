@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 _TURN = 2**32
 

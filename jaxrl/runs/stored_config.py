@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.schema import Config, split_id
+from jaxrl.config.schema import Config
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.errors import InputError
-from jaxrl.imports import GIVEN
 from jaxrl.runs.folder import CONFIG, read_manifest
 from jaxrl.runs.migration import upgraded_config
+from jaxrl.support.components import Origin, origin_of, split_id
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.registry import options_to_name
 
 _SEED = re.compile(rb"(?m)^seed: ([0-9]{1,9})$")
@@ -62,7 +62,7 @@ def named_code(config: Config) -> dict[str, str]:
         key: name
         for key, names in references.items()
         for name in names
-        if ":" in name and not name.startswith(GIVEN)
+        if origin_of(name) is Origin.IMPORTED
     }
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.errors import InputError
 from jaxrl.runs.folder import (
     MANIFEST,
     STUDY,
@@ -22,6 +21,7 @@ from jaxrl.runs.folder import (
 )
 from jaxrl.runs.integrity import refuse_incomplete_logs, refuse_unreadable_logs
 from jaxrl.runs.stored_config import refuse_unnamed_options
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.dispatcher import SinkWorker, describe_loss
 from jaxrl.telemetry.logbook import EPISODES, measure_logs
 from jaxrl.telemetry.sink import Sink

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from jaxrl.errors import InputError
-from jaxrl.messages import warn
 from jaxrl.runs.folder import holds_run, read_manifest
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import warn
 
 _EPISODE_COLUMNS = {
     "step": "int64",

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxrl.messages import say, warn
-from jaxrl.redaction import scrubbed_error
+from jaxrl.support.messages import say, warn
+from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.cursor import Cursor
 from jaxrl.telemetry.logbook import EPISODES, LOGS, MEDIA, METRICS, SYSTEM, Logbook, LogReader
 from jaxrl.telemetry.sink import LiveSink, Metrics, RunInfo, Sink

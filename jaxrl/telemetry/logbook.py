@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.errors import InputError, TrainingError
-from jaxrl.files import open_to_append, sync_file, write_file
-from jaxrl.messages import warn
+from jaxrl.support.errors import InputError, TrainingError
+from jaxrl.support.files import open_to_append, sync_file, write_file
+from jaxrl.support.messages import warn
 from jaxrl.telemetry.csv_text import format_rows
 from jaxrl.telemetry.sink import Metrics
 

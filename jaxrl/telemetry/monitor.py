@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from jaxrl.config.telemetry import MonitorConfig
-from jaxrl.messages import say, warn
-from jaxrl.resources import host_memory
+from jaxrl.support.messages import say, warn
+from jaxrl.support.resources import host_memory
 
 if TYPE_CHECKING:
     import jax

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import pynvml
 
-from jaxrl.messages import warn
+from jaxrl.support.messages import warn
 
 GIB = 2**30
 _CUDA_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

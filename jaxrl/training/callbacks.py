@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.config.schema import CallbacksConfig
-from jaxrl.errors import InputError
-from jaxrl.imports import import_object
+from jaxrl.support.components import import_object
+from jaxrl.support.errors import InputError
 
 Function = Callable[[Any], Mapping[str, float] | None]
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxrl import trees
+from jaxrl.numerics import trees
 from jaxrl.training.callbacks import Callback, Callbacks, Episode, Step
 from jaxrl.training.decoding import ChunkLog
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, load_config
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError
-from jaxrl.imports import Given
-from jaxrl.messages import say, warn
 from jaxrl.runs.folder import refuse_if_taken
+from jaxrl.support.components import UserObjects
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import say, warn
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
 from jaxrl.training.callbacks import Callbacks, Function, gather_callbacks
@@ -69,7 +69,7 @@ def fit(
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
-    given = Given(env, network, algorithm, optimizer)
+    given = UserObjects(env, network, algorithm, optimizer)
     loaded = load_config(config, overrides, given)
     plan = Plan(
         loaded,
@@ -94,7 +94,7 @@ def checked_run_dir(run_dir: str | PathLike[str] | None, resume: bool) -> Path |
 
 
 def train_one(
-    plan: Plan, given: Given, *, resume: bool, quiet: bool = False, profile: bool = False
+    plan: Plan, given: UserObjects, *, resume: bool, quiet: bool = False, profile: bool = False
 ) -> Run:
     stopwatch = Stopwatch()
     # Only now, so that bad input is answered without the seconds that importing JAX takes.
@@ -102,9 +102,7 @@ def train_one(
     from jaxrl.policy.inheritance import inherit_encoding
     from jaxrl.training.session import Session
 
-    config, notice = inherit_encoding(plan.config, given, plan.run_dir if resume else None)
-    if notice:
-        warn(notice)
+    config = inherit_encoding(plan.config, given, plan.run_dir if resume else None)
     plan = replace(plan, config=config)
     agent = agent_for(plan.config, given)
     session = Session(agent, [plan], stopwatch, resume, profile)

@@ -12,16 +12,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import trees
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import from_words, to_words
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.driver import Driver, Play
-from jaxrl.errors import TrainingError
-from jaxrl.messages import warn
+from jaxrl.numerics import trees
 from jaxrl.runs.checkpoints import Saver
-from jaxrl.signals import Abandoned, Signals
+from jaxrl.support.errors import TrainingError
+from jaxrl.support.messages import warn
+from jaxrl.support.signals import Abandoned, Signals
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.evaluations import Scored
 from jaxrl.training.member import Member

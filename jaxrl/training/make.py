@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxrl import trees
 from jaxrl.config.loading import ConfigSource, flatten, load_config
 from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user
@@ -19,13 +18,14 @@ from jaxrl.core.state import Hyperparameters, State, to_float
 from jaxrl.core.step import Core, Recording, UpdateResult
 from jaxrl.drivers.checks import check_trainable
 from jaxrl.drivers.layout import Layout, default_device
-from jaxrl.envs.interface import JaxEnvironment
-from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import Given
-from jaxrl.messages import say, warn
-from jaxrl.policy.acting import act, checked_percept
+from jaxrl.envs.protocol import JaxEnvironment
+from jaxrl.numerics import trees
+from jaxrl.policy.acting import act, checked_view
 from jaxrl.policy.inheritance import inherit_encoding
 from jaxrl.policy.transfer import load_source
+from jaxrl.support.components import UserObjects
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.messages import say, warn
 from jaxrl.training.notices import reading_warnings
 
 
@@ -44,10 +44,10 @@ def make(
     optimizer: Any = None,
 ) -> "Trainer":
     """Return the functions that `fit` runs. They write nothing. The arguments are as for `fit`."""
-    given = Given(env, network, algorithm, optimizer)
-    loaded, notice = inherit_encoding(load_config(config, overrides, given), given, None)
+    given = UserObjects(env, network, algorithm, optimizer)
+    loaded = inherit_encoding(load_config(config, overrides, given), given, None)
     agent = Agent(loaded, given)
-    for line in filter(None, [notice, *reading_warnings(agent)]):
+    for line in reading_warnings(agent):
         warn(line)
     return Trainer(agent)
 
@@ -120,10 +120,10 @@ class Trainer:
                 "This policy has memory. Start from memory = trainer.initial_memory(n), and call "
                 "memory, actions = trainer.act(state, observations, memory=memory)."
             )
-        percept, is_batch = checked_percept(self._agent, observations, mask)
+        view, is_batch = checked_view(self._agent, observations, mask)
         now = state.state.for_acting(state.hyperparameters)
         after, actions = _unchecked(
-            self._compiled_act, (now, {} if memory is None else memory, percept)
+            self._compiled_act, (now, {} if memory is None else memory, view)
         )
         actions = actions if is_batch else trees.take(actions, 0)
         return actions if memory is None else (after, actions)
@@ -149,8 +149,8 @@ class Trainer:
         return before._replace(state=state), axes | metrics | _episode_metrics(result)
 
     def _act(self, given: Any) -> Any:
-        now, memory, percept = given
-        return act(self._agent, now, memory, percept, None)
+        now, memory, view = given
+        return act(self._agent, now, memory, view, None)
 
 
 def _episode_metrics(result: UpdateResult) -> dict[str, Array]:

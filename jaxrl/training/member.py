@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State, Status, from_words
 from jaxrl.core.step import NO_STRAY
 from jaxrl.drivers.chunk import Report
-from jaxrl.errors import StopTraining, TrainingError
+from jaxrl.numerics import trees
 from jaxrl.policy.stored_state import policy_arrays, to_arrays
-from jaxrl.redaction import scrubbed_error
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, Saver
 from jaxrl.runs.folder import FORMAT_VERSION, RunFolder
+from jaxrl.support.errors import StopTraining, TrainingError
+from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.logbook import EPISODES, Logbook
 from jaxrl.training.decoding import Position, decode
 from jaxrl.training.delivery import Delivery

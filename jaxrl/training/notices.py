@@ -17,7 +17,7 @@ def reading_line(agent: Agent) -> str:
 def reading_warnings(agent: Agent) -> list[str]:
     config = agent.config
     # A stored encoding was chosen earlier, and the parameters depend on it.
-    is_new = config.encoding.version > 1 and not config.encoding.scales
+    is_new = config.encoding.is_new and not config.encoding.scales
     doubts = guesses(agent.env.spaces, config.env, config.network.kind == "cnn") if is_new else ()
     return [*agent.env.warnings, *doubts]
 

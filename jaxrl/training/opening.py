@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxrl.config.fields import Role
 from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import is_withheld
 from jaxrl.config.user_algorithms import AlgorithmName
 from jaxrl.config.writing import to_plain, to_yaml
@@ -16,12 +17,8 @@ from jaxrl.core.agent import Agent
 from jaxrl.core.effects import without_idle_keys
 from jaxrl.core.state import State
 from jaxrl.drivers.layout import Layout
-from jaxrl.errors import InputError
-from jaxrl.files import discard_drafts
-from jaxrl.messages import warn
 from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import load_source
-from jaxrl.redaction import is_secret
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
 from jaxrl.runs.fingerprints import code_changes, code_of
@@ -37,24 +34,15 @@ from jaxrl.runs.integrity import refuse_changed_logs
 from jaxrl.runs.migration import upgraded_config
 from jaxrl.runs.provenance import suite_changes, versions
 from jaxrl.runs.stored_config import stored_config
+from jaxrl.support.errors import InputError
+from jaxrl.support.files import discard_drafts
+from jaxrl.support.messages import warn
+from jaxrl.support.redaction import is_secret
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import LOGS
 from jaxrl.training.fit import Plan
 from jaxrl.training.member import Member
 from jaxrl.training.timing import Stopwatch
-
-_FREE = ("total_steps", "stop_at_return", "devices", "deterministic", "algorithm.schedule")
-_FREE_BLOCKS = (
-    "label",
-    "algorithm.anneal.",
-    "logging.",
-    "monitor.",
-    "evaluation.",
-    "checkpoint.",
-    "callbacks.",
-    "env.workers",
-)
-_FIXED = ("logging.info",)  # It sets the columns of episodes.csv.
 
 
 @dataclass(frozen=True)
@@ -159,12 +147,9 @@ def _changes(stored: Config, config: Config, folder: RunFolder) -> dict[str, tup
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
     }
-    free = {
-        *_FREE,
-        *(f"algorithm.{key}" for each in (stored, config) for key in each.algorithm.traced()),
-    }
+    traced = {f"algorithm.{key}" for each in (stored, config) for key in each.algorithm.traced()}
     for key, (before, after) in changes.items():
-        if key not in _FIXED and (key in free or key.startswith(_FREE_BLOCKS)):
+        if key in traced or has_role(key, Role.RESUMABLE):
             continue
         if not _differ_only_in_secrets(key, old, new):
             raise InputError(

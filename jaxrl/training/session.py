@@ -20,13 +20,13 @@ from jaxrl.drivers.cluster.leader import Leader, LeadingDriver, leader_for
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
 from jaxrl.drivers.programs import program_for
-from jaxrl.errors import TrainingError
-from jaxrl.messages import say, warn
 from jaxrl.policy.evaluation import check_filmable, film
 from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Saver
 from jaxrl.runs.folder import racing_to_start
-from jaxrl.signals import Abandoned, Signals
+from jaxrl.support.errors import TrainingError
+from jaxrl.support.messages import say, warn
+from jaxrl.support.signals import Abandoned, Signals
 from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices

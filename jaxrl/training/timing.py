@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jaxrl.messages import say, warn
+from jaxrl.support.messages import say, warn
 
 
 class Stopwatch:

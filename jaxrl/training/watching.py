@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.schema import Config
-from jaxrl.errors import describe_error
-from jaxrl.messages import warn
+from jaxrl.support.errors import describe_error
+from jaxrl.support.messages import warn
 from jaxrl.training.timing import Stopwatch
 
 _SHORTEST_WAIT = 3.0
@@ -41,7 +41,7 @@ class Watcher:
             return []
         began = self._stopwatch.now()
         try:
-            from jaxrl.experiments.diagnosis import History, examine
+            from jaxrl.analysis.diagnosis import History, examine
 
             imported = self._stopwatch.now()  # Later looks will not pay for that.
             findings = examine(History(Path(self._folder), self._config, summary))

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
+from jaxrl.numerics import trees
 from tests.core.harness import limits, make_program
 from tests.tiny_envs import Gamble
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from jaxrl import Batch
 from jaxrl.algorithms.parts.advantages import explained_variance
 from jaxrl.algorithms.parts.gradients import mean_gradient
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics.batch import WholeBatch
 from tests.algorithms.batches import context, episodes
 
 ROWS = 23

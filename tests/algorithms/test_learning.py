@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl.core.state import Status
-from jaxrl.envs.spaces import Percept
+from jaxrl.envs.spaces import View
 from tests.core.harness import Training, make_program
 from tests.tiny_envs import Aim, Fork, Recall
 
 ALLOWED = np.array([[True, True, False]] * 2)
-BOTH_PLACES = Percept({"place": np.eye(2, dtype="f4"), "action_mask": ALLOWED}, ALLOWED)
+BOTH_PLACES = View({"place": np.eye(2, dtype="f4"), "action_mask": ALLOWED}, ALLOWED)
 
 
 def on_fork(algorithm, **keys):
@@ -73,7 +73,7 @@ def test_continuous_actions_are_clipped_for_the_environment_only_and_learn_in_bf
     density = -((actions / 2) ** 2) / 2 - np.log(2 * np.sqrt(2 * np.pi))
     assert_allclose(log_probs[~clipped], density[~clipped], atol=0.03)
     assert np.mean(log_probs[clipped] - density[clipped]) < -0.3
-    policy = training.outputs(Percept(np.zeros(1, "i4"))).policy
+    policy = training.outputs(View(np.zeros(1, "i4"))).policy
     assert policy.mean.dtype == np.float32
     assert policy.mean[0, 0] == pytest.approx(1, abs=0.15)
     assert np.exp(policy.log_std[0, 0]) < 0.5

@@ -17,7 +17,7 @@ from jaxrl.core.rollout import draw_ticks
 from jaxrl.core.tuning import ACCELERATOR
 from jaxrl.drivers import layout
 from jaxrl.envs.composite import describe_actions
-from jaxrl.streams import Purpose, Stream
+from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.training import loop
 from tests.algorithms.batches import learner_of, make_algorithm
 from tests.core.harness import Training, make_agent, make_config, make_program

@@ -14,7 +14,7 @@ from jaxrl.cli.main import main
 from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.loading import load_config
 from jaxrl.drivers.driver import Executables
-from jaxrl.imports import Given
+from jaxrl.support.components import UserObjects
 from tests.algorithms.own import A2C, PenalisedPPO, Table
 from tests.small_runs import PPO, SMALL, arrays, assert_close, assert_identical, exported
 
@@ -112,10 +112,10 @@ def test_an_edited_class_of_the_same_name_trains_the_new_code():
 
 
 def test_another_family_of_algorithm_drops_the_configs_settings(capsys):
-    config = load_config("pendulum", None, Given(algorithm=A2C)).algorithm
+    config = load_config("pendulum", None, UserObjects(algorithm=A2C)).algorithm
     assert (config.gamma, config.rollout_steps, config.name) == (0.97, 8, "given:A2C")
     assert "rollout_steps=64" in capsys.readouterr().err
-    assert load_config("cartpole", None, Given(algorithm=jaxrl.PQN)).algorithm.name == "pqn"
+    assert load_config("cartpole", None, UserObjects(algorithm=jaxrl.PQN)).algorithm.name == "pqn"
 
 
 def with_loss(change):

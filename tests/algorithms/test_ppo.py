@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl import trees
+from jaxrl.numerics import trees
 from tests.algorithms.batches import episodes, make_algorithm, table, update
 
 RATIOS = np.array([0.5, 0.5, 1.1, 1.1, 2, 2], "f4")

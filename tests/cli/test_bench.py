@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from jaxrl.cli.main import main
-from jaxrl.experiments.bench import fastest
-from jaxrl.experiments.bench_trial import Trial, device_figures
+from jaxrl.studies.bench import fastest
+from jaxrl.studies.bench_trial import Trial, device_figures
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.cli.main import main
 from jaxrl.runs.folder import RunFolder
-from tests.experiments.report.made_runs import evaluated, make_run
+from tests.analysis.report.made_runs import evaluated, make_run
 
 
 @pytest.fixture

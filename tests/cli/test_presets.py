@@ -5,7 +5,7 @@ import pytest
 from jaxrl.cli.main import main
 from jaxrl.config import presets
 from jaxrl.config.loading import load_config
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 TEXT = "# Swing up.\ntotal_steps: 1e6\nenv.id: Pendulum-v1\nalgorithm.name: ppo\n"
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxrl
 from jaxrl.cli.main import main
-from tests.experiments.report.made_runs import evaluated, make_run
+from tests.analysis.report.made_runs import evaluated, make_run
 
 ODD = r"=<script>$\bad{$ & 5% _x_ | [^~]"
 FINALS = [100, 200, 250, 900]

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 from jaxrl.config.loading import flatten, load_config, parse_overrides
 from jaxrl.config.secrets import reveal
 from jaxrl.config.writing import to_plain, to_yaml
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 GYMNASIUM = {"env.id": "gymnasium:Shop-v0"}
 TEXT = st.sampled_from(["7203", "1e3", "0110", "true", "inf", "nan", "BRK.B", "<<", "", "a"])

@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.config.loading import config_name, flatten, load_config, parse_overrides
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 CLEAN = """\
 # Température

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxrl.config.loading import load_config, parse_grid, parse_overrides
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from jaxrl.config.loading import load_config
 from jaxrl.config.writing import to_plain, to_yaml
-from jaxrl.errors import InputError
-from jaxrl.redaction import redact
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import redact
 
 AWKWARD = st.sampled_from(["no", "null", "None", "a: b", "a #b", "007", "inf", "😀\t", "\xa0", ""])
 TEXT = st.text().filter(lambda text: "${" not in text)

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
 from jaxrl.core.agent import Agent
@@ -15,7 +14,8 @@ from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Play
 from jaxrl.drivers.layout import Layout
-from jaxrl.imports import Given
+from jaxrl.numerics import trees
+from jaxrl.support.components import UserObjects
 from tests.tiny_envs import Ruler, RulerParams
 
 
@@ -24,7 +24,7 @@ def make_config(keys):
 
 
 def make_agent(config, env=None, network=None):
-    given = Given(env, network)
+    given = UserObjects(env, network)
     return Agent(load_config(config, None, given), given)
 
 
@@ -84,9 +84,9 @@ class Training:
             for value in getattr(report.episodes, field)[: report.episode_count[one], one].tolist()
         ]
 
-    def outputs(self, percept):
+    def outputs(self, view):
         now = self.state.for_acting(self.agent.hyperparameters(self.config))
-        algorithm, inputs = self.agent.algorithm(now), self.agent.inputs(percept, {})
+        algorithm, inputs = self.agent.algorithm(now), self.agent.inputs(view, {})
         return jax.jit(algorithm.network.apply)(unpack(now.params), inputs)
 
     def evaluate(self):

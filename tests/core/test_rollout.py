@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.gradients import flattened
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.core.step import Core
 from jaxrl.core.tuning import CPU
-from jaxrl.streams import Purpose, Stream
+from jaxrl.numerics import trees
+from jaxrl.numerics.streams import Purpose, Stream
 from tests.core.harness import make_agent, make_config, ruler_training
 from tests.networks.user_torsos import Plain, WithDropout, WithMemory
 from tests.tiny_envs import Ruler

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl.core import stopping
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics.batch import WholeBatch
 
 after_update = jax.jit(stopping.after_update, static_argnums=5)
 

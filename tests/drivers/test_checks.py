@@ -4,7 +4,7 @@ import pytest
 from jaxrl.drivers import checks
 from jaxrl.drivers.checks import check_compiled_memory, check_trainable
 from jaxrl.drivers.layout import Layout
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from tests.core.harness import make_agent, make_config
 
 

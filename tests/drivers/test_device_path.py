@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl import jaxprs
 from jaxrl.core.rows import scan_rows
 from jaxrl.core.tuning import ACCELERATOR
+from jaxrl.numerics import jaxprs
 from tests.core.harness import Training, limits, make_program, ruler_training
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import trees
 from jaxrl.config.loading import load_config
 from jaxrl.core import state as counter
 from jaxrl.core.step import Recording
 from jaxrl.drivers import programs
 from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.layout import Layout
+from jaxrl.numerics import trees
 from tests.core.harness import make_agent
 from tests.envs.python_envs import env_id
 

@@ -12,8 +12,8 @@ import pytest
 
 import jaxrl
 from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.host import pool as pools
 from jaxrl.envs.registry import make_env
-from jaxrl.envs.suites.gymnasium import pool as pools
 from jaxrl.runs.checkpoints import latest_step
 from tests.envs.python_envs import Walk
 

@@ -9,7 +9,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.core.state import PolicyState, to_words
 from jaxrl.drivers.host import player as players
 from jaxrl.envs.registry import make_env
-from jaxrl.streams import Purpose
+from jaxrl.numerics.streams import Purpose
 from tests.core.harness import make_agent
 from tests.envs.python_envs import env_id
 

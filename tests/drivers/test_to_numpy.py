@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrl.drivers.host.to_numpy import to_numpy
-from jaxrl.envs.suites.gymnasium.numpy_function import RULES
+from jaxrl.envs.host.numpy_function import RULES
 
 RANDOM = np.random.default_rng(0)
 

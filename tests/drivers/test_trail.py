@@ -13,9 +13,9 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl.config.schema import EnvConfig
 from jaxrl.drivers.host.trail import Trail, from_stored
+from jaxrl.envs.host import tracing
+from jaxrl.envs.host.tracing import Replay
 from jaxrl.envs.registry import make_env
-from jaxrl.envs.suites.gymnasium import tracing
-from jaxrl.envs.suites.gymnasium.tracing import Replay
 from tests.small_runs import PPO, SMALL, assert_identical
 
 

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrl import trees
 from jaxrl.config.schema import EnvConfig
 from jaxrl.drivers.host.to_numpy import to_numpy
 from jaxrl.envs.registry import make_env
+from jaxrl.numerics import trees
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
 IMAGES = st.sampled_from([(5, 6), (3, 6, 6), (6, 6, 3), (1, 5, 7), (2, 5, 6, 3)])
@@ -140,7 +140,7 @@ def test_in_gymnasium(dtype, data):
     env = make_env(EnvConfig(workers=0), Showing)
     draw, inputs = policy_draws(env.spaces.actions, len(shown))
     with closing(env.pool(len(shown))) as pool:
-        seen = env.percept(pool.start(0, np.arange(len(shown)), restarts=True)["now"]).observation
+        seen = env.view(pool.start(0, np.arange(len(shown)), restarts=True)["now"]).observation
         pool.step(0, run(draw, *inputs))
     assert len(received) > len(shown) and all(map(action_space.contains, received))
     assert_all_differ_from_the_first(run(env.spaces.encode, seen))
@@ -172,7 +172,7 @@ def test_in_jax(observation_space, action_space):
     def play(rows, *inputs):
         step = jax.vmap(lambda *given: env.step(jax.random.key(0), *given, jnp.int32(1), {}))
         outcome = step(rows, draw(*inputs))
-        return env.spaces.encode(outcome.percept.observation), outcome.info["received"]
+        return env.spaces.encode(outcome.view.observation), outcome.info["received"]
 
     features, received = jax.device_get(jax.jit(play)(rows, *inputs))
     assert_all_differ_from_the_first(features)

@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 from jaxrl.envs.drawing import encode_gif, frame_rate, painter_for
 from jaxrl.envs.drawing.canvas import BLUE, CYAN, GREEN, ORANGE, PAPER
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 
 def blank(env_id):

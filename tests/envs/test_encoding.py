@@ -13,9 +13,9 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.encoding import describe_encoding, guesses
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError
-from jaxrl.imports import Given
 from jaxrl.policy.inheritance import inherit_encoding
+from jaxrl.support.components import UserObjects
+from jaxrl.support.errors import InputError
 from tests.envs.jax_envs import Corridor
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -115,7 +115,7 @@ def test_a_jax_environment_is_read_alike():
 def inherit(name, overrides=None, resumed=False, config=None):
     folder = STORED / "version_1" / name
     loaded = load_config(folder / "config.yaml" if config is None else config, overrides)
-    config, notice = inherit_encoding(loaded, Given(), folder if resumed else None)
+    config, notice = inherit_encoding(loaded, UserObjects(), folder if resumed else None)
     return config, make_env(config.env, None, config.encoding).spaces, notice
 
 
@@ -165,4 +165,4 @@ def test_resuming_takes_arguments_as_the_run_had_them(tmp_path):
     (tmp_path / "run.json").write_bytes((stored / "run.json").read_bytes())
     for given, expected in (({"at": (3,), "n": "72"}, {"at": [3], "n": 72}), ({"n": "x"},) * 2):
         config = load_config({"env": {"id": "gymnasium:Any-v0", "params": given}})
-        assert inherit_encoding(config, Given(), tmp_path)[0].env.params == expected
+        assert inherit_encoding(config, UserObjects(), tmp_path)[0].env.params == expected

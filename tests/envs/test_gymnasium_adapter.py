@@ -12,7 +12,7 @@ import pytest
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError, TrainingError
+from jaxrl.support.errors import InputError, TrainingError
 from tests.envs.python_envs import Walk, env_id
 
 
@@ -26,14 +26,14 @@ def test_records_are_what_gymnasium_gives_one_environment_at_a_time(workers):
     for observer in range(3):
         alone = gymnasium.make("CartPole-v1", max_episode_steps=12)
         seen, _ = alone.reset(seed=5 + observer)
-        assert (env.percept(first["now"]).observation[observer] == seen).all()
+        assert (env.view(first["now"]).observation[observer] == seen).all()
         for action, record in zip(actions[:, observer], ticks[:, observer], strict=True):
             seen, reward, terminated, truncated, _ = alone.step(action)
-            assert (env.percept(record["next"]).observation == seen).all()
+            assert (env.view(record["next"]).observation == seen).all()
             flags = (record["reward"], record["terminated"], record["done"])
             assert flags == (reward, terminated, terminated or truncated)
             seen = alone.reset()[0] if terminated or truncated else seen
-            assert (env.percept(record["now"]).observation == seen).all()
+            assert (env.view(record["now"]).observation == seen).all()
     assert 0 < ticks["terminated"].sum() < ticks["done"].sum()
 
 

@@ -14,7 +14,7 @@ from gymnasium.utils import EzPickle
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 
 class Base(gymnasium.Env):

@@ -11,7 +11,7 @@ from gymnasium import spaces, wrappers
 
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError, TrainingError
+from jaxrl.support.errors import InputError, TrainingError
 
 ONE = spaces.Box(0, 100, (1,))
 
@@ -63,7 +63,7 @@ def records(env, ticks=4, info=(), observers=1):
 )
 def test_an_observation_whose_meaning_is_plain_is_taken(space, seen, expected):
     env = adapted(functools.partial(Scripted, space, seen=seen))
-    assert env.percept(records(env)["next"]).observation[0].tolist() == expected
+    assert env.view(records(env)["next"]).observation[0].tolist() == expected
 
 
 @pytest.mark.parametrize("reward", [2, np.array([2.0]), [[2]], np.float16(2)])
@@ -123,7 +123,7 @@ class Attribute(Scripted):
 )
 def test_a_mask_is_found_wherever_it_is_usually_put(given):
     env = adapted(given)
-    assert env.percept(records(env)["now"]).mask.tolist() == [[True, False, True]]
+    assert env.view(records(env)["now"]).mask.tolist() == [[True, False, True]]
     assert make_env(EnvConfig(), given, EncodingConfig(version=1)).spaces.mask is None
 
 

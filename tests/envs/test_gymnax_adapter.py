@@ -19,7 +19,7 @@ from gymnax.wrappers.purerl import (
 
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from tests.envs.jax_envs import (
     Branching,
     Cornered,
@@ -51,7 +51,7 @@ def ending(given, actions, **keys):
     *earlier, last = play(given, actions, **keys)
     how = {(True, False): "terminated", (False, True): "truncated"}
     flags = bool(last.terminated), bool(last.truncated)
-    return len(earlier) + 1, how.get(flags), int(np.asarray(last.percept.observation)[0])
+    return len(earlier) + 1, how.get(flags), int(np.asarray(last.view.observation)[0])
 
 
 @pytest.mark.parametrize(
@@ -108,14 +108,14 @@ class Drifting(Corridor):
 
 def test_dtypes_widen_and_keys_in_the_state_are_kept_as_plain_arrays():
     outcomes = play(Drifting, [0, 0, 0])
-    places, draws = np.array([outcome.percept.observation for outcome in outcomes]).T
+    places, draws = np.array([outcome.view.observation for outcome in outcomes]).T
     assert places.tolist() == [0, 0.25, 0.75]
     assert len(set(draws)) == 3
     assert np.asarray(outcomes[-1].state["key"]).dtype == np.uint32
 
 
 def test_a_wrapper_hides_neither_a_mask_nor_what_is_known_of_a_built_in():
-    masks = [outcome.percept.mask.tolist() for outcome in play(LogWrapper(Cornered()), [0, 0])]
+    masks = [outcome.view.mask.tolist() for outcome in play(LogWrapper(Cornered()), [0, 0])]
     assert masks == [[False, False], [True, True]]
     bandit = LogWrapper(gymnax.make("BernoulliBandit-misc")[0])
     assert make_env(EnvConfig(), bandit).horizon_is_task
@@ -213,7 +213,7 @@ def test_a_mask_is_found_by_its_usual_names_and_any_other_is_pointed_out():
             return *super().step_env(*given)[:4], {"action_mask": jnp.ones(2)}
 
     for kind in (InATuple, Plural):
-        assert play(kind, [0])[0].percept.mask.tolist() == [True, False]
+        assert play(kind, [0])[0].view.mask.tolist() == [True, False]
     (warning,) = make_env(EnvConfig(), InInfo).warnings
     assert "`action_mask`" in warning and "action_mask(state, params)" in warning
 

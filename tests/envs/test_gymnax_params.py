@@ -7,9 +7,9 @@ from flax import struct
 from numpy.testing import assert_allclose
 
 from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.jax.gymnax.params import Found, checked_overrides
 from jaxrl.envs.registry import make_env
-from jaxrl.envs.suites.gymnax.params import Found, checked_overrides
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from tests.envs.jax_envs import Corridor, Params
 
 
@@ -23,8 +23,8 @@ def test_cartpoles_masses_take_effect_as_in_gymnasium(params):
 
     @jax.jit
     def push(numbers):
-        state, percept = env.reset(key, numbers)
-        return percept, env.step(key, state, np.int32(1), np.int32(1), numbers).percept
+        state, view = env.reset(key, numbers)
+        return view, env.step(key, state, np.int32(1), np.int32(1), numbers).view
 
     before, after = push(env.numbers)
     reference = gymnasium.make("CartPole-v1").unwrapped

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxrl
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from tests.small_runs import PPO, exported
 
 pytestmark = pytest.mark.slow
@@ -19,18 +19,18 @@ def key(seed):
 
 
 def episodes(env, count, choose=None):
-    """For each seed, its first percept and every step's action and outcome."""
+    """For each seed, its first view and every step's action and outcome."""
     actions, random = env.spaces.actions, np.random.default_rng(0)
     for seed in range(count):
-        state, percept = env.reset(key(seed), {})
-        first, steps = percept, []
+        state, view = env.reset(key(seed), {})
+        first, steps = view, []
         while not steps or not (steps[-1][1].terminated or steps[-1][1].truncated):
-            mask = actions.flat_mask(jax.device_get(percept.mask))
+            mask = actions.flat_mask(jax.device_get(view.mask))
             action = actions.for_env(actions.random_on_host(random, mask))
             action = np.asarray(action if choose is None else choose(seed, len(steps), action))
             action = action.astype(actions.env_shapes().dtype)
             outcome = env.step(key(0), state, action, np.int32(len(steps) + 1), {})
-            state, percept = outcome[:2]
+            state, view = outcome[:2]
             steps.append((action, outcome))
         yield seed, first, steps
 
@@ -76,7 +76,7 @@ def test_jumanji_plays_as_itself_and_its_masks_are_obeyed(name, params, endings)
             forbidden += (~mask).sum()
             assert allows(mask, action) and not timestep.last()
             state, timestep = step(state, action)
-            assert_same(outcome.percept.observation, timestep.observation)
+            assert_same(outcome.view.observation, timestep.observation)
             assert_same(outcome.reward, timestep.reward.sum())
         assert timestep.last() and forbidden
         found.add(ending(steps))
@@ -126,7 +126,7 @@ def test_navix_plays_as_itself_and_no_reset_is_a_step():
         for action, outcome in steps:
             assert not timestep.is_done()
             timestep = step(timestep, action)
-            assert_same(outcome.percept.observation, timestep.observation)
+            assert_same(outcome.view.observation, timestep.observation)
             assert outcome.reward == timestep.reward
         found.append((*ending(steps), float(timestep.reward), int(timestep.step_type)))
     assert found == [(5, True, False, 1, 2), (5, False, True, 0, 1)]
@@ -156,7 +156,7 @@ def test_playground_plays_as_under_its_own_wrapper_but_from_fresh_starts():
         for action, outcome in steps:
             assert not state.done
             state = step(state, action)
-            assert_same((outcome.percept.observation, outcome.reward), (state.obs, state.reward))
+            assert_same((outcome.view.observation, outcome.reward), (state.obs, state.reward))
             paid += outcome.reward
         assert state.done and state.info["truncation"] and ending(steps) == (3, False, True)
     assert len(starts) == 12 and paid > 0
@@ -172,7 +172,7 @@ def test_brax_plays_as_itself_and_a_fall_is_no_time_limit():
         assert_same(first.observation, state.obs)
         for action, outcome in steps:
             state = step(state, action)
-            ours = outcome.percept.observation, outcome.reward, outcome.terminated
+            ours = outcome.view.observation, outcome.reward, outcome.terminated
             assert_same(ours, (state.obs, state.reward, state.done))
         found.append(ending(steps))
     assert found[0] == (8, False, True) and found[1][0] < 8 and found[1][1:] == (True, False)
@@ -190,7 +190,7 @@ def test_brax_repeats_actions_as_its_own_create_does():
         for action, outcome in steps:
             assert not state.done
             state = step(state, action)
-            assert_same((outcome.percept.observation, outcome.reward), (state.obs, state.reward))
+            assert_same((outcome.view.observation, outcome.reward), (state.obs, state.reward))
         assert state.done and state.info["truncation"] == outcome.truncated
         found.append((*ending(steps), float(outcome.reward)))
     assert found[0] == (4, False, True, 3) and found[1][1:3] == (True, False)

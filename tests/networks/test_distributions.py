@@ -6,7 +6,7 @@ from scipy import stats
 
 from jaxrl.envs.actions import Box
 from jaxrl.networks.distributions import Categorical, Gaussian
-from jaxrl.streams import to_uniform
+from jaxrl.numerics.streams import to_uniform
 
 UNIFORM = np.random.default_rng(0).uniform(1e-7, 1 - 1e-7, (20_000, 4)).astype("f4")
 LOGITS, MASK = np.log(np.array([[1, 2, 50, 5]], "f4")), np.array([[True, True, False, True]])

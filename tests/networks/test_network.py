@@ -8,9 +8,9 @@ from jaxrl import Batch
 from jaxrl.config.schema import NetworkConfig
 from jaxrl.envs.actions import Discrete
 from jaxrl.envs.spaces import Field
-from jaxrl.errors import InputError
 from jaxrl.networks.network import Network, Reader
 from jaxrl.networks.torsos import Torso
+from jaxrl.support.errors import InputError
 from tests.networks import user_torsos
 
 FLOAT = np.dtype("f4")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from jaxrl.networks.normalizers import Moments, discounted_so_far
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics.batch import WholeBatch
 
 including = jax.jit(lambda moments, values, valid: moments.including(values, valid, WholeBatch()))
 

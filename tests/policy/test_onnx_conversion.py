@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 from jax import lax
 
-from jaxrl.errors import InputError
 from jaxrl.policy.onnx import to_onnx
+from jaxrl.support.errors import InputError
 
 
 def noise(*shape):

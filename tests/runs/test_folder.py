@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrl.errors import InputError
 from jaxrl.runs import folder as folder_module
 from jaxrl.runs.folder import (
     RunFolder,
@@ -22,6 +21,7 @@ from jaxrl.runs.folder import (
     read_stored_config,
     write_atomically,
 )
+from jaxrl.support.errors import InputError
 
 
 def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxrl.errors import InputError
 from jaxrl.runs.tables import read_episodes, read_metrics, read_system
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook
 
 HEADER = "step,update,observer,episode,return,length,terminated,truncated"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.experiments.report import writing
+from jaxrl.analysis.report import writing
 from jaxrl.training import opening
 from tests.small_runs import PPO
 

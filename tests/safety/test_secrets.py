@@ -16,8 +16,8 @@ import yaml
 
 import jaxrl
 from jaxrl.config.secrets import USERS_DATA, reveal, without_secrets
-from jaxrl.redaction import scrub
 from jaxrl.runs import provenance
+from jaxrl.support.redaction import scrub
 from tests.safety import parts
 from tests.small_runs import PPO
 

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook, measure_logs
 from tests.telemetry.recording import PICTURE, add_samples, add_window, episodes_at
 

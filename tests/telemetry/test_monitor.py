@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from jaxrl.config.telemetry import MonitorConfig
-from jaxrl.errors import TrainingError
+from jaxrl.support.errors import TrainingError
 from jaxrl.telemetry import monitor as monitor_module
 from jaxrl.telemetry.monitor import HostSampler, Monitor
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import files
 from jaxrl.drivers.driver import Executables
 from jaxrl.runs import checkpoints
+from jaxrl.support import files
 from jaxrl.telemetry import logbook
 from tests.training import scripted
 from tests.training.scripted import after, train

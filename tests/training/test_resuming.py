@@ -5,9 +5,9 @@ import signal
 import pytest
 
 import jaxrl
-from jaxrl import signals
-from jaxrl.errors import Terminated
 from jaxrl.runs import checkpoints
+from jaxrl.support import signals
+from jaxrl.support.errors import Terminated
 from tests.training import scripted
 from tests.training.scripted import after, raising, train
 

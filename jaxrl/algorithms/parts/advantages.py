@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.batch import Batch
-from jaxrl.reductions import WholeBatch
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch, WholeBatch
 from jaxrl.returns import gae
 
 Critic = Callable[[Batch], Float[Array, " step"]]

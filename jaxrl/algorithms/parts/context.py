@@ -12,8 +12,9 @@ from jaxrl.envs.inputs import Inputs
 from jaxrl.envs.spaces import Spaces
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.networks.torsos import Torso
-from jaxrl.reductions import WholeBatch
-from jaxrl.sums import counting_dtype
+from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.sums import counting_dtype
+from jaxrl.support.components import Component
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class Context:
     torso: Callable[..., Torso]
     used: set[str]
     """The `network` keys that have had an effect on a network, beyond its torso."""
-    optimizer: Any = None
-    """The one that was passed in from Python, if any was."""
+    optimizer: Component
     normalizers: Normalizers = field(default_factory=Normalizers)
     steps: Any = 0.0
     """Taken before this update, as a float."""

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
-from jaxrl.batch import Batch
-from jaxrl.errors import InputError
 from jaxrl.networks.network import Params
-from jaxrl.sums import count_true
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.sums import count_true
+from jaxrl.support.errors import InputError
 
 Terms = dict[str, Float[Array, "*step"]]
 StepLoss = Callable[[Params, Batch], Terms]

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key
 
-from jaxrl import trees
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import flattened
 from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
-from jaxrl.batch import Batch
-from jaxrl.errors import InputError
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.support.errors import InputError
 
 _ROUNDS = 6
 _SMALLEST_SIDE = 8

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxrl import jaxprs
 from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
-from jaxrl.config.algorithms import OPTIMIZERS, AlgorithmConfig
-from jaxrl.errors import InputError, describe_error
-from jaxrl.imports import import_object, require_given
+from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Params
+from jaxrl.numerics import jaxprs
+from jaxrl.support.components import Component, shown_name
+from jaxrl.support.errors import InputError, describe_error
 
 Metrics = dict[str, Float[Array, ""]]
 _NO_RATE = np.ones((), np.float32)
@@ -23,14 +23,11 @@ _NO_RATE = np.ones((), np.float32)
 class Optimizer:
     """Ours treat every number alike, and so work on packed parameters. A user's gets the tree."""
 
-    def __init__(self, config: AlgorithmConfig, given: Any, progress: Float[Array, ""]) -> None:
+    def __init__(
+        self, config: AlgorithmConfig, component: Component, progress: Float[Array, ""]
+    ) -> None:
         self._config, self._progress = config, progress
-        self._make = None
-        if config.optimizer not in OPTIMIZERS:
-            require_given(config.optimizer, given, "optimizer")
-            self._make = (
-                import_object(config.optimizer, "algorithm.optimizer") if given is None else given
-            )
+        self._make = component.object
 
     def new_learner(self, params: Packed) -> Learner:
         if self._make is None:
@@ -123,7 +120,7 @@ class Optimizer:
         return made
 
     def _refusal(self, problem: str) -> InputError:
-        name = self._config.optimizer.removeprefix("given:")
+        name = shown_name(self._config.optimizer)
         return InputError(f"algorithm.optimizer: {name} {problem}.")
 
 

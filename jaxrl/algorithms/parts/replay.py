@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Float, Key, PyTree, UInt32
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
-from jaxrl.batch import Batch
-from jaxrl.errors import InputError
+from jaxrl.numerics.batch import Batch
+from jaxrl.support.errors import InputError
 
 _STEPS_FOR_EACH_SPARE_FRAME = 32
 """Final observations need frames too. With shorter episodes, the buffer holds fewer steps."""
@@ -115,7 +115,7 @@ class ReplayBuffer:
         steps = {"action": spaces.actions.drawn_shapes(*rows)}
         for name, dtype in {"reward": "f4", "terminated": "?", "frame": "u4"}.items():
             steps[name] = jax.ShapeDtypeStruct(rows, jnp.dtype(dtype))
-        observation, mask = spaces.percept_shapes(observers, self._frame_rows)
+        observation, mask = spaces.view_shapes(observers, self._frame_rows)
         frames = {
             "observation": observation,
             "mask": jax.eval_shape(spaces.actions.flat_mask, mask),
@@ -136,11 +136,11 @@ class ReplayBuffer:
 
             return jax.tree.map(put_leaf, ring, values)
 
-        def percept(inputs: Batch) -> dict[str, Any]:
+        def view(inputs: Batch) -> dict[str, Any]:
             return {"observation": inputs.observation, "mask": inputs.mask}
 
         frame = rings.newest_frame[None] + time + jnp.cumsum(rollout.first, 0, jnp.uint32)
-        frames = put(put(rings.frames, frame + 1, percept(rollout.next)), frame, percept(rollout))
+        frames = put(put(rings.frames, frame + 1, view(rollout.next)), frame, view(rollout))
         new = {"action": rollout.action, "reward": rollout.raw_reward, "frame": frame}
         steps = put(rings.steps, rings.added[None] + time, new | {"terminated": rollout.terminated})
 

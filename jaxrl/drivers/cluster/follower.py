@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import trees
 from jaxrl.config.loading import load_config
 from jaxrl.core.step import Recording
 from jaxrl.drivers.chunk import Limits
@@ -16,9 +15,10 @@ from jaxrl.drivers.cluster.machines import broadcast, exchange
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.layout import Layout, choose_devices
 from jaxrl.drivers.programs import agent_for
-from jaxrl.imports import Given
-from jaxrl.redaction import scrubbed_error
-from jaxrl.signals import Signals
+from jaxrl.numerics import trees
+from jaxrl.support.components import UserObjects
+from jaxrl.support.redaction import scrubbed_error
+from jaxrl.support.signals import Signals
 from jaxrl.telemetry.monitor import Monitor
 
 
@@ -82,7 +82,7 @@ class FollowerProcess:
         configs = [load_config(plain) for plain in order["configs"]]
         key = repr((order["agent"], order["info"], len(configs)))
         if key not in self._programs:
-            agent = agent_for(load_config(order["agent"]), Given())
+            agent = agent_for(load_config(order["agent"]), UserObjects())
             layout = Layout(choose_devices("all"), len(configs), agent.config.num_observers)
             self._programs = {
                 key: CompiledProgram(agent, layout, Recording(False, tuple(order["info"])))

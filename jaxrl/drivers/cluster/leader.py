@@ -18,7 +18,7 @@ from jaxrl.core.state import State
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.cluster.machines import broadcast, exchange
 from jaxrl.drivers.compiled import CompiledDriver
-from jaxrl.errors import InputError, TrainingError
+from jaxrl.support.errors import InputError, TrainingError
 
 _current: ContextVar["Leader | None"] = ContextVar("leader", default=None)
 

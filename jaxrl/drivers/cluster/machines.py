@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.errors import InputError
-from jaxrl.messages import say, warn
+from jaxrl.support.errors import InputError
+from jaxrl.support.messages import say, warn
 
 HEARTBEAT_SECONDS = 20
 """JAX ends every process once one has been silent for this long."""

@@ -10,8 +10,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from jaxrl import trees
-from jaxrl.batch import Batch
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores
@@ -39,14 +37,16 @@ from jaxrl.drivers.host.player import (
 )
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
-from jaxrl.envs.interface import HostEnvironment
-from jaxrl.envs.spaces import Percept
-from jaxrl.envs.suites.gymnasium.anchors import unsaved_in
-from jaxrl.envs.suites.gymnasium.tracing import Replay
-from jaxrl.errors import InputError, TrainingError
-from jaxrl.messages import say, warn
-from jaxrl.signals import Abandoned
-from jaxrl.streams import Purpose
+from jaxrl.envs.host.anchors import unsaved_in
+from jaxrl.envs.host.tracing import Replay
+from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.envs.spaces import View
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import Purpose
+from jaxrl.support.errors import InputError, TrainingError
+from jaxrl.support.messages import say, warn
+from jaxrl.support.signals import Abandoned
 
 _LONGEST_CHUNK = 0.25
 """Seconds after which a chunk starts no update, since a Python step may take any time."""
@@ -57,14 +57,14 @@ class HostRollout(NamedTuple):
     """What the host knows of a rollout."""
 
     first_memory: PyTree[Array]
-    percept: Percept
+    view: View
     first: Bool[Array, "time observer"]
     dropout: UInt32[Array, "time observer 1"] | None
     action: Any
     reward: Float[Array, "time observer"]
     terminated: Bool[Array, "time observer"]
     done: Bool[Array, "time observer"]
-    next_percept: Percept
+    next_view: View
     info: dict[str, Any]
 
 
@@ -120,17 +120,17 @@ class HostProgram:
         def column(dtype: Any, *shape: int) -> Any:
             return jax.ShapeDtypeStruct((*leading, *shape), dtype)
 
-        percepts = agent.env.spaces.percept_shapes(*leading)
+        views = agent.env.spaces.view_shapes(*leading)
         return HostRollout(
             trees.shapes_of(blank_memory(agent, leading[1])),
-            percepts,
+            views,
             column(bool),
             column(np.uint32, 1) if agent.has_dropout else None,
             agent.actions.drawn_shapes(*leading),
             column(np.float32),
             column(bool),
             column(bool),
-            percepts,
+            views,
             {name: column(np.float32) for name in self.recording.info},
         )
 
@@ -138,21 +138,21 @@ class HostProgram:
         """Repeating the network's work here costs less than fetching it on every tick."""
         agent, actor = self.agent, self.agent.actor(now, "greedy")
 
-        def repeat(memory: PyTree[Array], tick: tuple[Percept, Array, Any]) -> Any:
+        def repeat(memory: PyTree[Array], tick: tuple[View, Array, Any]) -> Any:
             inputs, decision = decide(agent, actor, memory, *tick[:2], None, tick[2])
             return decision.memory, (inputs.replace(observation=None), decision)
 
-        ticks = (played.percept, played.first, played.dropout)
+        ticks = (played.view, played.first, played.dropout)
         inputs, decisions = jax.lax.scan(repeat, played.first_memory, ticks)[1]
         steps = to_steps(
             inputs,
             decisions,
-            observation=played.percept.observation,  # The scan would have copied it.
+            observation=played.view.observation,  # The scan would have copied it.
             action=played.action,
             reward=played.reward,
             terminated=played.terminated,
             truncated=played.done & ~played.terminated,
-            next=agent.inputs(played.next_percept, decisions.memory),
+            next=agent.inputs(played.next_view, decisions.memory),
             info=played.info,
         )
         if agent.plays_whole_episodes:
@@ -370,14 +370,14 @@ class HostDriver:
                 member.trail.add(after)
             played = HostRollout(
                 None,
-                self._env.percept(rows["now"][:-1]),
+                self._env.view(rows["now"][:-1]),
                 rows["done"][:-1],
                 _stacked(dropouts) if agent.has_dropout else None,
                 _stacked(actions),
                 after["reward"],
                 after["terminated"],
                 after["done"],
-                self._env.percept(after["next"]),
+                self._env.view(after["next"]),
                 {name: after["info"][name] for name in self._program.recording.info},
             )
             if len(some) == agent.ticks:

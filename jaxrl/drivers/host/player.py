@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, UInt32
 
-from jaxrl import trees
-from jaxrl.batch import Batch
 from jaxrl.core.agent import Actor, Agent, Selection
 from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
 from jaxrl.core.rollout import draw_ticks
 from jaxrl.core.state import PolicyState
 from jaxrl.drivers.host.to_numpy import to_numpy
-from jaxrl.envs.spaces import Percept
-from jaxrl.streams import Purpose, Stream
+from jaxrl.envs.spaces import View
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import Purpose, Stream
 
 _TICKS_DRAWN = 128
 _MOST_WORK_FOR_NUMPY = 2**19
@@ -36,12 +36,12 @@ def ticks_for_each_message(agent: Agent) -> int:
 
 
 def decide(
-    agent: Agent, actor: Actor, memory: Any, percept: Percept, first: Any, noise: Any, dropout: Any
+    agent: Agent, actor: Actor, memory: Any, view: View, first: Any, noise: Any, dropout: Any
 ) -> tuple[Batch, Batch]:
     """One tick's inputs and decision. Memory is cleared where an episode has its `first` step."""
     if agent.recurrent:
         memory = trees.select(first, agent.initial_memory(len(first)), memory)
-    inputs = agent.inputs(percept, memory, dropout)
+    inputs = agent.inputs(view, memory, dropout)
     return inputs, actor(inputs, noise)
 
 
@@ -158,7 +158,7 @@ class Player:
             # Every array adds to a call's cost, so those that are not needed are None.
             first = group.records["done"] if self._agent.recurrent else None
             dropout = None if dropouts is None else dropouts[index]
-            given = (env.percept(group.records["now"]), first, noise, dropout)
+            given = (env.view(group.records["now"]), first, noise, dropout)
             actions, group.memory = self._compiled_act(now, group.memory, *given)
             drawn, for_env = jax.tree.map(np.asarray, actions)
             yield Tick(drawn, dropout, self._pool.step(group.name, jax.tree.leaves(for_env)))
@@ -183,7 +183,7 @@ class Player:
         if ticks_for_each_message(self._agent) == 1:
             return None
         noise = jax.ShapeDtypeStruct((observers, self._agent.actions.noise_size), np.float32)
-        seen = (self._agent.env.spaces.percept_shapes(observers), noise)
+        seen = (self._agent.env.spaces.view_shapes(observers), noise)
         return to_numpy(
             lambda now, seen: self._act(now, {}, seen[0], None, seen[1], None)[0], now, seen
         )

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl import jaxprs
-from jaxrl.envs.suites.gymnasium.numpy_function import RULES, Instruction, NumpyFunction
+from jaxrl.envs.host.numpy_function import RULES, Instruction, NumpyFunction
+from jaxrl.numerics import jaxprs
 
 _PLAIN_PRODUCT = (((1,), (0,)), ((), ()))
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree, UInt32
 
-from jaxrl.envs.suites.gymnasium.anchors import LEAST_SPACING
-from jaxrl.envs.suites.gymnasium.tracing import Anchored, Replay
+from jaxrl.envs.host.anchors import LEAST_SPACING
+from jaxrl.envs.host.tracing import Anchored, Replay
 
 Stored = dict[str, np.ndarray]
 

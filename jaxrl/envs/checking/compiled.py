@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl import trees
-from jaxrl.config.schema import EncodingConfig, EnvConfig, split_id
+from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
 from jaxrl.envs.checking.tracing import check_tracing
+from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
+from jaxrl.envs.jax.gymnax.calls import builtin_name
+from jaxrl.envs.jax.gymnax.params import Found
+from jaxrl.envs.jax.gymnax.random_play import random_action
 from jaxrl.envs.registry import adapt
-from jaxrl.envs.spaces import Percept
-from jaxrl.envs.suites.gymnax.adapter import GymnaxEnvironment
-from jaxrl.envs.suites.gymnax.calls import builtin_name
-from jaxrl.envs.suites.gymnax.params import Found
-from jaxrl.envs.suites.gymnax.random_play import random_action
-from jaxrl.errors import InputError
+from jaxrl.envs.spaces import View
+from jaxrl.numerics import trees
+from jaxrl.support.components import split_id
+from jaxrl.support.errors import InputError
 
 _EPISODES = 32
 
@@ -53,20 +54,20 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     def flag(first: Array, now: Array, length: Array) -> Array:
         return jnp.where((first < 0) & now, length, first)
 
-    def inspect(seen: dict[str, Array], percept: Percept) -> dict[str, Array]:
-        length, broken = seen["lengths"], ~trees.all_finite(percept.observation)
-        stuck = jnp.array([~part.any() for part in jax.tree.leaves(percept.mask)], bool).any()
+    def inspect(seen: dict[str, Array], view: View) -> dict[str, Array]:
+        length, broken = seen["lengths"], ~trees.all_finite(view.observation)
+        stuck = jnp.array([~part.any() for part in jax.tree.leaves(view.mask)], bool).any()
         return seen | {
             "bad_observation": flag(seen["bad_observation"], broken, length),
             "bad_mask": flag(seen["bad_mask"], stuck & ~seen["ended"], length),
         }
 
     def advance(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        key, state, percept, seen = loop
+        key, state, view, seen = loop
         key, action_key, step_key = jax.random.split(key, 3)
-        length, action = seen["lengths"] + 1, random_action(env.spaces.actions, action_key, percept)
+        length, action = seen["lengths"] + 1, random_action(env.spaces.actions, action_key, view)
         outcome = env.step(step_key, state, action, length, env.numbers)
-        pairs = jax.tree.map(jnp.not_equal, percept.observation, outcome.percept.observation)
+        pairs = jax.tree.map(jnp.not_equal, view.observation, outcome.view.observation)
         changed = jnp.array([pair.any() for pair in jax.tree.leaves(pairs)]).any()
         seen = seen | {
             "lengths": length,
@@ -75,20 +76,20 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
             "observation_changed": seen["observation_changed"] | changed,
             "bad_reward": flag(seen["bad_reward"], ~jnp.isfinite(outcome.reward), length),
         }
-        return key, outcome.state, outcome.percept, inspect(seen, outcome.percept)
+        return key, outcome.state, outcome.view, inspect(seen, outcome.view)
 
     def episode(bits: Array) -> Any:
         reset_key, key = jax.random.split(jax.random.wrap_key_data(bits, impl="threefry2x32"))
-        state, percept = env.reset(reset_key, env.numbers)
+        state, view = env.reset(reset_key, env.numbers)
         seen = {"lengths": jnp.int32(0)}
         seen |= dict.fromkeys(("ended", "rewarded", "observation_changed"), jnp.asarray(False))
         seen |= dict.fromkeys(("bad_observation", "bad_reward", "bad_mask"), jnp.int32(-1))
         _, last, _, seen = jax.lax.while_loop(
             lambda loop: ~loop[3]["ended"] & (loop[3]["lengths"] < horizon),
             advance,
-            (key, state, percept, inspect(seen, percept)),
+            (key, state, view, inspect(seen, view)),
         )
-        return (state, percept), getattr(last, "time", None), seen
+        return (state, view), getattr(last, "time", None), seen
 
     # One at a time: an environment without batching compiles sooner.
     bits = np.random.SeedSequence(0).generate_state(2 * _EPISODES).reshape(-1, 2)

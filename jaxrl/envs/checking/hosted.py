@@ -13,15 +13,15 @@ import numpy as np
 
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
+from jaxrl.envs.host import reading
+from jaxrl.envs.host.adapter import GymnasiumEnvironment, first_env
+from jaxrl.envs.host.group import in_space
+from jaxrl.envs.host.making import Maker
+from jaxrl.envs.host.probe import LONG
+from jaxrl.envs.host.verdicts import LOST_IN_WORKER, SHARES_STATE, TWINS
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
-from jaxrl.envs.suites.gymnasium import reading
-from jaxrl.envs.suites.gymnasium.adapter import GymnasiumEnvironment, first_env
-from jaxrl.envs.suites.gymnasium.group import in_space
-from jaxrl.envs.suites.gymnasium.making import Maker
-from jaxrl.envs.suites.gymnasium.probe import LONG
-from jaxrl.envs.suites.gymnasium.verdicts import LOST_IN_WORKER, SHARES_STATE, TWINS
-from jaxrl.errors import InputError, TrainingError
+from jaxrl.support.errors import InputError, TrainingError
 
 _EPISODES = 16
 _STEPS_COMPARED = 50

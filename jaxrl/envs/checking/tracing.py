@@ -11,9 +11,9 @@ from jax import errors
 
 from jaxrl.envs.checking.findings import Finding, raised
 from jaxrl.envs.composite import describe_actions
-from jaxrl.envs.interface import any_key
-from jaxrl.envs.suites.gymnax.calls import declared_observation_space, has_plain_auto_reset
-from jaxrl.errors import where
+from jaxrl.envs.jax.gymnax.calls import declared_observation_space, has_plain_auto_reset
+from jaxrl.envs.protocol import any_key
+from jaxrl.support.errors import where
 
 _TRACING_MISTAKES = (
     (

@@ -19,7 +19,7 @@ from jaxrl.envs.drawing.canvas import (
     Frame,
 )
 from jaxrl.envs.drawing.grids import faded
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 Painter = Callable[[Any, Any, Any], Frame]
 """Takes one step's gymnax state, the gymnax parameters and the raw observation."""

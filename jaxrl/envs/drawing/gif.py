@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from jaxrl.envs.drawing.canvas import Frame
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 
 _SHORTEST_MS = 20  # Browsers play anything shorter slowly.
 _LAST_FRAME_MS = 800  # A pause shows where the episode ends.

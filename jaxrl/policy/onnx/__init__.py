@@ -1,6 +1,6 @@
 """Translating a JAX function into an ONNX model, one primitive at a time."""
 
-from jaxrl.imports import import_extra
+from jaxrl.support.components import import_extra
 
 import_extra("onnx", "onnx")
 

@@ -9,10 +9,11 @@ import onnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from onnx import helper
 
-from jaxrl import __version__, jaxprs
-from jaxrl.errors import InputError
+from jaxrl import __version__
+from jaxrl.numerics import jaxprs
 from jaxrl.policy.onnx import arithmetic, layers, layout
 from jaxrl.policy.onnx.graph import BATCH, Graph, Tensor, Unsupported, element_type, stored_dtype
+from jaxrl.support.errors import InputError
 
 # Old enough for onnxruntime 1.14. The onnx package's default is newer than most runtimes read.
 _OPSET = 18

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.telemetry import ConsoleConfig
-from jaxrl.messages import say
+from jaxrl.support.messages import say
 from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.sink import LiveSink, Metrics, Record, RunInfo, SystemSample
 

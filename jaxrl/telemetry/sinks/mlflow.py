@@ -17,9 +17,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from jaxrl.config.telemetry import MlflowConfig
-from jaxrl.errors import InputError
-from jaxrl.imports import import_extra, missing_extra
-from jaxrl.redaction import redact, scrub
+from jaxrl.support.components import import_extra, missing_extra
+from jaxrl.support.errors import InputError
+from jaxrl.support.redaction import redact, scrub
 from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, UniqueKeys, Values, flat_settings, start_time
 

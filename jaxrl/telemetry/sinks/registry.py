@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import is_reference, is_withheld, reveal, reveal_section, texts_in
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.errors import InputError, did_you_mean
-from jaxrl.imports import import_object
-from jaxrl.redaction import note_held_text, scrubbed_error
+from jaxrl.support.components import (
+    import_object,
+    is_users,
+)
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.redaction import note_held_text, scrubbed_error
 from jaxrl.telemetry.sink import Sink
 
 if TYPE_CHECKING:
@@ -91,7 +94,7 @@ def _example(value: Any) -> str:
 
 
 def _class_name(sink: str) -> str:
-    entry = None if ":" in sink else _registered().get(sink)
+    entry = None if is_users(sink) else _registered().get(sink)
     return (entry.value if entry else sink).rpartition(":")[2].rpartition(".")[2]
 
 
@@ -99,7 +102,7 @@ def _make_sink(name: str, logging: LoggingConfig) -> Sink:
     if name in BUILT_IN:
         module = import_module(f"{__package__}.{name}")
         return getattr(module, BUILT_IN[name])(reveal_section(logging[name], f"logging.{name}"))
-    kind = import_object(name, "logging.sinks") if ":" in name else _load_registered(name)
+    kind = import_object(name, "logging.sinks") if is_users(name) else _load_registered(name)
     if not (isinstance(kind, type) and issubclass(kind, Sink)):
         raise InputError(f"logging.sinks: {name!r} is not a subclass of jaxrl.Sink.")
     key = name if name in logging.options else kind.__name__

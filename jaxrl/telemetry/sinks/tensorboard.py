@@ -18,8 +18,8 @@ from importlib import import_module
 from typing import Any
 
 from jaxrl.config.telemetry import DashboardConfig
-from jaxrl.files import Location, open_to_append, write_file
-from jaxrl.messages import warn
+from jaxrl.support.files import Location, open_to_append, write_file
+from jaxrl.support.messages import warn
 from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, flat_settings, start_time
 

@@ -13,9 +13,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from jaxrl.config.telemetry import TrackioConfig
-from jaxrl.errors import InputError
-from jaxrl.files import write_file
-from jaxrl.imports import import_extra, missing_extra
+from jaxrl.support.components import import_extra, missing_extra
+from jaxrl.support.errors import InputError
+from jaxrl.support.files import write_file
 from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
 from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, start_time
 

@@ -13,11 +13,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from jaxrl.config.telemetry import WandbConfig
-from jaxrl.errors import InputError
-from jaxrl.files import write_file
-from jaxrl.imports import import_extra, missing_extra
-from jaxrl.messages import warn
-from jaxrl.redaction import scrubbed_error
+from jaxrl.support.components import import_extra, missing_extra
+from jaxrl.support.errors import InputError
+from jaxrl.support.files import write_file
+from jaxrl.support.messages import warn
+from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.cursor import BOOKMARK_KEYS
 from jaxrl.telemetry.logbook import METRICS
 from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample

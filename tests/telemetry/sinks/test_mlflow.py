@@ -11,8 +11,8 @@ import pytest
 
 from jaxrl.cli.main import main
 from jaxrl.config.telemetry import MlflowConfig
-from jaxrl.errors import InputError
 from jaxrl.runs.sync import sync_run
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sinks.mlflow import MlflowSink
 from tests.telemetry.recording import (

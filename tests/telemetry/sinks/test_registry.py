@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from jaxrl.config.loading import load_config
-from jaxrl.errors import InputError
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks import registry
 from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name
 from tests.telemetry.recording import Recorder, add_window, start

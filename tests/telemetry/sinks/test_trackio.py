@@ -4,8 +4,8 @@ from datetime import datetime
 import pytest
 
 from jaxrl.config.telemetry import TrackioConfig
-from jaxrl.errors import InputError
 from jaxrl.runs.sync import sync_run
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.trackio import TrackioSink
 from tests.telemetry.recording import PICTURE, add_samples, add_ticks, add_window, make_run, start
 

@@ -13,9 +13,9 @@ import pytest
 
 import jaxrl
 from jaxrl.config.telemetry import WandbConfig
-from jaxrl.errors import InputError
 from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.sync import sync_run
+from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sinks import wandb as wandb_sink
 from jaxrl.telemetry.sinks.wandb import WandbSink

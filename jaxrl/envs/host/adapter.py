@@ -1,0 +1,381 @@
+"""Ordinary Python environments, which run on the host."""
+
+import contextlib
+import copy
+import difflib
+import gc
+import inspect
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium import spaces, wrappers
+
+from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
+from jaxrl.envs.composite import describe_actions, refuse_doubtful_order
+from jaxrl.envs.host import reading
+from jaxrl.envs.host.group import Group, Recipe, in_space
+from jaxrl.envs.host.instances import Instance
+from jaxrl.envs.host.making import Maker
+from jaxrl.envs.host.objects import layers
+from jaxrl.envs.host.pool import Pool
+from jaxrl.envs.host.probe import SHORT, Effort, Probe
+from jaxrl.envs.host.randomness import survey
+from jaxrl.envs.host.verdicts import TWINS, place, refuse_ignored_limit
+from jaxrl.envs.info import info_entries, info_entry
+from jaxrl.envs.protocol import HostEnvironment, unread_masks
+from jaxrl.envs.spaces import MASK_NAMES, Field, Spaces, View, as_mask, describe_observation
+from jaxrl.numerics import trees
+from jaxrl.support.errors import InputError, describe_error, did_you_mean
+from jaxrl.support.messages import warn
+from jaxrl.support.redaction import note_held_text
+from jaxrl.support.resources import usable_cores
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_MESSAGE_SECONDS = 5e-5
+"""Roughly what one more worker adds to a tick, when each tick needs a message."""
+_POLICY_SECONDS = 5e-4
+"""Roughly what it costs to send one more worker a policy, with which it plays many ticks."""
+_RANDOM_STEPS = 500
+_LONGEST_RANDOM_PLAY = 5.0
+"""Seconds."""
+
+
+class GymnasiumEnvironment(HostEnvironment):
+    _structure: Any
+
+    def __init__(self, maker: Maker, config: EnvConfig, encoding: EncodingConfig) -> None:
+        conventions = encoding.conventions
+        maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
+        self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
+        with contextlib.ExitStack() as on_error:
+            env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
+            limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
+            self.limit = min((own._max_episode_steps for own in limits), default=None)
+            self._check_layers(env, encoding.is_new)
+            action = self._inspect(env, config.mask_layout, conventions)
+            if encoding.is_new:
+                refuse_doubtful_order(env.action_space, self.spaces.actions, config.mask_layout)
+            on_error.pop_all()
+        self._maker = replace(maker, randomness=survey(env, maker, action))
+        self.recipe: Recipe = self.recipe._replace(make=self._maker)
+        self.probe = self.new_probe()
+        if encoding.is_new:
+            refuse_ignored_limit(self.probe, config)
+            self.warnings += [TWINS] * self.probe.are_twins
+
+    @property
+    def changes(self) -> Sequence[Any]:
+        source = self._maker.source
+        return [source.differences] if isinstance(source, Instance) and source.differences else ()
+
+    def new_probe(self, effort: Effort = SHORT) -> Probe:
+        return Probe(self.recipe, self._random_reply, effort)
+
+    def processes(self, observers: int, groups: int = 1) -> int:
+        workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
+        return min(workers or 0, observers) * (groups if is_exclusive else 1)
+
+    def pool(
+        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+    ) -> Pool:
+        workers, is_exclusive = self._placement(observers, groups)
+        workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
+        return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
+
+    @cached_property
+    def copy_bytes(self) -> int:  # type: ignore[override]
+        """Only what Python and NumPy allocate is seen, and not a simulator's own memory."""
+        import tracemalloc
+
+        with contextlib.ExitStack() as stack:
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+                stack.callback(tracemalloc.stop)
+            before = tracemalloc.get_traced_memory()[0]
+            reading.reset(stack.enter_context(contextlib.closing(self._maker())), 0)
+            gc.collect()
+            return max(tracemalloc.get_traced_memory()[0] - before, 0)
+
+    def view(self, column: np.ndarray) -> View:
+        parts = [column[str(index)] for index in range(self._structure.num_leaves)]
+        return self._structure.unflatten(parts)
+
+    def random_observations(self) -> Iterator[Any]:
+        for group in self._random_play():
+            yield self.view(group.records["now"]).observation
+
+    @cached_property
+    def info_shapes(self) -> dict[str, Any]:  # type: ignore[override]
+        """No space declares these, and some come only with an episode's end."""
+        names: dict[str, None] = {}
+        for group in self._random_play(episodes=4):
+            entries = info_entries(group.infos[0])
+            names |= {n: None for n, x in entries if n and reading.as_number(x) is not None}
+        return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
+
+    def check_info(self, names: Sequence[str]) -> None:
+        missing, seen = set(names) - self._checked_info, set()
+        for group in self._random_play() if missing else ():
+            seen |= {name for name, _ in info_entries(group.infos[0])}
+            for name in sorted(missing):
+                if (found := info_entry(group.infos[0], name)) is not None:
+                    if reading.as_number(found) is None:
+                        raise InputError(f"logging.info: {name!r} is not a single number.")
+                    missing.remove(name)
+            if not missing:
+                break
+        for name in sorted(missing):
+            hint = did_you_mean(name, seen)
+            if difflib.get_close_matches(name.replace(".", "/"), seen, cutoff=0.85):
+                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+            # It may come only with a success, which random play need not reach.
+            warn(f"logging.info: random play met no {name!r}. It is NaN where missing. {hint}")
+        self._checked_info.update(names)
+
+    def random_action(self, generator: np.random.Generator, mask: Any) -> list[np.ndarray]:
+        """The arrays of a batch of one."""
+        actions = self.spaces.actions
+        action = actions.for_env(actions.random_on_host(generator, actions.flat_mask(mask)))
+        return [np.asarray(leaf)[None] for leaf in jax.tree.leaves(action)]
+
+    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Pool:
+        maker = replace(self._maker, renders=True)
+        limit = min(self.limit or most - 1, most - 1)
+
+        def make() -> gymnasium.Env:
+            return _Camera(wrappers.TimeLimit(maker(), limit), frames)
+
+        return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
+
+    def _random_reply(self, generator: np.random.Generator, records: np.ndarray) -> Any:
+        return self.random_action(generator, trees.take(self.view(records["now"]).mask, 0))
+
+    def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
+        workers, is_exclusive, warning = place(self.probe, self._workers, observers, groups)
+        if warning and warning not in self.warnings:
+            self.warnings.append(warning)
+        return workers, is_exclusive
+
+    def _best_workers(self, observers: int, ticks_at_once: int) -> int:
+        """A tick lasts about `observers * step / workers + workers * message`."""
+        message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
+        best = round(math.sqrt(observers * self._step_seconds / message))
+        return max(min(best, usable_cores()), 1)
+
+    def _random_play(self, episodes: float = math.inf) -> Iterator[Group]:
+        """One observer after its reset and each step, for a few hundred steps and an episode."""
+        generator, began, ended = np.random.default_rng(0), time.monotonic(), 0
+        try:
+            with contextlib.closing(Group(self.recipe, 1)) as group:
+                group.start([0], restarts=True, playing=1)
+                for steps in range(20 * _RANDOM_STEPS):
+                    yield group
+                    late = time.monotonic() - began > _LONGEST_RANDOM_PLAY and steps >= 2
+                    if late or ended >= episodes or (ended and steps >= _RANDOM_STEPS):
+                        return
+                    group.step(self._random_reply(generator, group.records))
+                    ended += int(group.records["done"][0])
+        except InputError:
+            raise
+        except Exception:
+            return  # Random actions may have gone where no policy will. If one does, it is told.
+
+    def _check_layers(self, env: gymnasium.Env, is_new: bool) -> None:
+        for layer in layers(env):
+            name = type(layer).__name__
+            for key, value in vars(layer).items():
+                # Gymnasium's own wrappers keep one, and so do the many copies of them.
+                is_running = type(value).__name__ == "RunningMeanStd"
+                if is_running and getattr(layer, "update_running_mean", True):
+                    self._refuse_normalizer(name, "ret" in key or "rew" in key, is_new)
+
+    def _inspect(
+        self, env: gymnasium.Env, mask_layout: str | None, conventions: Sequence[Convention]
+    ) -> Any:
+        """Take a few steps, since no space declares a mask. Returns the first action."""
+        describe_actions(env.action_space)
+        sample, left_out = _blank(
+            env.observation_space, Convention.INT32_OBSERVATIONS in conventions
+        )
+        observation = describe_observation(sample, env.observation_space)
+        self.frame_rate = env.metadata.get("render_fps") or 30
+        self._checked_info: set[str] = set()
+
+        self._compare_starts(env, left_out)
+        seen, info = reading.reset(env, 0)
+        one_name = Convention.ONE_MASK_NAME in conventions
+        source = _find_mask(env, seen, info, one_name)
+        mask = source and trees.shapes_of(as_mask(source.read(env, seen, info)))
+        key = source.name if source and source.holder == "observation" else None
+        if isinstance(seen, Mapping) and isinstance(sample, dict):
+            if undeclared := [n for n in seen if n not in sample and n not in (*left_out, key)]:
+                self.warnings.append(
+                    f"The observation has {undeclared[0]!r}, which its space does not declare, so "
+                    "the network does not get it."
+                )
+            left_out += undeclared + ([key] if key and key not in sample else [])
+        actions = describe_actions(env.action_space, mask, mask_layout)
+        self.spaces = Spaces(observation, actions, mask, key, tuple(left_out))
+        self._structure = jax.tree.structure(View(observation, mask))
+        parts = tuple(_parts(observation, mask, env.observation_space))
+        leaves = enumerate(jax.tree.leaves(actions.env_shapes()))
+        action_record = np.dtype([(str(index), leaf.dtype, leaf.shape) for index, leaf in leaves])
+        self.recipe = Recipe(self._maker, parts, source, self.limit, action_record)
+
+        self._step_seconds, generator = math.inf, np.random.default_rng(0)
+        names = [*info, *(seen if isinstance(seen, Mapping) else ())]
+        taken = []
+        for _ in range(2):  # The first step is slower than the rest.
+            allowed = source and source.read(env, seen, info)
+            arrays = [
+                np.ones(part.shape, bool)
+                if part.is_mask and allowed is None
+                else np.asarray(part.read(allowed if part.is_mask else seen), part.dtype)
+                for part in parts
+            ]
+            action = self.random_action(generator, self._structure.unflatten(arrays).mask)
+            (chosen,) = in_space(env.action_space, iter(action))
+            taken.append(copy.deepcopy(chosen))
+            began = time.perf_counter()
+            seen, _, terminated, truncated, info = reading.step(env, chosen)
+            self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
+            names += info
+            if source is None and not one_name and (late := info.keys() & set(MASK_NAMES)):
+                raise InputError(
+                    f"A step's info has an {min(late)}, and the reset's does not. Return it there "
+                    "too, so that the first action is masked."
+                )
+            if terminated or truncated:
+                break
+        if source is None and actions.deviations < actions.size:
+            remedy = "return the mask from a method action_masks()"
+            self.warnings += unread_masks(names, dir(env.unwrapped), remedy)
+        return taken[0]
+
+    def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
+        """Text may be left out only if it tells nothing."""
+        starts = [reading.reset(env, seed)[0] for seed in range(8 if texts else 0)]
+        for key in texts:
+            if len({repr(start[key]) for start in starts}) > 1:
+                raise InputError(
+                    f"The observation's {key!r} is text that differs between episodes, and jaxrl "
+                    "needs numbers. In env.wrappers, encode it, or leave it out with "
+                    "gymnasium.wrappers:FilterObservation."
+                )
+
+
+def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
+    """Make one, or say what stands in the way."""
+    try:
+        env = maker()
+    except InputError:
+        raise
+    except Exception as error:
+        key = (
+            "env.params"
+            if maker.params and isinstance(error, TypeError | MemoryError)
+            else "env.id"
+        )
+        cause = describe_error(error)
+        if isinstance(error, gymnasium.error.Error):
+            cause = " ".join(str(error).split()).rstrip(".")
+        advice = ""
+        if isinstance(error, gymnasium.error.NamespaceNotFound | gymnasium.error.NameNotFound):
+            line = f"env.id=gymnasium:its_module:{maker.source!s}"
+            advice = f" If a package or a file registers it, install that, and name it: {line}"
+        spec = gymnasium.registry.get(maker.source) if isinstance(maker.source, str) else None
+        family = re.match(r"gymnasium\.envs\.(box2d|mujoco)", str(spec and spec.entry_point))
+        if family and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+            advice = f' Install what it needs: pip install "gymnasium[{family[1]}]"'
+        raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
+    note_held_text(env)
+    note_held_text(getattr(env, "unwrapped", None))
+    return env
+
+
+class _Camera(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, frames: list[np.ndarray]) -> None:
+        super().__init__(env)
+        self._frames = frames
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._filmed(self.env.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        return self._filmed(self.env.step(action))
+
+    def _filmed(self, outcome: Any) -> Any:
+        from jaxrl.envs.drawing.gif import as_frame
+
+        self._frames.append(as_frame(self.env.render(), *self._frames[:1]))
+        return outcome
+
+
+def _blank(space: Any, narrows: bool, outermost: bool = True) -> tuple[Any, list[str]]:
+    """The shapes and dtypes that observations are kept in, and the keys that hold text."""
+    if isinstance(space, spaces.Tuple):
+        return tuple(_blank(part, narrows, False)[0] for part in space), []
+    if isinstance(space, spaces.Dict):
+        texts = [key for key, part in space.items() if part.dtype and part.dtype.kind == "U"]
+        texts = texts if outermost and len(texts) < len(space) else []
+        kept = {key: part for key, part in space.items() if key not in texts}
+        return {key: _blank(part, narrows, False)[0] for key, part in kept.items()}, texts
+    if not isinstance(space, _ARRAY_SPACES):
+        raise InputError(
+            f"The observation space holds a {type(space).__name__}; jaxrl needs arrays of "
+            "fixed shape: Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple."
+        )
+    dtype: Any = space.dtype
+    if not narrows and dtype.kind in "iu" and dtype.itemsize == 8:
+        # JAX's integers have 32 bits, and a float at least keeps a larger one's size.
+        ends = [getattr(space, name, 0) for name in ("low", "high", "nvec")]
+        if max(abs(np.asarray(end, float)).max(initial=0) for end in ends) >= 2**31:
+            dtype = np.float32
+    return jax.ShapeDtypeStruct(space.shape, dtype), []
+
+
+def _parts(observation: Any, mask: Any, space: Any) -> Iterator[reading.Part]:
+    for (_, *keys), leaf in jax.tree.leaves_with_path((observation, mask)):
+        path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
+        if isinstance(leaf, Field):
+            own = space
+            for key in path:
+                own = own[key]
+            named = f"its space, {' '.join(str(own).split()):.80}"
+            yield reading.Part(False, path, leaf.shape, leaf.dtype, leaf.categories, named)
+        else:
+            yield reading.Part(True, path, leaf.shape, leaf.dtype, None, "the action space")
+
+
+def _find_mask(
+    env: gymnasium.Env, observation: Any, info: Mapping[str, Any], one_name: bool
+) -> reading.MaskSource | None:
+    holders = ("observation", "info") if one_name else ("observation", "info", "environment")
+    for holder in holders:
+        for name in MASK_NAMES[:1] if one_name else MASK_NAMES:
+            source = reading.MaskSource(holder, name)
+            if holder == "environment" and not _is_offered(env, name):
+                continue
+            if source.read(env, observation, info) is not None:
+                return source
+    return None
+
+
+def _is_offered(env: gymnasium.Env, name: str) -> bool:
+    """Whether it has such an attribute, or a method that needs no arguments."""
+    if not env.has_wrapper_attr(name):
+        return False
+    try:
+        if callable(found := env.get_wrapper_attr(name)):
+            inspect.signature(found).bind()
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,182 @@
+"""The one interface that every suite of environments is adapted to."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+
+from jaxrl.config.schema import EncodingConfig
+from jaxrl.envs.info import info_entries, info_entry
+from jaxrl.envs.spaces import Spaces, View
+from jaxrl.support.errors import InputError, did_you_mean
+
+Numbers = Mapping[str, Any]
+"""Real-valued `env.params`, traced so that changing them compiles nothing."""
+LIMIT_KEYS = (
+    *("max_steps_in_episode", "max_timesteps", "max_episode_steps"),
+    *("episode_length", "max_steps", "time_limit"),
+)
+"""What the suites call an environment's own time limit."""
+
+
+class Outcome(NamedTuple):
+    state: PyTree[Array]
+    view: View
+    """Where the step led: at an episode's end, its final observation."""
+    reward: Float[Array, ""]
+    terminated: Bool[Array, ""]
+    truncated: Bool[Array, ""]
+    """Never set together with `terminated`."""
+    info: dict[str, Any]
+    restart: tuple[Bool[Array, ""], View] | None = None
+    """If the state is carried across episodes: whether it has begun another, and what it shows."""
+
+
+class Environment(ABC):
+    """What is known about an environment, wherever it runs."""
+
+    spaces: Spaces
+    encoding: EncodingConfig
+    limit: int | None
+    """No episode is longer than this."""
+    info_shapes: dict[str, Any]
+    numbers: Numbers
+    horizon_is_task: bool = False
+    """Nothing follows the time limit, so bootstrapping past it would invent value."""
+    carried: tuple[str, ...] = ()
+    """The parts of a JAX environment's state that outlast an episode."""
+    needs_carrying = False
+    """The probe of a new run has found that play depends on those."""
+    warnings: list[str]
+    """What may not have been read as its author meant."""
+
+    @abstractmethod
+    def random_observations(self) -> Iterator[PyTree[np.ndarray]]:
+        """Batches of what a few hundred random steps show. They are the same each time."""
+
+    def _refuse_normalizer(self, wrapper: str, of_rewards: bool, is_new: bool) -> None:
+        """A run that has already trained with one must still open."""
+        problem = (
+            f"{wrapper} keeps statistics for each observer, which start afresh in evaluation and "
+            "are not saved, so the scores would be wrong. Remove it, and set "
+            f"normalize.{'rewards' if of_rewards else 'observations'} to true."
+        )
+        if is_new:
+            raise InputError(problem)
+        self.warnings.append(problem)
+
+    @property
+    def changes(self) -> Sequence[Any]:
+        """Those made to an instance that pickling it loses, as MuJoCo's does. For a fingerprint."""
+        return ()
+
+    @property
+    def state_bytes(self) -> int:
+        """What one observer's state takes on the device."""
+        return 0
+
+    def check_info(self, names: Sequence[str]) -> None:
+        """Refuse names that `logging.info` cannot log."""
+        for name in names:
+            found = info_entry(self.info_shapes, name)
+            if found is None:
+                hint = did_you_mean(name, dict(info_entries(self.info_shapes)))
+                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+            if getattr(found, "size", None) != 1:
+                raise InputError(f"logging.info: {name!r} is not a single number.")
+
+
+class JaxEnvironment(Environment):
+    """One observer as pure functions. The core vectorises them and starts new episodes."""
+
+    @abstractmethod
+    def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], View]:
+        """Return the state and the view that an episode starts from."""
+
+    @abstractmethod
+    def step(
+        self,
+        key: Key[Array, ""],
+        state: PyTree[Array],
+        action: Array,
+        length: Int[Array, ""],
+        numbers: Numbers,
+    ) -> Outcome:
+        """Take the episode's step number `length`, counted from 1. Never reset."""
+
+
+class HostEnvironment(Environment):
+    """An environment that cannot be compiled. A tick gives a NumPy record for each observer.
+
+    Its fields `reward`, `terminated`, `done` and `info` describe the step, and `next` is where
+    that led. `now` is what to act on: `next`, or after `done` the start of another episode.
+    """
+
+    frame_rate: float
+    probe: Any
+    """What trying its copies has shown."""
+
+    @property
+    @abstractmethod
+    def copy_bytes(self) -> int:
+        """The least memory that one observer's copy takes on the host."""
+
+    @abstractmethod
+    def processes(self, observers: int, groups: int = 1) -> int:
+        """The fewest that such a pool starts. Refuses one whose observers would play otherwise."""
+
+    @abstractmethod
+    def pool(
+        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+    ) -> Any:
+        """Start the environments, recording these entries of `info`. The caller closes the pool.
+
+        `ticks_at_once` is how many ticks the workers are expected to play for each message, and
+        `groups` how many sets of `observers` there will be.
+        """
+
+    @abstractmethod
+    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Any:
+        """A pool of one observer in this process, which adds up to `most` pictures to `frames`."""
+
+    @abstractmethod
+    def view(self, column: np.ndarray) -> View:
+        """Read the `now` or `next` field of records."""
+
+
+def any_key() -> Key[Array, ""]:
+    """A key of the kind that environments get, for tracing them."""
+    return jax.random.key(0, impl="threefry2x32")
+
+
+def unread_masks(returned: Iterable[Any], kept: Iterable[Any], remedy: str) -> list[str]:
+    """A warning if a name looks like an action mask's. `returned` is from observations and info."""
+    pattern = r"(?i)(?!_).*(action.*mask|mask.*action|(legal|valid|avail(able)?)_actions).*"
+    found = [name for name in returned if name == "mask" or re.fullmatch(pattern, str(name))]
+    found += [name for name in kept if re.fullmatch(pattern, str(name))]
+    return [
+        f"The environment has `{name}`, which is not read as an action mask, so every action may "
+        f"be played. To have it obeyed, {remedy}."
+        for name in found[:1]
+    ]
+
+
+def shorter_limit(own: int | None, imposed: int | None) -> int | None:
+    return min((limit for limit in (own, imposed) if limit is not None), default=None)
+
+
+def overruled_limit(params: Mapping[str, Any], time_limit: int | None) -> str | None:
+    """The key that asks for episodes longer than `time_limit` allows, if there is one."""
+    counts = {key: x for key, x in params.items() if key in LIMIT_KEYS and type(x) in (int, float)}
+    return next((key for key, x in counts.items() if time_limit and x > time_limit), None)
+
+
+def size_key(params: Mapping[str, Any], limit: int | None = None) -> str | None:
+    """The key most likely to have made an environment large: its largest count but the limit."""
+    counts = {key: n for key, n in params.items() if type(n) in (int, float) and n % 1 == 0}
+    counts = {key: count for key, count in counts.items() if count != limit}
+    return f"env.params.{max(counts, key=counts.__getitem__)}" if counts else None

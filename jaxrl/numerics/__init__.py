@@ -1,0 +1,1 @@
+"""Arrays and trees: random streams, exact sums, batches and traced programs."""

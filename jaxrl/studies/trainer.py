@@ -1,0 +1,235 @@
+"""Training a study's runs, batch after batch."""
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.analysis.run import Run
+from jaxrl.config.schema import Config
+from jaxrl.config.writing import to_plain
+from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken, refuse_links
+from jaxrl.runs.sync import send_run
+from jaxrl.studies.grid import MOST_RUNS, Point
+from jaxrl.studies.progress import StudyProgress
+from jaxrl.studies.study import Study
+from jaxrl.support.components import UserObjects
+from jaxrl.support.errors import InputError, Terminated
+from jaxrl.support.messages import say, warn
+from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name, sync_command, with_sweeps_sink
+from jaxrl.training.callbacks import gather_callbacks
+from jaxrl.training.fit import Plan
+from jaxrl.training.timing import Stopwatch
+
+if TYPE_CHECKING:
+    from jaxrl.core.agent import Agent
+    from jaxrl.studies.batches import Batcher
+    from jaxrl.support.signals import Signals
+    from jaxrl.training.member import Member
+
+MOST_LIVE_RUNS = 32
+
+Results = list[tuple[Point, list[Run]]]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a config cannot hold."""
+
+    given: UserObjects = field(default_factory=UserObjects)
+    sinks: Sequence[Callable[[], Sink]] = ()
+    on_episode: Any = None
+    on_step: Any = None
+    profile: bool = False
+
+
+class StudyTrainer:
+    def __init__(self, study: Study, extras: Extras, config: Config, runs: int) -> None:
+        """`config` is any one of the study's, and `runs` how many there will be in all."""
+        if runs > MOST_RUNS:
+            raise InputError(f"The study has {runs:,} runs, and at most {MOST_RUNS:,} are allowed.")
+        if not isinstance(extras.sinks, Sequence) or not all(map(callable, extras.sinks)):
+            raise InputError(
+                "sinks: each run needs its own, so pass a list of classes or of functions that "
+                "make them, as in sinks=[MySink]."
+            )
+        self._study, self._extras, self._runs = study, extras, runs
+        self._quiet = "console" not in config.logging.sinks
+        self.progress = StudyProgress(config, runs)
+        self._stopwatch: Stopwatch | None = Stopwatch()
+        self._said: set[str] = set()
+
+    def check(self, points: Sequence[Point]) -> None:
+        """Refuse points that cannot train, without training them."""
+        for point in points:
+            self._sinks(point.config)
+        self._batcher.divide([self._inherit(point.config, None) for point in points], sinks=0)
+
+    def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
+        """Train every point with every seed, unless that is already done. Failures are kept."""
+        sinks = self._is_live * max(len(self._sinks(point.config)) for point in points)
+        for point in points:
+            gather_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
+        wanted = [(point, config) for point in points for config in self._configs(point, seeds)]
+        work = [(point, config) for point, config in wanted if self._needs_training(point, config)]
+        batches = self._batcher.divide([config for _, config in work], sinks) if work else []
+        for config in {id(point): config for point, config in work}.values():
+            self._check_source(config)
+        record = partial(self._study.record, points)
+        if not (batches and self._study.resumed):  # Otherwise a refusal could still leave a mark.
+            record()
+        self._introduce()
+        self.progress.skip(len(wanted) - len(work))
+        try:
+            for agent, indices in batches:
+                self._train_batch(agent, [self._plan(*work[index]) for index in indices], record)
+        except (KeyboardInterrupt, Terminated):
+            path = str(self._study.path)
+            say(
+                f"Interrupted. The study so far is in {path}. Go on by adding --run-dir "
+                f"{shlex.quote(path)} --resume (in Python, run_dir={path!r}, resume=True)."
+            )
+            raise
+        return [(point, [self._run(point, seed) for seed in seeds]) for point in points]
+
+    def close(self) -> None:
+        self.progress.close()
+
+    @cached_property
+    def _batcher(self) -> "Batcher":
+        # Only now, so that bad input is answered without the seconds that importing JAX takes.
+        from jaxrl.studies.batches import Batcher
+
+        return Batcher(self._extras.given)
+
+    def _configs(self, point: Point, seeds: Sequence[int]) -> Iterator[Config]:
+        """A run that has begun keeps its encoding."""
+        new = cache(lambda: self._inherit(point.config, None))
+        for seed in seeds:
+            path = self._study.run_dir(point, seed) if self._study.resumed else None
+            has_begun = path is not None and holds_run(path)
+            yield _seeded(self._inherit(point.config, path) if has_begun else new(), seed)
+
+    def _inherit(self, config: Config, resumed: Path | None) -> Config:
+        from jaxrl.policy.inheritance import inherit_encoding
+
+        return inherit_encoding(config, self._extras.given, resumed)
+
+    def _sinks(self, config: Config) -> list[Sink]:
+        logging = config.logging.model_copy(update={"sinks": _beyond_console(config)})
+        return prepare_sinks(with_sweeps_sink(logging), [make() for make in self._extras.sinks])
+
+    @property
+    def _is_live(self) -> bool:
+        """Whether sinks follow the runs as they train. Each takes a thread and some open files."""
+        return self._runs <= MOST_LIVE_RUNS
+
+    def _send(self, members: Sequence["Member"], signals: "Signals") -> None:
+        """Give sinks that were not live the runs that have trained, one run after another."""
+        for member in members:
+            if not (sinks := self._sinks(member.config)):
+                continue
+            stored = to_plain(member.config)["logging"]
+            commands = [sync_command(self._study.path, sink_name(sink), stored) for sink in sinks]
+            try:
+                signals.raise_if_received()
+                for loss in send_run(member.folder.path, sinks):
+                    warn(loss)
+            except InputError as error:
+                warn(str(error))
+            except (KeyboardInterrupt, Terminated):
+                say(f"The sinks lack some runs. To send them: {'; '.join(commands)}")
+                raise
+
+    def _check_source(self, config: Config) -> None:
+        if config.init_from is not None and not self._study.resumed:
+            from jaxrl.policy.transfer import load_source
+
+            load_source(config, self._batcher.agent(config))
+
+    def _needs_training(self, point: Point, config: Config) -> bool:
+        path = self._study.run_dir(point, config.seed)
+        if path is None:
+            return True
+        refuse_links(
+            self._study.path, {point.folder, f"{point.folder}/{path.name}".lstrip("/")} - {""}
+        )
+        if not (self._study.resumed and holds_run(path)):
+            refuse_if_taken(path)
+            return True
+        from jaxrl.training.opening import examine, resolved
+
+        config, _ = resolved(config, self._batcher.agent(config))
+        with closing(RunFolder.reopen(path)) as folder:
+            earlier = examine(folder, config)
+        if earlier.why_finished(config):
+            return False
+        for key, (old, new) in earlier.changes.items():
+            self._say_once(f"{key} changes from {old} to {new}.")
+        return True
+
+    def _introduce(self) -> None:
+        path, runs = self._study.path, f"{self._runs:,} run{'s' * (self._runs > 1)}"
+        if not self._quiet:
+            self._say_once(f"{'Resuming' if self._study.resumed else 'Starting'} {runs} in {path}.")
+        if not (self._quiet or self._is_live):
+            self._say_once(
+                f"Above {MOST_LIVE_RUNS} runs, the sinks get each batch once it has trained."
+            )
+
+    def _plan(self, point: Point, config: Config) -> Plan:
+        study, extras = self._study, self._extras
+        return Plan(
+            config,
+            study.run_dir(point, config.seed),
+            study.run_name(point, config.seed),
+            self._sinks(config) if self._is_live else (),
+            gather_callbacks(config.callbacks, extras.on_episode, extras.on_step),
+            study.group(point),
+        )
+
+    def _train_batch(self, agent: "Agent", plans: list[Plan], record: Callable[[], None]) -> None:
+        from jaxrl.training.session import Session
+
+        stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
+        session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
+        session.announce = (lambda line: None) if self._quiet else self._say_once
+        session.warn = self._warn_once
+        session.on_progress, session.before_opening = self.progress.show, record
+        try:
+            session.train()
+        except Exception as error:
+            if len(session.members) < len(plans):  # They have no folders to record a failure in.
+                raise
+            if not any(member.error for member in session.members):
+                warn(f"After a batch had finished: {error}")
+        finally:
+            self.progress.end_batch(session.members)
+        if not self._is_live:
+            self._send(session.members, session.signals)
+        session.signals.raise_if_received()
+
+    def _run(self, point: Point, seed: int) -> Run:
+        path = self._study.run_dir(point, seed)
+        assert path is not None
+        return Run(path, self._extras.given, allow_imports=True, trained_with=point.config)
+
+    def _warn_once(self, line: str) -> None:
+        self._say_once(f"warning: {line}")
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            say(line)
+
+
+def _seeded(config: Config, seed: int) -> Config:
+    return config.model_copy(update={"seed": seed})
+
+
+def _beyond_console(config: Config) -> tuple[str, ...]:
+    return tuple(name for name in config.logging.sinks if name != "console")

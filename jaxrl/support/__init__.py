@@ -1,0 +1,1 @@
+"""What every package needs, and that imports no JAX: errors, messages, files and signals."""

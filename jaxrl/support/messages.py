@@ -1,0 +1,24 @@
+"""Notices and warnings for the person watching. They go to stderr; results go to stdout."""
+
+import sys
+from contextlib import suppress
+
+from jaxrl.support.redaction import hide_secrets
+
+
+def say(message: str) -> None:
+    # A closed pipe or terminal must not end training.
+    with suppress(OSError, ValueError):
+        over_progress_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+        sys.stderr.write(f"{over_progress_bar}{message}\n")
+        sys.stderr.flush()
+
+
+def show(result: str) -> None:
+    """Print text that may hold characters which the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(result.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def warn(message: str) -> None:
+    say(f"warning: {hide_secrets(message)}")
