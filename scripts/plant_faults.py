@@ -24,7 +24,7 @@ from jaxrl.analysis.diagnosis.history import History, Log
 from jaxrl.cli.process import collect_garbage_less_often, use_compilation_cache
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.presets import preset_names
-from jaxrl.runs.folder import holds_run, read_manifest
+from jaxrl.runs.reader import holds_run, read_manifest
 
 QUIET = {"logging.sinks": [], "evaluation.episodes": 20, "monitor.enabled": False}
 SPOILED = 0.5

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.analysis.settings import Settings, differing_keys, read_settings, sort_alike
-from jaxrl.runs.finding import find_runs
-from jaxrl.runs.folder import CONFIG, read_manifest, was_killed
+from jaxrl.runs.reader import CONFIG, find_runs, read_manifest, was_killed
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import METRICS
 

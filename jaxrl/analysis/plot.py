@@ -15,8 +15,7 @@ from matplotlib.figure import Figure
 
 from jaxrl.analysis import figures
 from jaxrl.analysis.figures import COLOURS
-from jaxrl.runs.folder import read_manifest
-from jaxrl.runs.tables import read_metrics, read_system
+from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.support.errors import InputError, did_you_mean
 
 _HEALTH = (
@@ -39,7 +38,7 @@ _LONGEST_LEGEND = 9
 
 def plot_run(path: str | PathLike[str], names: Sequence[str] = ()) -> Figure:
     """Draw the named metrics, or else the return, the signs of health and the machine's use."""
-    metrics, system = read_metrics(path), read_system(path)
+    metrics, system = StoredRun(path).metrics.frame(), StoredRun(path).system.frame()
     check_metrics(names, {*metrics, *system})
     shown = list(dict.fromkeys(names)) or _signs_of_health(metrics)
     columns = min(len(shown), 3) or 1
@@ -84,7 +83,7 @@ def _signs_of_health(metrics: pd.DataFrame) -> list[str]:
 
 def summary_html(path: str | PathLike[str]) -> str:
     """Return an HTML fragment with the run's main facts and its curve. It loads nothing else."""
-    manifest, metrics = read_manifest(Path(path)), read_metrics(path)
+    manifest, metrics = read_manifest(Path(path)), StoredRun(path).metrics.frame()
     facts = {
         "Run": Path(path),
         "Status": manifest.get("status"),

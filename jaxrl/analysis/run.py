@@ -11,9 +11,9 @@ from jaxrl.config.fields import Role
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config, Convention, has_role
 from jaxrl.config.secrets import is_withheld, texts_in
-from jaxrl.runs.folder import read_manifest, read_stored_config
 from jaxrl.runs.provenance import suite_changes
-from jaxrl.runs.stored_config import named_code, stored_config
+from jaxrl.runs.reader import StoredRun, read_manifest
+from jaxrl.runs.trust import named_code
 from jaxrl.support.components import (
     KEYS,
     UserObjects,
@@ -57,9 +57,9 @@ class Run:
     @cached_property
     def config(self) -> Any:
         """Read keys as `config.env.id` or `config["env"]["id"]`; a `Logger`'s run has a dict."""
-        if (summary := self.summary).get("kind") == "logger":
-            return read_stored_config(self._folder, summary)
-        return stored_config(self._folder)
+        if self.summary.get("kind") == "logger":
+            return StoredRun(self._folder).plain_config
+        return StoredRun(self._folder).config
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -68,21 +68,15 @@ class Run:
 
     @property
     def episodes(self) -> "DataFrame":
-        from jaxrl.runs.tables import read_episodes
-
-        return read_episodes(self._folder)
+        return StoredRun(self._folder).episodes()
 
     @property
     def metrics(self) -> "DataFrame":
-        from jaxrl.runs.tables import read_metrics
-
-        return read_metrics(self._folder)
+        return StoredRun(self._folder).metrics.frame()
 
     @property
     def system(self) -> "DataFrame":
-        from jaxrl.runs.tables import read_system
-
-        return read_system(self._folder)
+        return StoredRun(self._folder).system.frame()
 
     def plot(self, *metrics: str) -> "Figure":
         """Draw the named metrics, or else the return, the signs of health and the machine's use."""
@@ -189,7 +183,7 @@ class Run:
 
     def _config_with(self, overrides: Mapping[str, Any], given: UserObjects) -> Config:
         changed = flatten(overrides)
-        stored = stored_config(self._folder)
+        stored = StoredRun(self._folder).config
         withheld = [key for key, x in flatten(stored.model_dump()).items() if is_withheld(x)]
         whole = self._trained_with
         if whole and any(map(is_withheld, texts_in(stored.env.model_dump()))):

@@ -12,7 +12,7 @@ from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.fields import Role, Section
 from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
-from jaxrl.runs.folder import CONFIG, read_stored_config
+from jaxrl.runs.reader import CONFIG, StoredRun
 from jaxrl.support.components import (
     shown_name,
 )
@@ -37,7 +37,7 @@ def read_settings(path: Path, manifest: dict[str, Any]) -> Settings:
     """Nothing that the config names is imported."""
     if not (path / CONFIG).exists():  # A run can die before it has written one.
         return Settings({}, None, {}, records_code=True)
-    config, is_ours = read_stored_config(path, manifest), manifest.get("kind") != "logger"
+    config, is_ours = StoredRun(path).plain_config, manifest.get("kind") != "logger"
     seed, encoding = config.get("seed"), _mapping(config.pop("encoding", None) if is_ours else None)
     values = flatten({key: value for key, value in config.items() if key not in _IGNORED_BLOCKS})
     if is_ours:

@@ -22,8 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from jaxrl.analysis.diagnosis import diagnose
-    from jaxrl.runs.finding import find_runs
-    from jaxrl.runs.folder import read_manifest
+    from jaxrl.runs.reader import find_runs, read_manifest
 
     root = arguments.run.expanduser()
     paths, found, unread = find_runs([root]), [], 0

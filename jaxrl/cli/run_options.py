@@ -44,8 +44,8 @@ def add_run_arguments(parser: ArgumentParser) -> None:
 def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "ConfigSource":
     """`--config`, or else the config of the run to resume, or else defaults for `env.id`."""
     from jaxrl.config.loading import flatten
-    from jaxrl.runs.folder import CONFIG
-    from jaxrl.runs.stored_config import refuse_unnamed, stored_config
+    from jaxrl.runs.reader import CONFIG, StoredRun
+    from jaxrl.runs.trust import refuse_unnamed
 
     if arguments.config is not None:
         return arguments.config
@@ -60,7 +60,7 @@ def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "Config
             "Say what to train, as in --config cartpole or env.id=gymnasium:Acrobot-v1. "
             "`jaxrl presets` lists the configs."
         )
-    config = stored_config(folder)
+    config = StoredRun(folder).config
     refuse_unnamed(
         config, overrides, f"add --config {shlex.quote(str(arguments.run_dir / CONFIG))}"
     )

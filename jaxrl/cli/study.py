@@ -14,7 +14,7 @@ def train_study(
     grid: dict[str, Any],
     search: tuple[int, int] | None,
 ) -> int:
-    from jaxrl.runs.stored_config import refuse_unnamed
+    from jaxrl.runs.trust import refuse_unnamed
     from jaxrl.studies.study import Study, stored_points
     from jaxrl.studies.sweep import run_study, study_seeds, train_grid
     from jaxrl.studies.trainer import Extras

@@ -8,8 +8,7 @@ from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config, Convention, EncodingConfig
 from jaxrl.config.writing import to_plain
 from jaxrl.policy.transfer import source_folder
-from jaxrl.runs.folder import CONFIG, holds_run
-from jaxrl.runs.stored_config import stored_config
+from jaxrl.runs.reader import CONFIG, StoredRun, holds_run
 from jaxrl.support.components import UserObjects, passed_name
 from jaxrl.support.errors import InputError
 
@@ -22,11 +21,11 @@ _FOR_INPUTS = (Convention.BYTE_IMAGES, Convention.INT32_OBSERVATIONS)
 def inherit_encoding(config: Config, given: UserObjects, resumed: Path | None) -> Config:
     """The config to train with. `resumed` is a folder that may hold its run."""
     if resumed is not None and holds_run(resumed) and (resumed / CONFIG).exists():
-        stored = stored_config(resumed)
+        stored = StoredRun(resumed).config
         return _marking_trained(_as_stored(config, given, stored), stored, "")
     if config.init_from is not None:
         try:
-            source = stored_config(source_folder(config))
+            source = StoredRun(source_folder(config)).config
             return _marking_trained(_as_source(config, source), source, "network.", "algorithm.")
         except InputError as error:
             raise InputError(f"init_from: {error}") from None

@@ -20,8 +20,7 @@ from jaxrl.networks.normalizers import Normalizers
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import load_latest
 from jaxrl.runs.fingerprints import code_changes, code_of
-from jaxrl.runs.folder import read_manifest
-from jaxrl.runs.stored_config import stored_config
+from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 
@@ -65,7 +64,7 @@ def source_folder(config: Config) -> Path:
 
 
 def _load(path: Path, config: Config, agent: Agent) -> Source:
-    theirs = stored_config(path)
+    theirs = StoredRun(path).config
     if (checkpoint := load_latest(path)) is None:
         raise InputError(f"{path} has no checkpoint.")
     idle = {each.key for each in idle_keys(config, agent)}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.runs.folder import MANIFEST, read_manifest
+from jaxrl.runs.reader import MANIFEST, read_manifest
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import publish, write_draft
 from jaxrl.support.messages import warn

@@ -12,32 +12,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jaxrl.runs.migration import upgraded_manifest, upgraded_plain_config
 from jaxrl.runs.provenance import provenance
-from jaxrl.runs.quick_yaml import load_yaml
+from jaxrl.runs.reader import (
+    CONFIG,
+    FORMAT_VERSION,
+    MANIFEST,
+    STUDY,
+    WINNER,
+    holds_run,
+    read_manifest,
+)
 from jaxrl.support.errors import InputError, TrainingError
 from jaxrl.support.files import Location, write_file
 from jaxrl.support.messages import say
 from jaxrl.telemetry.logbook import LOGS, writing
 from jaxrl.telemetry.sink import RunInfo
 
-FORMAT_VERSION = 2
-MANIFEST = "run.json"
-CONFIG = "config.yaml"
-STUDY = "study.json"
-WINNER = "winner.yaml"
 # A new run would replace or prune these, so a folder with one of them is not free.
 _RUN_FILES = (CONFIG, *LOGS, "checkpoints")
 _FOLDERS = ("checkpoints", "media", "tensorboard", "profile")
 _HIDDEN = (".lock", ".lease")
-_MANIFEST_KINDS = {
-    "id": str,
-    "name": str,
-    "status": str,
-    "steps": int,
-    "solved_at_step": int | None,
-}
-_LARGEST_MANIFEST = 10_000_000
 _LEASE_SECONDS = 20.0
 # How a file system says that it has no flock. 524 is the kernel's own ENOTSUPP.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, 524)
@@ -172,18 +166,6 @@ def _lock_folder(path: Path) -> Any:
     return lease
 
 
-def was_killed(path: Path) -> bool:
-    """Whether no process holds a run that says it is running. False where no lock can tell."""
-    try:
-        import fcntl
-
-        with (path / ".lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (ImportError, OSError):
-        return False
-    return True
-
-
 def next_free_folder(name: str, runs: Path = Path("runs")) -> Path:
     """Make and return `runs/<name>-NNN`, numbered after the highest there."""
     with _claiming(runs):
@@ -195,41 +177,6 @@ def next_free_folder(name: str, runs: Path = Path("runs")) -> Path:
             with suppress(FileExistsError):  # Of two processes, only one can make it.
                 (path := runs / f"{name}-{number:03}").mkdir()
                 return path
-
-
-def holds_run(path: Path) -> bool:
-    return (Path(path) / MANIFEST).is_file()
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    path = Path(path)
-    try:
-        if (path / MANIFEST).stat().st_size > _LARGEST_MANIFEST:
-            raise ValueError("it is over 10 MB")
-        manifest = json.loads((path / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        if (path / STUDY).exists():
-            raise InputError(f"{path} is a study. Name one of the runs inside it.") from None
-        cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
-        raise InputError(f"{path} is not a run: {cause}.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read {path / MANIFEST}: {error}. Put back a sound copy."
-        ) from None
-    version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path} is not a run: its {MANIFEST} has no format_version.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this"
-            " jaxrl knows. Upgrade jaxrl to open it."
-        )
-    for key, kind in _MANIFEST_KINDS.items():
-        if not isinstance(manifest.get(key, ...), kind):  # type: ignore[arg-type]
-            raise InputError(f"{path / MANIFEST} has no proper {key!r}. Put back a sound copy.")
-    if not re.fullmatch(r"[\w-]{0,64}", manifest["id"]):  # Sinks name files after it.
-        raise InputError(f"{path / MANIFEST} has no proper 'id'. Put back a sound copy.")
-    return upgraded_manifest(manifest)
 
 
 def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> RunInfo:
@@ -244,20 +191,6 @@ def run_info(path: Path, manifest: dict[str, Any], config: dict[str, Any]) -> Ru
         total_steps=manifest.get("total_steps", config.get("total_steps")),
         group=manifest.get("group"),
     )
-
-
-def read_stored_config(path: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    """The run's `config.yaml` as plain data, with no secret. Nothing that it names is imported."""
-    from ruamel.yaml import YAMLError
-
-    file = Path(path) / CONFIG
-    try:
-        config = load_yaml(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, YAMLError) as error:
-        raise InputError(f"Cannot read {file}: {error}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{file} does not hold a config.")
-    return upgraded_plain_config(config, manifest)
 
 
 def write_atomically(path: Path, text: str) -> None:

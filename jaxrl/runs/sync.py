@@ -9,18 +9,10 @@ from typing import Any
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.runs.folder import (
-    MANIFEST,
-    STUDY,
-    RunFolder,
-    read_manifest,
-    read_stored_config,
-    refuse_links,
-    refuse_unless_writable,
-    run_info,
-)
+from jaxrl.runs.folder import RunFolder, refuse_links, refuse_unless_writable, run_info
 from jaxrl.runs.integrity import refuse_incomplete_logs, refuse_unreadable_logs
-from jaxrl.runs.stored_config import refuse_unnamed_options
+from jaxrl.runs.reader import MANIFEST, STUDY, StoredRun, read_manifest
+from jaxrl.runs.trust import refuse_unnamed_options
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.dispatcher import SinkWorker, describe_loss
 from jaxrl.telemetry.logbook import EPISODES, measure_logs
@@ -43,14 +35,14 @@ def sync_run(
 ) -> list[str]:
     """Send a run to the named sinks, however long they take, and say what any of them missed."""
     manifest = read_manifest(path)
-    config = read_stored_config(path, manifest)
+    config = StoredRun(path).plain_config
     stored = manifest.get("logging") or config.get("logging") or {}  # A Logger's is in run.json.
     return send_run(path, prepare_sinks(_options(stored, sinks, overrides or {})))
 
 
 def send_run(path: Path, sinks: Sequence[Sink]) -> list[str]:
     manifest = read_manifest(path)
-    config = read_stored_config(path, manifest)
+    config = StoredRun(path).plain_config
     with ExitStack() as stack:
         status = manifest.get("status", "failed")
         if status == "running":  # Either it is, and the lock refuses us, or it was killed.

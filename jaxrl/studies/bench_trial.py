@@ -53,7 +53,7 @@ def _measure(config: Config, seconds: float, run_dir: Path) -> Trial:
     import jax
 
     from jaxrl.drivers.programs import agent_for
-    from jaxrl.runs.tables import read_system
+    from jaxrl.runs.reader import StoredRun
     from jaxrl.support.components import UserObjects
     from jaxrl.telemetry.sinks.registry import prepare_sinks
     from jaxrl.training.callbacks import gather_callbacks
@@ -89,7 +89,7 @@ def _measure(config: Config, seconds: float, run_dir: Path) -> Trial:
         config.num_observers,
         stopwatch.seconds["compiling"],
         (last - first) / (ended - began),
-        *device_figures(read_system(run_dir), began, ended),
+        *device_figures(StoredRun(run_dir).system.frame(), began, ended),
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.runs.folder import WINNER
+from jaxrl.runs.reader import WINNER
 from jaxrl.studies import outcome
 from jaxrl.studies.grid import Point
 from jaxrl.studies.space import Space

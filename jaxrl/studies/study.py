@@ -12,18 +12,14 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.runs.folder import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STUDY,
-    WINNER,
     RunFolder,
-    holds_run,
     next_free_folder,
     racing_to_start,
     refuse_if_taken,
     write_atomically,
 )
 from jaxrl.runs.migration import upgraded_study
+from jaxrl.runs.reader import FORMAT_VERSION, MANIFEST, STUDY, WINNER, holds_run
 from jaxrl.studies.grid import Point
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import digest, is_ours

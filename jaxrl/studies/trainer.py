@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.analysis.run import Run
 from jaxrl.config.schema import Config
 from jaxrl.config.writing import to_plain
-from jaxrl.runs.folder import RunFolder, holds_run, refuse_if_taken, refuse_links
+from jaxrl.runs.folder import RunFolder, refuse_if_taken, refuse_links
+from jaxrl.runs.reader import holds_run
 from jaxrl.runs.sync import send_run
 from jaxrl.studies.grid import MOST_RUNS, Point
 from jaxrl.studies.progress import StudyProgress

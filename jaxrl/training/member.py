@@ -19,7 +19,8 @@ from jaxrl.numerics import trees
 from jaxrl.policy.stored_state import policy_arrays, to_arrays
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, Saver
-from jaxrl.runs.folder import FORMAT_VERSION, RunFolder
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.reader import FORMAT_VERSION
 from jaxrl.support.errors import StopTraining, TrainingError
 from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.logbook import EPISODES, Logbook

@@ -22,18 +22,11 @@ from jaxrl.policy.transfer import load_source
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
 from jaxrl.runs.fingerprints import code_changes, code_of
-from jaxrl.runs.folder import (
-    CONFIG,
-    FORMAT_VERSION,
-    RunFolder,
-    holds_run,
-    refuse_unless_writable,
-    run_info,
-)
+from jaxrl.runs.folder import RunFolder, refuse_unless_writable, run_info
 from jaxrl.runs.integrity import refuse_changed_logs
 from jaxrl.runs.migration import upgraded_config
 from jaxrl.runs.provenance import suite_changes, versions
-from jaxrl.runs.stored_config import stored_config
+from jaxrl.runs.reader import CONFIG, FORMAT_VERSION, StoredRun, holds_run
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import discard_drafts
 from jaxrl.support.messages import warn
@@ -115,7 +108,7 @@ def examine(folder: RunFolder, config: Config, with_buffer: bool = False) -> Res
                 "Put it back, or copy the config that the run was started with to that name."
             )
         return ResumePoint(folder, None, {})  # It was killed while being made.
-    point = ResumePoint(folder, None, _changes(stored_config(path), config, folder))
+    point = ResumePoint(folder, None, _changes(StoredRun(path).config, config, folder))
     if point.why_finished(config):
         return point
     refuse_unless_writable(path)

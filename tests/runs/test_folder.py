@@ -14,13 +14,8 @@ import numpy as np
 import pytest
 
 from jaxrl.runs import folder as folder_module
-from jaxrl.runs.folder import (
-    RunFolder,
-    next_free_folder,
-    read_manifest,
-    read_stored_config,
-    write_atomically,
-)
+from jaxrl.runs.folder import RunFolder, next_free_folder, write_atomically
+from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.support.errors import InputError
 
 
@@ -39,7 +34,7 @@ def test_a_run_is_described_and_keeps_its_id(tmp_path, monkeypatch):
     assert (manifest["steps"], manifest["evaluation"]) == (2**40, {"final": None})
     assert manifest["versions"]["numpy"] == np.__version__
     assert manifest["command"] == "jaxrl train 'a.api_key=***'"
-    assert read_stored_config(folder.path, manifest) == {"seed": 3}
+    assert StoredRun(folder.path).plain_config == {"seed": 3}
 
 
 def test_a_file_is_whole_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):

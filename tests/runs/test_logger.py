@@ -9,7 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxrl
-from jaxrl.runs.folder import RunFolder, read_manifest
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.reader import read_manifest
 from jaxrl.runs.sync import sync_run
 from jaxrl.telemetry.sink import Histogram, Image, SystemSample
 from tests.telemetry.recording import PICTURE, Recorder

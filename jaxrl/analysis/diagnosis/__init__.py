@@ -9,8 +9,7 @@ from jaxrl.analysis.diagnosis import causes, outcomes
 from jaxrl.analysis.diagnosis.finding import Finding
 from jaxrl.analysis.diagnosis.history import History
 from jaxrl.analysis.diagnosis.speed import speed_findings
-from jaxrl.runs.folder import read_manifest
-from jaxrl.runs.stored_config import stored_config
+from jaxrl.runs.reader import StoredRun, read_manifest
 
 # One fault sets off several checks: huge rewards freeze the policy and blind the critic. So only
 # the first that finds anything is reported, and causes come before their symptoms.
@@ -46,7 +45,7 @@ def diagnose(folder: Path) -> list[Finding]:
     summary = read_manifest(folder)
     if summary.get("kind") == "logger":
         return []
-    return examine(History(folder, stored_config(folder), summary))
+    return examine(History(folder, StoredRun(folder).config, summary))
 
 
 def examine(history: History) -> list[Finding]:

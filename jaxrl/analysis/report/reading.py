@@ -11,9 +11,8 @@ from jaxtyping import Float
 
 from jaxrl.analysis.diagnosis import Finding, diagnose
 from jaxrl.analysis.settings import Settings, read_settings
-from jaxrl.runs.folder import read_manifest
 from jaxrl.runs.provenance import suite_version
-from jaxrl.runs.tables import read_metrics, read_system
+from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.studies.scores import RunScores, column, episode_counts, number, read_scores
 from jaxrl.support.errors import InputError
 
@@ -71,9 +70,9 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
     manifest = read_manifest(path)
     settings = read_settings(path, manifest)
     damage, tables = [], []
-    for read in (read_metrics, read_system):
+    for name in ("metrics", "system"):
         try:
-            tables.append(read(path))
+            tables.append(getattr(StoredRun(path), name).frame())
         except InputError as error:
             damage.append(str(error))
             tables.append(pd.DataFrame())

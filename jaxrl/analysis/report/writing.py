@@ -28,8 +28,8 @@ from jaxrl.analysis.report.reading import read_run
 from jaxrl.analysis.report.tables import score_tables, settings_table
 from jaxrl.analysis.report.text import for_markdown, printable
 from jaxrl.analysis.run import Run
-from jaxrl.runs.finding import find_runs
 from jaxrl.runs.outputs import replace_outputs
+from jaxrl.runs.reader import find_runs
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxrl.analysis.report.reading import read_run
-from jaxrl.runs.finding import find_runs
+from jaxrl.runs.reader import find_runs
 from jaxrl.support.errors import InputError
 from tests.analysis.report.made_runs import evaluated, make_run
 

@@ -15,7 +15,8 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 
 import jaxrl
 from jaxrl.config.telemetry import DashboardConfig
-from jaxrl.runs.folder import read_manifest, run_info
+from jaxrl.runs.folder import run_info
+from jaxrl.runs.reader import read_manifest
 from jaxrl.runs.sync import sync_run
 from jaxrl.telemetry import logbook as logbook_module
 from jaxrl.telemetry.sinks.tensorboard import TensorBoardSink

@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.telemetry import WandbConfig
-from jaxrl.runs.folder import read_manifest
+from jaxrl.runs.reader import read_manifest
 from jaxrl.runs.sync import sync_run
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook

@@ -1,48 +1,16 @@
-"""A run's own config, and what using it would import, contact or write. A folder is only data."""
+"""What using a stored config would import or contact, which only the user may allow."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from os import environ
-from pathlib import Path
 from typing import Any
 
 from jaxrl.config.loading import flatten, load_config
 from jaxrl.config.schema import Config
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.runs.folder import CONFIG, read_manifest
-from jaxrl.runs.migration import upgraded_config
 from jaxrl.support.components import Origin, origin_of, split_id
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.registry import options_to_name
-
-_SEED = re.compile(rb"(?m)^seed: ([0-9]{1,9})$")
-_latest: dict[tuple[Any, ...], Config] = {}
-
-
-def stored_config(run: Path) -> Config:
-    """Nothing that it names is imported, and no variable is read."""
-    # The manifest first: a newer format is refused as such, not for the keys that it added.
-    manifest = read_manifest(run)
-    if manifest.get("kind") == "logger":
-        raise InputError(f"{run} was written by jaxrl.Logger: it has logs, but no agent.")
-    try:
-        rest, *seed = _SEED.split((run / CONFIG).read_bytes(), maxsplit=1)
-    except OSError:
-        seed = []
-    if not seed:
-        return _load(run, manifest)
-    # Parsing is most of the cost of diagnosing a study, whose seeds differ in only that line.
-    key = rest, seed[1], manifest["format_version"], str(manifest.get("command"))
-    if (config := _latest.get(key)) is None:
-        config = _load(run, manifest)
-        _latest.clear()
-        _latest[key] = config
-    return config.model_copy(update={"seed": int(seed[0])}, deep=True)
-
-
-def _load(run: Path, manifest: dict[str, Any]) -> Config:
-    return load_config(run / CONFIG, imports=False, upgrade=lambda x: upgraded_config(x, manifest))
 
 
 def named_code(config: Config) -> dict[str, str]:

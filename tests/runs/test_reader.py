@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxrl.runs.tables import read_episodes, read_metrics, read_system
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.reader import StoredRun
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook
 
@@ -16,9 +17,14 @@ METRICS = [
 METRICS_TEXT = "".join(json.dumps(row) + "\n" for row in METRICS)
 
 
+@pytest.fixture(autouse=True)
+def a_running_run(tmp_path):
+    RunFolder.create(tmp_path, "run").close()
+
+
 def test_episodes_keep_their_types_and_huge_steps(tmp_path):
     (tmp_path / "episodes.csv").write_text(EPISODES)
-    episodes = read_episodes(tmp_path)
+    episodes = StoredRun(tmp_path).episodes()
     assert episodes["step"].tolist() == [20, 2**53 + 1]
     assert episodes["return"].tolist() == [-1.5, 500]
     assert episodes[episodes["truncated"]]["observer"].tolist() == [1]
@@ -30,12 +36,12 @@ def test_returns_come_back_as_the_logbook_got_them(tmp_path):
     returns[:3] = np.nan, np.inf, -np.inf
     columns = dict.fromkeys(HEADER.split(","), np.ones(500, int))
     Logbook(tmp_path).add_episodes(columns | {"return": returns})
-    np.testing.assert_array_equal(read_episodes(tmp_path)["return"].astype("f4"), returns)
+    np.testing.assert_array_equal(StoredRun(tmp_path).episodes()["return"].astype("f4"), returns)
 
 
 def test_null_and_absent_metrics_are_nan(tmp_path):
     (tmp_path / "metrics.jsonl").write_text(METRICS_TEXT)
-    metrics = read_metrics(str(tmp_path))
+    metrics = StoredRun(str(tmp_path)).metrics.frame()
     assert metrics["step"].tolist() == [20, 2**53 + 1]
     assert metrics["train/loss"].dtype == float and metrics["train/loss"].isna().all()
     assert metrics["new/thing"].fillna(-1).tolist() == [-1, 3]
@@ -44,8 +50,8 @@ def test_null_and_absent_metrics_are_nan(tmp_path):
 @pytest.mark.parametrize(
     ("name", "read", "text", "header_lines"),
     [
-        ("episodes.csv", read_episodes, EPISODES, 1),
-        ("metrics.jsonl", read_metrics, METRICS_TEXT, 0),
+        ("episodes.csv", StoredRun.episodes, EPISODES, 1),
+        ("metrics.jsonl", lambda run: run.metrics.frame(), METRICS_TEXT, 0),
     ],
     ids=["episodes", "metrics"],
 )
@@ -53,20 +59,20 @@ def test_a_log_cut_at_any_byte_gives_its_whole_rows(tmp_path, name, read, text, 
     for length in range(len(text) + 1):
         (tmp_path / name).write_bytes(text[:length].encode())
         whole = max(text[:length].count("\n") - header_lines, 0)
-        steps = read(tmp_path)["step"]
+        steps = read(StoredRun(tmp_path))["step"]
         assert (steps.tolist(), steps.dtype) == ([20, 2**53 + 1][:whole], "int64")
 
 
 def test_logs_not_yet_written_are_empty_tables(tmp_path):
-    assert ",".join(read_episodes(tmp_path)) == HEADER
-    assert list(read_metrics(tmp_path)) == ["step", "update", "time"]
-    assert list(read_system(tmp_path)) == ["time", "step"]
+    assert ",".join(StoredRun(tmp_path).episodes()) == HEADER
+    assert list(StoredRun(tmp_path).metrics.frame()) == ["step", "update", "time"]
+    assert list(StoredRun(tmp_path).system.frame()) == ["time", "step"]
 
 
 def test_further_columns_and_non_finite_returns_are_read(tmp_path):
     rows = "5,1,0,0,nan,5,1,0,2.5\n6,1,1,0,-inf,5,1,0,\n"
     (tmp_path / "episodes.csv").write_text(f"{HEADER},info/height\n{rows}")
-    episodes = read_episodes(tmp_path).fillna(7)
+    episodes = StoredRun(tmp_path).episodes().fillna(7)
     assert episodes["info/height"].tolist() == [2.5, 7]
     assert episodes["return"].tolist() == [7, float("-inf")]
 
@@ -74,9 +80,9 @@ def test_further_columns_and_non_finite_returns_are_read(tmp_path):
 def test_damage_and_a_missing_folder_are_named(tmp_path):
     (tmp_path / "system.jsonl").write_bytes(b'{"time": 0, "step": 0}\n\xff{"ti\n')
     with pytest.raises(InputError, match=r"system\.jsonl is damaged: line 2"):
-        read_system(tmp_path)
+        StoredRun(tmp_path).system.frame()
     (tmp_path / "episodes.csv").write_text(EPISODES + "what,1,0,0,1,1,1,0\n")
     with pytest.raises(InputError, match=r"episodes\.csv is damaged"):
-        read_episodes(tmp_path)
+        StoredRun(tmp_path).episodes()
     with pytest.raises(InputError, match="nowhere"):
-        read_metrics(tmp_path / "nowhere")
+        StoredRun(tmp_path / "nowhere").metrics.frame()
