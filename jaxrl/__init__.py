@@ -30,9 +30,9 @@ if TYPE_CHECKING:
         Sink,
         SystemSample,
     )
-    from jaxrl.training.callbacks import batched, with_trajectory
     from jaxrl.training.fit import fit
     from jaxrl.training.make import make
+    from jaxrl.training.plan import batched, with_trajectory
 
 __all__ = [
     "DQN",
@@ -94,7 +94,7 @@ _HOMES = {
         "Sink",
         "SystemSample",
     ),
-    "training.callbacks": ("batched", "with_trajectory"),
+    "training.plan": ("batched", "with_trajectory"),
     "training.fit": ("fit",),
 }
 

@@ -18,7 +18,7 @@ def train_study(
     from jaxrl.studies.study import Study, stored_points
     from jaxrl.studies.sweep import run_study, study_seeds, train_grid
     from jaxrl.studies.trainer import Extras
-    from jaxrl.training.fit import checked_run_dir
+    from jaxrl.training.plan import checked_run_dir
 
     run_dir = checked_run_dir(arguments.run_dir, arguments.resume)
     extras, seeds = Extras(profile=getattr(arguments, "profile", False)), arguments.seeds

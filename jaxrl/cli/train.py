@@ -26,22 +26,14 @@ def run(arguments: Namespace) -> int | None:
 
 def _train(arguments: Namespace) -> int | None:
     from jaxrl.config.loading import config_name, load_config, parse_overrides
-    from jaxrl.support.components import UserObjects
-    from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
-    from jaxrl.training.callbacks import gather_callbacks
-    from jaxrl.training.fit import Plan, checked_run_dir, train_one
+    from jaxrl.training.fit import train_one
+    from jaxrl.training.plan import make_plan
 
     overrides = parse_overrides(arguments.overrides)
     if arguments.seeds is not None or resumes_study(arguments):
         return train_study(arguments, overrides, {}, None)
     source = config_source(arguments, overrides)
     config = load_config(source, overrides)
-    plan = Plan(
-        config,
-        checked_run_dir(arguments.run_dir, arguments.resume),
-        config_name(source),
-        prepare_sinks(with_sweeps_sink(config.logging)),
-        gather_callbacks(config.callbacks),
-    )
-    train_one(plan, UserObjects(), resume=arguments.resume, profile=arguments.profile)
+    name, resume, profile = config_name(source), arguments.resume, arguments.profile
+    train_one(make_plan(config, name, arguments.run_dir, resume=resume, profile=profile))
     return None

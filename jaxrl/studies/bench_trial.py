@@ -56,24 +56,18 @@ def _measure(config: Config, seconds: float, run_dir: Path) -> Trial:
     from jaxrl.runs.reader import StoredRun
     from jaxrl.support.components import UserObjects
     from jaxrl.telemetry.sinks.registry import prepare_sinks
-    from jaxrl.training.callbacks import gather_callbacks
-    from jaxrl.training.fit import Plan
-    from jaxrl.training.session import Session
-    from jaxrl.training.timing import Stopwatch
+    from jaxrl.training.plan import make_plan
+    from jaxrl.training.session import Listener, train
+    from jaxrl.training.watching import Stopwatch
 
-    sinks, callbacks = prepare_sinks(config.logging), gather_callbacks(config.callbacks)
-    plan = Plan(config, run_dir, "bench", sinks, callbacks)
+    sinks = prepare_sinks(config.logging)
+    plan = make_plan(config, "bench", run_dir, sinks=sinks, config_sinks=False)
     stopwatch, window = Stopwatch(), _SteadyWindow(seconds)
-    session = Session(
-        agent_for(config, UserObjects()),
-        [plan],
-        stopwatch,
-        announce=lambda line: None,
-        on_progress=window.watch,
-    )
+    agent = agent_for(config, UserObjects())
+    listener = Listener(announce=lambda line: None, on_progress=window.watch)
     try:
-        session.train()
-        if error := session.members[0].error:
+        result = train([plan], listener, agent=agent, stopwatch=stopwatch)
+        if error := result.error or result.members[0].error:
             raise error
     except (InputError, TrainingError, MemoryError, jax.errors.JaxRuntimeError) as error:
         refused = isinstance(error, InputError)

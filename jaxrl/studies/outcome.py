@@ -22,8 +22,7 @@ from jaxrl.studies.scores import (
 from jaxrl.studies.trainer import MOST_LIVE_RUNS, Results
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import say
-from jaxrl.training.timing import Stopwatch
-from jaxrl.training.watching import Watcher
+from jaxrl.training.watching import Stopwatch, Watcher
 
 
 def final_scores(summaries: Sequence[dict[str, Any]]) -> list[float]:

@@ -17,8 +17,7 @@ from jaxrl.studies.trainer import Extras, StudyTrainer
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sink import Sink
-from jaxrl.training.callbacks import Function
-from jaxrl.training.fit import checked_run_dir
+from jaxrl.training.plan import Function, checked_run_dir
 
 
 def sweep(

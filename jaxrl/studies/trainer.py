@@ -22,9 +22,8 @@ from jaxrl.support.errors import InputError, Terminated
 from jaxrl.support.messages import say, warn
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name, sync_command, with_sweeps_sink
-from jaxrl.training.callbacks import gather_callbacks
-from jaxrl.training.fit import Plan
-from jaxrl.training.timing import Stopwatch
+from jaxrl.training.plan import Plan, make_plan, resolve_callbacks
+from jaxrl.training.watching import Stopwatch
 
 if TYPE_CHECKING:
     from jaxrl.core.agent import Agent
@@ -74,7 +73,7 @@ class StudyTrainer:
         """Train every point with every seed, unless that is already done. Failures are kept."""
         sinks = self._is_live * max(len(self._sinks(point.config)) for point in points)
         for point in points:
-            gather_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
+            resolve_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
         wanted = [(point, config) for point in points for config in self._configs(point, seeds)]
         work = [(point, config) for point, config in wanted if self._needs_training(point, config)]
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
@@ -162,11 +161,11 @@ class StudyTrainer:
         if not (self._study.resumed and holds_run(path)):
             refuse_if_taken(path)
             return True
-        from jaxrl.training.opening import examine, resolved
+        from jaxrl.training.resuming import find_resume_point, resolved
 
         config, _ = resolved(config, self._batcher.agent(config))
         with closing(RunFolder.reopen(path)) as folder:
-            earlier = examine(folder, config)
+            earlier = find_resume_point(folder, config)
         if earlier.why_finished(config):
             return False
         for key, (old, new) in earlier.changes.items():
@@ -184,35 +183,37 @@ class StudyTrainer:
 
     def _plan(self, point: Point, config: Config) -> Plan:
         study, extras = self._study, self._extras
-        return Plan(
+        return make_plan(
             config,
-            study.run_dir(point, config.seed),
             study.run_name(point, config.seed),
-            self._sinks(config) if self._is_live else (),
-            gather_callbacks(config.callbacks, extras.on_episode, extras.on_step),
-            study.group(point),
+            study.run_dir(point, config.seed),
+            resume=study.resumed,
+            objects=extras.given,
+            sinks=self._sinks(config) if self._is_live else (),
+            config_sinks=False,
+            on_episode=extras.on_episode,
+            on_step=extras.on_step,
+            group=study.group(point),
+            profile=extras.profile,
         )
 
     def _train_batch(self, agent: "Agent", plans: list[Plan], record: Callable[[], None]) -> None:
-        from jaxrl.training.session import Session
+        from jaxrl.training.session import Listener, train
 
-        stopwatch, self._stopwatch = self._stopwatch or Stopwatch(), None
-        session = Session(agent, plans, stopwatch, self._study.resumed, self._extras.profile)
-        session.announce = (lambda line: None) if self._quiet else self._say_once
-        session.warn = self._warn_once
-        session.on_progress, session.before_opening = self.progress.show, record
-        try:
-            session.train()
-        except Exception as error:
-            if len(session.members) < len(plans):  # They have no folders to record a failure in.
-                raise
-            if not any(member.error for member in session.members):
-                warn(f"After a batch had finished: {error}")
-        finally:
-            self.progress.end_batch(session.members)
+        listener = Listener(
+            announce=(lambda line: None) if self._quiet else self._say_once,
+            warn=self._warn_once,
+            before_opening=record,
+            on_progress=self.progress.show,
+            on_end=self.progress.end_batch,
+        )
+        stopwatch, self._stopwatch = self._stopwatch, None
+        result = train(plans, listener, agent=agent, stopwatch=stopwatch)
+        if result.error and not any(member.error for member in result.members):
+            warn(f"After a batch had finished: {result.error}")
         if not self._is_live:
-            self._send(session.members, session.signals)
-        session.signals.raise_if_received()
+            self._send(result.members, result.signals)
+        result.signals.raise_if_received()
 
     def _run(self, point: Point, seed: int) -> Run:
         path = self._study.run_dir(point, seed)

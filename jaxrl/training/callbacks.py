@@ -1,15 +1,27 @@
-"""What callbacks are given, and how they ask for more."""
+"""What a run's callbacks are given, and calling them in order after each chunk."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from jaxrl.config.schema import CallbacksConfig
-from jaxrl.support.components import import_object
-from jaxrl.support.errors import InputError
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
 
-Function = Callable[[Any], Mapping[str, float] | None]
+from jaxrl.numerics import trees
+from jaxrl.training.decoding import ChunkLog
+from jaxrl.training.plan import Callback, Callbacks
+
+_OUR_METRICS = {
+    *("step", "update", "time", "speed/steps_per_second"),
+    *("episode/count", "episode/kept", "episode/length_mean", "episode/running_reward"),
+    *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
+    *("eval/return_mean", "eval/return_std", "eval/length_mean", "eval/cut_episodes"),
+    "eval/greedy_return_mean",
+}
+
+Columns = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,60 +63,140 @@ class Episode:
     """With `with_trajectory`: the episode's steps as one `Step`; in a batch, a list of those."""
 
 
-@dataclass(frozen=True)
-class Callback:
-    function: Function
-    takes_batches: bool = False
-    wants_trajectory: bool = False
-
-    def __call__(self, argument: Any) -> Mapping[str, float] | None:
-        return self.function(argument)
+_STEP_FIELDS = [field.name for field in fields(Step)]
 
 
-def batched(function: Function) -> Callback:
-    """Mark a callback to be called once for each update, with arrays."""
-    return dataclasses.replace(_as_callback(function, "batched"), takes_batches=True)
+class Delivery:
+    """Calls one run's callbacks. It keeps the steps of episodes that go on into the next chunk."""
+
+    def __init__(
+        self,
+        callbacks: Callbacks,
+        episodes: Int[np.ndarray, " observer"],
+        lengths: Int[np.ndarray, " observer"],
+    ) -> None:
+        """Each observer has finished `episodes`, and is `lengths` steps into the next."""
+        self._callbacks = callbacks
+        self._episodes, self._lengths = episodes.astype(np.int64), lengths.astype(np.int64)
+        self._unfinished: dict[int, list[Columns]] = defaultdict(list)
+
+    def restart(self, observers: Bool[np.ndarray, " observer"]) -> None:
+        self._lengths[observers] = 0
+
+    def deliver(self, log: ChunkLog, extras: dict[int, list[dict[str, float]]]) -> None:
+        """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
+        taken = _OUR_METRICS | {f"train/{name}" for name in log.metric_names}
+        for phase in ("episode", "eval"):
+            taken |= {f"{phase}/info/{name}_mean" for name in log.episode_info}
+        for update in range(len(log.steps)):
+
+            def call(callback: Callback, argument: Any, update: int = update) -> None:
+                if (metrics := callback.function(argument)) is not None:
+                    extras.setdefault(update, []).append(_checked(metrics, taken))
+
+            self._deliver_update(log, update, call)
+
+    def _deliver_update(
+        self, log: ChunkLog, update: int, call: Callable[[Callback, Any], None]
+    ) -> None:
+        # Indexing copies, where a slice would let a callback change what is yet to be logged.
+        rows = np.arange(*log.episode_edges[update : update + 2])
+        episodes: Columns = trees.take(log.episodes | {"info": log.episode_info}, rows)
+        episodes["total_reward"] = episodes.pop("return")
+        count = len(episodes["step"])
+        steps, trajectories = None, [None] * count
+        if log.transitions is not None:
+            steps = self._real_steps(trees.take(log.transitions, update))
+            if self._callbacks.want_trajectories:
+                trajectories = self._trajectories(steps)
+
+        on_step, on_episode = self._callbacks.on_step, self._callbacks.on_episode
+        for callback in on_step:
+            if callback.takes_batches and steps is not None:
+                call(callback, Step(**steps))
+        each_step = [callback for callback in on_step if not callback.takes_batches]
+        each_episode = [callback for callback in on_episode if not callback.takes_batches]
+        ended = zip(_rows(episodes, Episode) if each_episode else (), trajectories, strict=False)
+
+        def announce(episode: Episode, trajectory: Any) -> None:
+            for callback in each_episode:
+                wanted = callback.wants_trajectory
+                call(callback, replace(episode, trajectory=trajectory) if wanted else episode)
+
+        # Steps are in order of tick and then observer, which is the episodes' order too.
+        for step in _rows(steps, Step) if steps is not None and each_step else ():
+            for callback in each_step:
+                call(callback, step)
+            if each_episode and (step.terminated or step.truncated):
+                announce(*next(ended))
+        for episode, trajectory in ended:
+            announce(episode, trajectory)
+        for callback in on_episode:
+            if callback.takes_batches and count:
+                wanted = trajectories if callback.wants_trajectory else None
+                call(callback, Episode(**episodes, trajectory=wanted))
+
+    def _real_steps(self, transitions: Columns) -> Columns:
+        done, valid = transitions["terminated"] | transitions["truncated"], transitions["valid"]
+        ticks, observers = done.shape
+        next_tick = np.arange(1, ticks + 1)[:, None]
+        starts = np.vstack([-self._lengths, np.where(done, next_tick, -self._lengths)])
+        starts = np.maximum.accumulate(starts)
+        grid = transitions | {
+            "observer": np.broadcast_to(np.arange(observers), done.shape),
+            "episode": self._episodes + done.cumsum(axis=0) - done,
+            "index": next_tick - 1 - starts[:-1],
+        }
+        self._episodes = self._episodes + done.sum(axis=0)
+        self._lengths = valid.sum(axis=0) - starts[-1]
+        real = np.flatnonzero(valid)
+        flat = trees.merge_leading_axes({name: grid[name] for name in _STEP_FIELDS})
+        return jax.tree.map(lambda column: column.take(real, axis=0), flat)
+
+    def _trajectories(self, steps: Columns) -> list[Any]:
+        """One for each episode that these steps end, in order."""
+        done = steps["terminated"] | steps["truncated"]
+        by_observer = np.argsort(steps["observer"], kind="stable")
+        observers = steps["observer"][by_observer]
+        is_cut = done[by_observer][:-1] | (observers[1:] != observers[:-1])
+        finished = {}
+        for rows in np.split(by_observer, np.flatnonzero(is_cut) + 1):
+            observer = int(steps["observer"][rows[0]])
+            self._unfinished[observer].append(trees.take(steps, rows))
+            if done[rows[-1]]:
+                whole, *more = self._unfinished.pop(observer)
+                if more:
+                    whole = jax.tree.map(lambda *parts: np.concatenate(parts), whole, *more)
+                finished[rows[-1]] = Step(**whole)
+        return [finished[row] for row in sorted(finished)]
 
 
-def with_trajectory(function: Function) -> Callback:
-    """Mark an episode callback to be given `episode.trajectory`."""
-    return dataclasses.replace(_as_callback(function, "with_trajectory"), wants_trajectory=True)
+def _rows(columns: Columns, kind: type) -> Iterator[Any]:
+    names = [field.name for field in fields(kind) if field.name in columns]
+    count = len(columns["observer"])
+    return map(kind, *(_split(columns[name], count) for name in names))
 
 
-@dataclass(frozen=True)
-class Callbacks:
-    on_episode: tuple[Callback, ...] = ()
-    on_step: tuple[Callback, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.on_episode or self.on_step)
-
-    @property
-    def want_trajectories(self) -> bool:
-        return any(callback.wants_trajectory for callback in self.on_episode)
-
-    @property
-    def want_transitions(self) -> bool:
-        return bool(self.on_step) or self.want_trajectories
+def _split(column: Any, count: int) -> Any:
+    """Each row of a pytree of arrays, with single numbers as Python's own."""
+    if isinstance(column, np.ndarray):
+        return column.tolist() if column.ndim == 1 else column
+    leaves, structure = jax.tree.flatten(column)
+    rows = zip(*(_split(leaf, count) for leaf in leaves), strict=True) if leaves else [()] * count
+    return (jax.tree.unflatten(structure, row) for row in rows)
 
 
-def gather_callbacks(
-    config: CallbacksConfig, on_episode: Any = None, on_step: Any = None
-) -> Callbacks:
-    """Those that the config names, then those passed in: None, a function or several."""
-
-    def gather(key: str, given: Any) -> tuple[Callback, ...]:
-        named = [import_object(name, f"callbacks.{key}") for name in getattr(config, key)]
-        given = [] if given is None else given if isinstance(given, Sequence) else [given]
-        return tuple(_as_callback(function, key) for function in [*named, *given])
-
-    callbacks = Callbacks(gather("on_episode", on_episode), gather("on_step", on_step))
-    if any(callback.wants_trajectory for callback in callbacks.on_step):
-        raise InputError("on_step: with_trajectory is only for episode callbacks.")
-    return callbacks
-
-
-def _as_callback(function: Any, key: str) -> Callback:
-    if not callable(function):
-        raise InputError(f"{key}: expected a function, and got a {type(function).__name__}.")
-    return function if isinstance(function, Callback) else Callback(function)
+def _checked(metrics: Any, taken: set[str]) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"A callback must return a dict of metrics or None, not {metrics!r}.")
+    checked = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str):
+            raise TypeError(f"A callback's metric must be named by a string, not {name!r}.")
+        if name in taken:
+            raise ValueError(f"A callback cannot name a metric {name!r}, which jaxrl logs itself.")
+        try:
+            checked[name] = float(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"A callback's metric {name!r} is not a number: {value!r}.") from None
+    return checked

@@ -1,11 +1,11 @@
-"""Training one run."""
+"""Training one run, and saying how it ended."""
 
 import math
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -13,33 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, load_config
-from jaxrl.config.schema import Config
-from jaxrl.runs.folder import refuse_if_taken
 from jaxrl.support.components import UserObjects
-from jaxrl.support.errors import InputError
 from jaxrl.support.messages import say, warn
 from jaxrl.telemetry.sink import Sink
-from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
-from jaxrl.training.callbacks import Callbacks, Function, gather_callbacks
-from jaxrl.training.timing import Stopwatch
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A run to train: its config, where it goes and who watches it."""
-
-    config: Config
-    run_dir: Path | None
-    """None takes the next free `runs/<name>-001`."""
-    name: str
-    sinks: Sequence[Sink] = ()
-    callbacks: Callbacks = field(default_factory=Callbacks)
-    group: str | None = None
-    source: Any = None
-    """What `init_from` names, once it has been read."""
-    notices: Sequence[str] = ()
-    """About the keys that were set aside."""
-
+from jaxrl.training.plan import Function, Plan, make_plan
+from jaxrl.training.watching import Stopwatch
 
 if TYPE_CHECKING:
     from jaxrl.training.member import Member
@@ -69,48 +47,36 @@ def fit(
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
-    given = UserObjects(env, network, algorithm, optimizer)
-    loaded = load_config(config, overrides, given)
-    plan = Plan(
+    objects = UserObjects(env, network, algorithm, optimizer)
+    loaded = load_config(config, overrides, objects)
+    plan = make_plan(
         loaded,
-        checked_run_dir(run_dir, resume),
         config_name(config),
-        prepare_sinks(with_sweeps_sink(loaded.logging), sinks),
-        gather_callbacks(loaded.callbacks, on_episode, on_step),
+        run_dir,
+        resume=resume,
+        objects=objects,
+        sinks=sinks,
+        on_episode=on_episode,
+        on_step=on_step,
     )
-    quiet = "console" not in loaded.logging.sinks
-    return train_one(plan, given, resume=resume, quiet=quiet)
+    return train_one(plan, quiet="console" not in loaded.logging.sinks)
 
 
-def checked_run_dir(run_dir: str | PathLike[str] | None, resume: bool) -> Path | None:
-    if run_dir is None:
-        if resume:
-            raise InputError("Resuming needs the run's folder: pass --run-dir, or run_dir to fit.")
-        return None
-    path = Path(run_dir).expanduser()
-    if not resume:
-        refuse_if_taken(path)
-    return path
-
-
-def train_one(
-    plan: Plan, given: UserObjects, *, resume: bool, quiet: bool = False, profile: bool = False
-) -> Run:
+def train_one(plan: Plan, quiet: bool = False) -> Run:
+    """Train a lone run, say how it ended, and raise whatever stopped it."""
     stopwatch = Stopwatch()
     # Only now, so that bad input is answered without the seconds that importing JAX takes.
-    from jaxrl.drivers.programs import agent_for
     from jaxrl.policy.inheritance import inherit_encoding
-    from jaxrl.training.session import Session
+    from jaxrl.training.session import Listener, train
 
-    config = inherit_encoding(plan.config, given, plan.run_dir if resume else None)
-    plan = replace(plan, config=config)
-    agent = agent_for(plan.config, given)
-    session = Session(agent, [plan], stopwatch, resume, profile)
-    session.train()
-    if not session.members:
+    config = inherit_encoding(plan.config, plan.objects, plan.run_dir if plan.resume else None)
+    result = train([replace(plan, config=config)], Listener(), stopwatch=stopwatch)
+    if result.error is not None:
+        raise result.error
+    if not result.members:  # It had finished already.
         assert plan.run_dir is not None
-        return Run(plan.run_dir, given, allow_imports=True, trained_with=plan.config)
-    (member,) = session.members
+        return Run(plan.run_dir, plan.objects, allow_imports=True, trained_with=config)
+    (member,) = result.members
     if member.status != "finished":
         findings = _findings(member) if member.diverged else []
         say("\n".join([*findings, _unfinished(member), *_better_policy(member)]))
@@ -119,11 +85,11 @@ def train_one(
             warn(line)
     else:
         with suppress(BrokenPipeError):  # The run is done, whether or not anyone is reading.
-            print(*session.closing_lines, *_result(member), sep="\n", flush=True)
+            print(*result.closing_lines, *_result(member), sep="\n", flush=True)
     if member.error is not None:
         raise member.error
-    session.signals.raise_if_received()
-    return Run(member.folder.path, given, allow_imports=True, trained_with=plan.config)
+    result.signals.raise_if_received()
+    return Run(member.folder.path, plan.objects, allow_imports=True, trained_with=config)
 
 
 def _result(member: "Member") -> list[str]:

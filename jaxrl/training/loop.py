@@ -25,7 +25,7 @@ from jaxrl.support.signals import Abandoned, Signals
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.evaluations import Scored
 from jaxrl.training.member import Member
-from jaxrl.training.timing import Profiler, Stopwatch
+from jaxrl.training.watching import Profiler, Stopwatch
 
 CHUNK_SECONDS = 0.15
 """Two chunks are in flight when Ctrl-C comes, and it must be obeyed within a second."""

@@ -24,13 +24,12 @@ from jaxrl.runs.reader import FORMAT_VERSION
 from jaxrl.support.errors import StopTraining, TrainingError
 from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.logbook import EPISODES, Logbook
+from jaxrl.training.callbacks import Delivery
 from jaxrl.training.decoding import Position, decode
-from jaxrl.training.delivery import Delivery
 from jaxrl.training.evaluations import Evaluations, Scored
-from jaxrl.training.fit import Plan
 from jaxrl.training.journal import Journal
-from jaxrl.training.timing import Stopwatch
-from jaxrl.training.watching import Watcher
+from jaxrl.training.plan import Plan
+from jaxrl.training.watching import Stopwatch, Watcher
 
 NEVER = 2**64 - 1
 

@@ -19,7 +19,7 @@ from jaxrl.drivers.checks import check_compiled_memory, check_trainable, out_of_
 from jaxrl.drivers.cluster.leader import Leader, LeadingDriver, leader_for
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
-from jaxrl.drivers.programs import program_for
+from jaxrl.drivers.programs import agent_for, program_for
 from jaxrl.policy.evaluation import check_filmable, film
 from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Saver
@@ -30,12 +30,67 @@ from jaxrl.support.signals import Abandoned, Signals
 from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
-from jaxrl.training.fit import Plan
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
 from jaxrl.training.notices import budget_warning, reading_line, reading_warnings
-from jaxrl.training.opening import ResumePoint, dispatcher_for, open_member, unfinished
-from jaxrl.training.timing import Profiler, Stopwatch
+from jaxrl.training.plan import Plan
+from jaxrl.training.resuming import ResumePoint, dispatcher_for, open_member, unfinished
+from jaxrl.training.watching import Profiler, Stopwatch
+
+
+@dataclass(frozen=True)
+class Listener:
+    """How the caller of `train` hears from it. By default, lines go to the console."""
+
+    announce: Callable[[str], None] = say
+    warn: Callable[[str], None] = warn
+    before_opening: Callable[[], None] = lambda: None
+    """Called once nothing more can be refused, and before anything is written."""
+    on_progress: Callable[[Sequence[Member]], None] = lambda members: None
+    """Called after each chunk. It may set a member's `stop_requested`."""
+    on_end: Callable[[Sequence[Member]], None] = lambda members: None
+    """Called last, however training ended."""
+
+
+@dataclass
+class TrainingResult:
+    members: list[Member]
+    """The runs that trained. A run's own failure is in its `error`."""
+    signals: Signals
+    """Call its `raise_if_received` once the ending has been reported."""
+    closing_lines: list[str]
+    """Where the time went, and how the devices were used."""
+    error: Exception | None = None
+    """What stopped all the runs, after their folders were opened."""
+
+
+def train(
+    plans: Sequence[Plan],
+    listener: Listener,
+    *,
+    agent: Agent | None = None,
+    stopwatch: Stopwatch | None = None,
+) -> TrainingResult:
+    """Train runs that share a program, leaving out those that have finished.
+
+    `agent` spares building the first plan's again. A `stopwatch` that is running already adds its
+    time to the runs' start-up. An error is raised only if some run has no folder to record it in.
+    """
+    stopwatch = stopwatch or Stopwatch()
+    agent = agent or agent_for(plans[0].config, plans[0].objects)
+    session = Session(agent, plans, stopwatch, plans[0].resume, plans[0].profile)
+    session.announce, session.warn = listener.announce, listener.warn
+    session.on_progress, session.before_opening = listener.on_progress, listener.before_opening
+    failure = None
+    try:
+        session.train()
+    except Exception as error:
+        if len(session.members) < len(plans):
+            raise
+        failure = error
+    finally:
+        listener.on_end(session.members)
+    return TrainingResult(session.members, session.signals, session.closing_lines, failure)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl.analysis.report import writing
-from jaxrl.training import opening
+from jaxrl.training import resuming as opening
 from tests.small_runs import PPO
 
 KEYS = {"total_steps": 64, "evaluation.episodes": 1, "logging.sinks": ["tensorboard"]}

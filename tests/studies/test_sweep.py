@@ -16,7 +16,7 @@ from jaxrl.studies import batches
 from jaxrl.studies.search import fresh_seeds, suggest
 from jaxrl.studies.space import Space
 from jaxrl.support.errors import Terminated
-from jaxrl.training.timing import Stopwatch
+from jaxrl.training.watching import Stopwatch
 
 RATE = "algorithm.learning_rate"
 TINY = {

@@ -19,7 +19,7 @@ from jaxrl.drivers.compiled import CompiledDriver
 from jaxrl.runs import checkpoints
 from jaxrl.telemetry.sinks import console
 from jaxrl.training import journal, loop
-from jaxrl.training.timing import Stopwatch
+from jaxrl.training.watching import Stopwatch
 from tests.small_runs import save_checkpoint
 from tests.telemetry.recording import Recorder
 from tests.training import scripted

@@ -33,9 +33,9 @@ from jaxrl.support.messages import warn
 from jaxrl.support.redaction import is_secret
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import LOGS
-from jaxrl.training.fit import Plan
 from jaxrl.training.member import Member
-from jaxrl.training.timing import Stopwatch
+from jaxrl.training.plan import Plan
+from jaxrl.training.watching import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class ResumePoint:
         return lines
 
 
-def examine(folder: RunFolder, config: Config, with_buffer: bool = False) -> ResumePoint:
+def find_resume_point(folder: RunFolder, config: Config, with_buffer: bool = False) -> ResumePoint:
     """Refuse a config or a folder with which the run cannot go on. Nothing is changed."""
     path, manifest = folder.path, folder.manifest
     if not (path / CONFIG).exists():
@@ -206,7 +206,7 @@ def unfinished(
         if resume and plan.run_dir is not None and holds_run(plan.run_dir):
             folder = RunFolder.reopen(plan.run_dir)
             cleanup.callback(folder.close)
-            earlier = examine(folder, plan.config, with_buffer=True)
+            earlier = find_resume_point(folder, plan.config, with_buffer=True)
             if reason := earlier.why_finished(plan.config):
                 announce(reason)
                 continue
