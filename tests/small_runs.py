@@ -25,7 +25,7 @@ def arrays(run, prefix=""):
 
 
 def save_checkpoint(folder, checkpoint, keep=1):
-    commit(folder, stage(folder, checkpoint), checkpoint.notes["steps"], keep)
+    commit(folder, stage(folder, checkpoint), checkpoint.notes.steps, keep)
 
 
 def assert_identical(first, second):

@@ -23,13 +23,13 @@ class Trained:
     @classmethod
     def from_checkpoint(cls, agent: Agent, checkpoint: Checkpoint) -> "Trained":
         arrays, notes = checkpoint.arrays, checkpoint.notes
-        steps, greedy = notes["steps"], agent.config.evaluation.greedy
+        steps, greedy = notes.steps, agent.config.evaluation.greedy
         params = read_part(arrays, "params", agent.param_shapes)
         normalizers = read_part(arrays, "normalizers", jax.eval_shape(agent.initial_normalizers))
         state = PolicyState(params, normalizers, to_words([steps])[0], agent.own_hyperparameters)
-        scored = notes.get("selection")
+        scored = notes.selection
         samples = scored == "sampled" if greedy is None else not greedy
         selection: Selection = "sampled" if samples else "greedy"
-        is_scored = notes.get("evaluated_at") == steps and scored in (None, selection)
-        score = notes["evaluation"].get("final") if is_scored else None
+        is_scored = notes.evaluated_at == steps and scored in (None, selection)
+        score = notes.evaluation.get("final") if is_scored else None
         return cls(agent, state, steps, selection, score)

@@ -75,7 +75,7 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
                 f"{path} has {key}={old[key]}, and its parameters would mean something else with "
                 f"{new[key]}. Set it the same."
             )
-    arrays, steps = checkpoint.arrays, checkpoint.notes["steps"]
+    arrays, steps = checkpoint.arrays, checkpoint.notes.steps
     wanted = jax.eval_shape(unpack, agent.param_shapes)
     stored = {name.split("/")[1] for name in arrays if name.startswith("params/")}
     # Another algorithm has other critics, so a whole one may be missing. The policy may not.

@@ -1,18 +1,21 @@
 """Checkpoint files: NumPy archives, whose members carry CRCs, written atomically."""
 
 import json
+import math
 import os
 import threading
 import zipfile
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxrl.runs.reader import MANIFEST, read_manifest
+from jaxrl.runs.migration import upgraded_config
+from jaxrl.runs.reader import FORMAT_VERSION, MANIFEST, read_manifest
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import publish, write_draft
 from jaxrl.support.messages import warn
@@ -25,9 +28,58 @@ BUFFER = "buffer"
 _NOTES = "notes.json"
 
 
+@dataclass(frozen=True)
+class Notes:
+    """What a checkpoint holds beside its arrays. The names are part of the format.
+
+    The defaults are those of a run that has not begun.
+    """
+
+    run_id: str | None = None
+    config: dict[str, Any] | None = None
+    """As plain data, for resuming to check the new config against."""
+    steps: int = 0
+    updates: int = 0
+    seconds: float = 0.0
+    score: float = math.nan
+    """What the stop rule compares with `stop_at_return`."""
+    solved_with_target: list[float | None] = field(default_factory=list)
+    """Holds `stop_at_return` if the run is solved. With another target, it trains on."""
+    stopped_with_budget: int | None = None
+    """`total_steps`, if a callback stopped the run. With another budget, it trains on."""
+    dropped_episodes: int = 0
+    peak: dict[str, Any] | None = None
+    """The `step` and the `return` of the highest training return."""
+    lost_buffer: bool = False
+    """The run has storage, but a failure left none to save."""
+
+    logs: dict[str, int] = field(default_factory=dict)
+    """The length of each log, to which resuming cuts it back."""
+    crcs: dict[str, int] | None = None
+    """The CRC-32 of each log up to that length."""
+    unwritten: Sequence[tuple[str, str]] = ()
+    """Each log's lines that the disk would not take."""
+    rows: Sequence[dict[str, Any]] = ()
+    """Rows of metrics that wait for an evaluation's scores."""
+    window: dict[str, Any] = field(default_factory=dict)
+    """The open logging window."""
+    return_sample: dict[str, Any] = field(default_factory=dict)
+    """The returns for the next histogram."""
+
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    """The scores, as `run.json` has them."""
+    evaluated_at: int | None = None
+    selection: Literal["greedy", "sampled", "random"] | None = None
+    """How the policy was played in that evaluation."""
+    recent_returns: Sequence[float] = ()
+    selection_of_best: Literal["greedy", "sampled", "random"] | None = None
+    scenario_of_best: int | None = None
+    """A digest of the scenario by which the best policy was judged."""
+
+
 class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]
-    notes: dict[str, Any]
+    notes: Notes
 
 
 class DamagedCheckpoint(InputError):
@@ -37,9 +89,10 @@ class DamagedCheckpoint(InputError):
 def stage(run: Path, checkpoint: Checkpoint) -> str:
     """Write a checkpoint under a name that no reader looks for. `commit` finishes the job."""
     names = sorted(checkpoint.arrays)
-    notes = json.dumps(checkpoint.notes | {"arrays": names}).encode()
+    stored = vars(checkpoint.notes) | {"format_version": FORMAT_VERSION, "arrays": names}
+    notes = json.dumps(stored).encode()
     members: dict[str, Any] = {_NOTES: np.frombuffer(notes, np.uint8), **checkpoint.arrays}
-    with writing(run / FOLDER / _name(checkpoint.notes["steps"])):
+    with writing(run / FOLDER / _name(checkpoint.notes.steps)):
         (run / FOLDER).mkdir(exist_ok=True)
         return write_draft(run / FOLDER, lambda file: np.savez(file, **members)).name
 
@@ -77,7 +130,7 @@ def load_latest(run: Path, with_buffer: bool = False) -> Checkpoint | None:
     for file in files:
         try:
             checkpoint = _read(file, with_buffer)
-            if not (with_buffer and checkpoint.notes.get("lost_buffer")) or file == files[-1]:
+            if not (with_buffer and checkpoint.notes.lost_buffer) or file == files[-1]:
                 return checkpoint
         except DamagedCheckpoint as damage:
             if not os.path.lexists(file):  # The run is still going, and has replaced it.
@@ -94,7 +147,7 @@ def kept_steps(run: Path) -> list[int]:
     """Oldest first, the best one's included."""
     steps = set(map(_steps, _newest_first(run)))
     if (run / FOLDER / BEST).exists():
-        steps.add(load_best(run).notes["steps"])
+        steps.add(load_best(run).notes.steps)
     return sorted(steps)
 
 
@@ -162,20 +215,26 @@ def _read(path: Path, with_buffer: bool) -> Checkpoint:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:
                 raise ValueError("it is compressed, and jaxrl reads only what it wrote")
-            notes = json.loads(member(_NOTES).tobytes())
+            stored = json.loads(member(_NOTES).tobytes())
             # The archive's own index has no checksum, so the notes list the arrays.
-            names = [name for name in notes.pop("arrays") if with_buffer or not _is_buffer(name)]
-            checkpoint = Checkpoint({name: member(name) for name in names}, notes)
-            if not isinstance(notes["steps"], int):
-                raise ValueError("its notes have no step count")
+            names = [name for name in stored["arrays"] if with_buffer or not _is_buffer(name)]
+            arrays, notes = {name: member(name) for name in names}, _notes(stored)
     except Exception as error:
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged ({error}).") from error
     run = path.parents[1]
-    if "run_id" in notes and notes["run_id"] != read_manifest(run)["id"]:
+    if notes.run_id is not None and notes.run_id != read_manifest(run)["id"]:
         raise InputError(
             f"{path} and {run / MANIFEST} come from different runs. Put back this run's own."
         )
-    return checkpoint
+    return Checkpoint(arrays, notes)
+
+
+def _notes(stored: dict[str, Any]) -> Notes:
+    if not isinstance(stored["steps"], int):
+        raise ValueError("its notes have no step count")
+    if stored.get("config") is not None:
+        stored["config"] = upgraded_config(stored["config"], {"format_version": 1} | stored)
+    return Notes(**{each.name: stored[each.name] for each in fields(Notes) if each.name in stored})
 
 
 class Saver:

@@ -62,12 +62,12 @@ def _size(file: Path) -> int:
 
 
 def _is_unchanged(path: Path, log: str, checkpoint: Checkpoint) -> bool:
-    reader, length = LogReader(path / log), checkpoint.notes["logs"][log]
+    reader, length = LogReader(path / log), checkpoint.notes.logs[log]
     if _size(path / log) < length:
         return False
     try:
-        if "crcs" in checkpoint.notes:
-            return reader.crc(length) == checkpoint.notes["crcs"][log]
+        if checkpoint.notes.crcs is not None:
+            return reader.crc(length) == checkpoint.notes.crcs[log]
         # A checkpoint without CRCs has only lengths, which must fall between whole rows.
         rows, last = 0, b""
         for block in reader.blocks(0, length):
@@ -79,9 +79,9 @@ def _is_unchanged(path: Path, log: str, checkpoint: Checkpoint) -> bool:
         if log == EPISODES:
             _check_episodes(EpisodeReader(reader.path), length)
             return rows == 1 + checkpoint.arrays["episodes"].sum() and (
-                rows == 1 or int(last.partition(b",")[0]) <= checkpoint.notes["steps"]
+                rows == 1 or int(last.partition(b",")[0]) <= checkpoint.notes.steps
             )
-        return not last or json.loads(last)["step"] <= checkpoint.notes["steps"]
+        return not last or json.loads(last)["step"] <= checkpoint.notes.steps
     except (OSError, ValueError, LookupError, TypeError):
         return False
 

@@ -220,17 +220,14 @@ class Logbook:
         """The bytes in each log, which always end on a whole line."""
         return self._lengths.copy()
 
-    def notes(self) -> dict[str, Any]:
-        """For a checkpoint: each log's length, and the CRC-32 that shows it is still the same.
-
-        Lines that could not be written go into the checkpoint too, for `add_unwritten`.
-        """
+    def mark(self) -> tuple[dict[str, int], dict[str, int], list[tuple[str, str]]]:
+        """For a checkpoint: each log's length and CRC-32, and the lines that are held back."""
         with self._lock:
             unwritten = [(log, lines.decode()) for log, lines in self._unwritten]
-            return {"logs": self._lengths.copy(), "crcs": self._crcs.copy(), "unwritten": unwritten}
+            return self._lengths.copy(), self._crcs.copy(), unwritten
 
-    def add_unwritten(self, notes: Mapping[str, Any]) -> None:
-        for log, lines in notes.get("unwritten", ()):
+    def add_unwritten(self, unwritten: Sequence[tuple[str, str]]) -> None:
+        for log, lines in unwritten:
             if log in LOGS:  # The checkpoint may be someone else's.
                 self._append(log, lines.encode())
 

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxrl.config.schema import EvaluationConfig
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores, cut_episodes
+from jaxrl.runs.checkpoints import Notes
 
 _SHARE_OF_STEPS = 0.04
 """An evaluation that takes no more of the run's steps than this needs no other reason."""
@@ -28,32 +29,38 @@ class Scored(NamedTuple):
 
 
 class Evaluations:
-    def __init__(self, notes: Mapping[str, Any], config: EvaluationConfig) -> None:
-        self.scores: dict[str, Any] = notes.get("evaluation", {})
+    def __init__(self, notes: Notes, config: EvaluationConfig) -> None:
+        self.scores: dict[str, Any] = notes.evaluation
         """As `run.json` has them, once there has been an evaluation."""
-        self.latest_step: int | None = notes.get("evaluated_at")
+        self.latest_step: int | None = notes.evaluated_at
         self.unsaved_best: Literal["last", "peak"] | None = None
         """Which policy is the best, if `best.npz` does not hold it yet."""
         self._config = config
         changes = json.dumps(config.model_dump()["scenarios"].get(config.best_by), sort_keys=True)
         # A digest, as the changes may hold a secret.
-        self._scenario = config.best_by and zlib.crc32(changes.encode())
-        self._scenario_of_best = notes.get("scenario_of_best")
-        self._selection_of_best: Selection | None = notes.get("selection_of_best")
+        self._scenario = None if config.best_by is None else zlib.crc32(changes.encode())
+        self._scenario_of_best = notes.scenario_of_best
+        self._selection_of_best: Selection | None = notes.selection_of_best
         self._latest: Scores | None = None
-        self._recent: list[float] = notes.get("recent_returns", [])
-        self.selection: Selection = notes.get("selection", "greedy")
+        self._recent: list[float] = list(notes.recent_returns)
+        self.selection: Selection = notes.selection or "greedy"
         """How the latest policy is played."""
         if config.greedy is not None:
             self.selection = "greedy" if config.greedy else "sampled"
-        self.peak_notes: dict[str, Any] = {"selection": self.selection}
+        self.peak_notes = Notes(selection=self.selection)
         """For a checkpoint of the peak's policy."""
 
-    def notes(self) -> dict[str, Any]:
-        notes: dict[str, Any] = {"evaluation": self.scores, "evaluated_at": self.latest_step}
-        notes |= {"selection": self.selection, "recent_returns": self._recent}
-        notes["selection_of_best"] = self._selection_of_best
-        return notes | {"scenario_of_best": self._scenario_of_best}
+    def noted(self, notes: Notes) -> Notes:
+        """With what a resumed run needs to carry on these evaluations."""
+        return replace(
+            notes,
+            evaluation=self.scores,
+            evaluated_at=self.latest_step,
+            selection=self.selection,
+            recent_returns=self._recent,
+            selection_of_best=self._selection_of_best,
+            scenario_of_best=self._scenario_of_best,
+        )
 
     def note_training(self, returns: Float[np.ndarray, " episode"]) -> None:
         latest = returns[-_RECENT_EPISODES:]
@@ -115,8 +122,9 @@ class Evaluations:
     def add_peak(self, scored: Scored, step: int) -> None:
         if self._is_new_best(scored, step):
             self.unsaved_best, score = "peak", float(_returns(scored.scores).mean())
-            self.peak_notes = {"evaluation": {"final": score}, "evaluated_at": step}
-            self.peak_notes["selection"] = scored.selection
+            self.peak_notes = Notes(
+                evaluation={"final": score}, evaluated_at=step, selection=scored.selection
+            )
 
     @property
     def last_is_clearly_worse(self) -> bool:

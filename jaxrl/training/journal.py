@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxrl.config.schema import Config
+from jaxrl.runs.checkpoints import Notes
 from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sink import Metrics
@@ -26,25 +27,28 @@ Extras = Mapping[int, Sequence[Mapping[str, float]]]
 
 
 class Journal:
-    def __init__(self, logbook: Logbook, config: Config, notes: Mapping[str, Any]) -> None:
+    def __init__(self, logbook: Logbook, config: Config, notes: Notes) -> None:
         self.logbook = logbook
         self._config = config
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
-        self._window = Window(**notes.get("window", {}))
-        self._sample = EvenSample(
-            **{"most": _RETURNS_IN_A_HISTOGRAM} | notes.get("return_sample", {})
-        )
-        self._rows: list[Row] = list(notes.get("rows", []))
+        self._window = Window(**notes.window)
+        sample: dict[str, Any] = {"most": _RETURNS_IN_A_HISTOGRAM} | notes.return_sample
+        self._sample = EvenSample(**sample)
+        self._rows: list[Row] = list(notes.rows)
         self._recent: Window | None = None
 
-    def notes(self) -> dict[str, Any]:
-        """What a checkpoint needs to carry on these logs."""
-        return {
-            **self.logbook.notes(),
-            "rows": [dict(row) for row in self._rows],
-            "window": asdict(self._window),
-            "return_sample": vars(self._sample) | {"values": list(self._sample.values)},
-        }
+    def noted(self, notes: Notes) -> Notes:
+        """With what a resumed run needs to carry on these logs."""
+        logs, crcs, unwritten = self.logbook.mark()
+        return replace(
+            notes,
+            logs=logs,
+            crcs=crcs,
+            unwritten=unwritten,
+            rows=[dict(row) for row in self._rows],
+            window=asdict(self._window),
+            return_sample=vars(self._sample) | {"values": list(self._sample.values)},
+        )
 
     def skip_time(self, seconds: float) -> None:
         """Leave start-up out of the open window's speed."""

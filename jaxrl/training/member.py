@@ -1,8 +1,7 @@
 """The host's side of one run: how far it is, what is due, and how it ends."""
 
-import math
-from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,9 +17,8 @@ from jaxrl.drivers.chunk import Report
 from jaxrl.numerics import trees
 from jaxrl.policy.stored_state import policy_arrays, to_arrays
 from jaxrl.runs import checkpoints
-from jaxrl.runs.checkpoints import Checkpoint, Saver
+from jaxrl.runs.checkpoints import Checkpoint, Notes, Saver
 from jaxrl.runs.folder import RunFolder
-from jaxrl.runs.reader import FORMAT_VERSION
 from jaxrl.support.errors import StopTraining, TrainingError
 from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.logbook import EPISODES, Logbook
@@ -47,24 +45,24 @@ class Member:
         self.plan, self.config, self.folder = plan, plan.config, folder
         self._stored_state, self._stopwatch = state, stopwatch
         self.starts_afresh = state is None and plan.source is None
-        notes = checkpoint.notes if checkpoint else {}
-        self._was_solved = notes.get("solved_with_target") == [self.config.stop_at_return]
+        notes = checkpoint.notes if checkpoint else Notes()
+        self._was_solved = notes.solved_with_target == [self.config.stop_at_return]
         episodes = checkpoint.arrays["episodes"] if checkpoint else None
         if episodes is None:
             episodes = np.zeros(self.config.num_observers, np.int64)
-        self.position = Position(notes.get("steps", 0), notes.get("updates", 0), episodes)
-        self._earlier_seconds = notes.get("seconds", 0.0)
+        self.position = Position(notes.steps, notes.updates, episodes)
+        self._earlier_seconds = notes.seconds
         self.evaluations = Evaluations(notes, self.config.evaluation)
         self._saved_at = self.position.steps
-        self.score: float = notes.get("score", math.nan)
+        self.score: float = notes.score
         self.solved_at_step: int | None = None
-        self.stop_requested: bool = notes.get("stopped_with_budget") == self.config.total_steps
+        self.stop_requested: bool = notes.stopped_with_budget == self.config.total_steps
         self.error: BaseException | None = None
         self.diverged = self.concluded = self._interrupted = False
         self.can_evaluate = True
         self._spoilt_ticks = 0
-        self._dropped_episodes: int = notes.get("dropped_episodes", 0)
-        self._peak: dict[str, Any] | None = notes.get("peak")
+        self._dropped_episodes: int = notes.dropped_episodes
+        self._peak: dict[str, Any] | None = notes.peak
         logbook = self._open_logs(notes)
         self.journal = Journal(logbook, self.config, notes)
         self._pace_since = self.position.steps, logbook.lengths()[EPISODES]
@@ -232,16 +230,21 @@ class Member:
         earlier, peak = self._peak, state.peak
         if np.isfinite(peak.score):
             self._peak = {"step": from_words(peak.policy.steps), "return": float(peak.score)}
-        notes = self._notes() | {"lost_buffer": has_buffer and buffer is None}
+        notes = replace(self._notes(), lost_buffer=has_buffer and buffer is None)
         checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
         keep, steps = self.config.checkpoint.keep, self.position.steps
         facts = self._facts(self.status if self.concluded else "running")
         small, staged = checkpoints.without_buffer(checkpoint), None
         best, unscored = self.evaluations.unsaved_best, "best" not in self.evaluations.scores
         if best == "peak" or (unscored and self._peak != earlier):
-            own = {key: notes[key] for key in ("format_version", "run_id", "config")}
-            own |= {"steps": from_words(peak.policy.steps), "updates": int(peak.policy.updates)}
-            kept = Checkpoint(policy_arrays(peak.policy), own | self.evaluations.peak_notes)
+            own = replace(
+                self.evaluations.peak_notes,
+                run_id=notes.run_id,
+                config=notes.config,
+                steps=from_words(peak.policy.steps),
+                updates=int(peak.policy.updates),
+            )
+            kept = Checkpoint(policy_arrays(peak.policy), own)
             saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, kept))
         elif best == "last":
             saver.submit((folder, "best"), 1, lambda: checkpoints.save_best(folder.path, small))
@@ -262,30 +265,27 @@ class Member:
     def _leave_lost_folder(self) -> None:
         gone = self.folder.location.origin
         self.folder.make_again()
-        self.journal.logbook, self._peak = self._open_logs({}), None
+        self.journal.logbook, self._peak = self._open_logs(Notes()), None
         self.concluded = True
         self.error = TrainingError(
             f"{gone} was deleted, or moved to another disk, while the run trained. Its last "
             f"checkpoint is in {self.folder.path}, without the logs."
         )
 
-    def _notes(self) -> dict[str, Any]:
-        solved = self.solved_at_step is not None
-        return {
-            **self.journal.notes(),
-            **self.evaluations.notes(),
-            "format_version": FORMAT_VERSION,
-            "run_id": self.folder.manifest["id"],
-            "config": to_plain(self.config),
-            "steps": self.position.steps,
-            "updates": self.position.updates,
-            "seconds": self.time(),
-            "score": self.score,
-            "dropped_episodes": self._dropped_episodes,
-            "peak": self._peak,
-            "solved_with_target": [self.config.stop_at_return] if solved else [],
-            "stopped_with_budget": self.config.total_steps if self.stop_requested else None,
-        }
+    def _notes(self) -> Notes:
+        notes = Notes(
+            run_id=self.folder.manifest["id"],
+            config=to_plain(self.config),
+            steps=self.position.steps,
+            updates=self.position.updates,
+            seconds=self.time(),
+            score=self.score,
+            dropped_episodes=self._dropped_episodes,
+            peak=self._peak,
+            solved_with_target=[] if self.solved_at_step is None else [self.config.stop_at_return],
+            stopped_with_budget=self.config.total_steps if self.stop_requested else None,
+        )
+        return self.evaluations.noted(self.journal.noted(notes))
 
     def close(self) -> None:
         """Complete the logs and `run.json`. A resume cuts off what this adds to the logs."""
@@ -300,10 +300,10 @@ class Member:
             with suppress(TrainingError):
                 self.folder.update(**self._facts(self.status))
 
-    def _open_logs(self, notes: Mapping[str, Any]) -> Logbook:
+    def _open_logs(self, notes: Notes) -> Logbook:
         info = self.config.logging.info
-        logbook = Logbook(self.folder.location, notes.get("logs"), info, notes.get("crcs"))
-        logbook.add_unwritten(notes)
+        logbook = Logbook(self.folder.location, notes.logs, info, notes.crcs)
+        logbook.add_unwritten(notes.unwritten)
         logbook.holds_back = True  # So that training can stop in order, and be saved.
         return logbook
 

@@ -24,7 +24,6 @@ from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
 from jaxrl.runs.fingerprints import code_changes, code_of
 from jaxrl.runs.folder import RunFolder, refuse_unless_writable, run_info
 from jaxrl.runs.integrity import refuse_changed_logs
-from jaxrl.runs.migration import upgraded_config
 from jaxrl.runs.provenance import suite_changes, versions
 from jaxrl.runs.reader import CONFIG, FORMAT_VERSION, StoredRun, holds_run
 from jaxrl.support.errors import InputError
@@ -56,7 +55,7 @@ class ResumePoint:
 
     @property
     def steps(self) -> int:
-        return self.checkpoint.notes["steps"] if self.checkpoint else 0
+        return self.checkpoint.notes.steps if self.checkpoint else 0
 
     def why_finished(self, config: Config) -> str | None:
         """Why there is nothing to do, if that is so."""
@@ -123,10 +122,8 @@ def find_resume_point(folder: RunFolder, config: Config, with_buffer: bool = Fal
                 "overwrite its logs. Put them back, or start a new run in another folder."
             )
         return point
-    if "config" in checkpoint.notes:  # config.yaml may have been edited, or be another run's.
-        saved = {"format_version": checkpoint.notes.get("format_version", 1)}
-        plain = upgraded_config(checkpoint.notes["config"], saved)
-        _changes(load_config(plain, imports=False), config, folder)
+    if checkpoint.notes.config is not None:  # config.yaml may be edited, or another run's.
+        _changes(load_config(checkpoint.notes.config, imports=False), config, folder)
     refuse_changed_logs(path, checkpoint)
     return replace(point, checkpoint=checkpoint)
 

@@ -225,11 +225,11 @@ def test_two_processes_train_one_run_through_a_signal_and_a_death(tmp_path):
         assert pair[0].wait(60) != 0
 
     saved = checkpoints.load_latest(run).notes
-    kept = (run / "episodes.csv").read_bytes()[: saved["logs"]["episodes.csv"]]
-    one_more = {"total_steps": saved["steps"] + 1, "logging.info": ["discount"]}
+    kept = (run / "episodes.csv").read_bytes()[: saved.logs["episodes.csv"]]
+    one_more = {"total_steps": saved.steps + 1, "logging.info": ["discount"]}
     resumed = jaxrl.fit(REINFORCE, one_more, run_dir=run, resume=True)
     assert (run / "episodes.csv").read_bytes().startswith(kept)
-    assert resumed.summary["updates"] == saved["updates"] + 1
+    assert resumed.summary["updates"] == saved.updates + 1
     assert resumed.episodes["length"].sum() == resumed.summary["steps"]
     # Had process 1 not been given the checkpoint, its observers would have forgotten everything.
     later = resumed.episodes[len(episodes) :]
@@ -282,9 +282,9 @@ run()
         wait_for_checkpoint(tmp_path / "run", 600, tasks)
     assert len(jaxrl.load_run(tmp_path / "run").summary["devices"]) == 2
     saved = checkpoints.load_latest(tmp_path / "run").notes
-    with srun("node2", saved["steps"] + 1, SHELL) as (alone,):
+    with srun("node2", saved.steps + 1, SHELL) as (alone,):
         assert alone.wait(200) == 0
     run = jaxrl.load_run(tmp_path / "run")
-    assert (run.summary["updates"], len(run.summary["devices"])) == (saved["updates"] + 1, 1)
-    assert run.summary["changes"][0]["step"] == saved["steps"]
+    assert (run.summary["updates"], len(run.summary["devices"])) == (saved.updates + 1, 1)
+    assert run.summary["changes"][0]["step"] == saved.steps
     assert run.episodes["length"].sum() == run.summary["steps"]

@@ -3,18 +3,18 @@ import pytest
 
 from jaxrl import InputError
 from jaxrl.runs import checkpoints
-from jaxrl.runs.checkpoints import Checkpoint
+from jaxrl.runs.checkpoints import Checkpoint, Notes
 from tests.small_runs import save_checkpoint
 
 
 def save(folder, steps, keep=3):
     arrays = {"params/a": np.arange(3, dtype="f4") + steps, "params/b": np.int32([steps])}
-    save_checkpoint(folder, Checkpoint(arrays, {"steps": steps}), keep)
+    save_checkpoint(folder, Checkpoint(arrays, Notes(steps=steps)), keep)
     return folder / "checkpoints" / f"step-{steps:015}.npz"
 
 
 def contents(checkpoint):
-    return {k: (a.dtype, a.tolist()) for k, a in checkpoint.arrays.items()}, checkpoint.notes
+    return {k: (a.dtype, a.tolist()) for k, a in checkpoint.arrays.items()}, repr(checkpoint.notes)
 
 
 def test_no_flipped_byte_or_cut_goes_unnoticed(tmp_path, capsys):
@@ -40,7 +40,7 @@ def test_no_flipped_byte_or_cut_goes_unnoticed(tmp_path, capsys):
 
 def test_a_pickle_is_not_loaded(tmp_path):
     arrays = {"params/a": np.array([{}], object)}
-    save_checkpoint(tmp_path, Checkpoint(arrays, {"steps": 1}), 1)
+    save_checkpoint(tmp_path, Checkpoint(arrays, Notes(steps=1)), 1)
     with pytest.raises(InputError, match="no older checkpoint"):
         checkpoints.load_latest(tmp_path)
 
@@ -48,7 +48,7 @@ def test_a_pickle_is_not_loaded(tmp_path):
 def test_a_link_to_nothing_is_damage(tmp_path):
     save(tmp_path, 1)
     (tmp_path / "checkpoints" / "step-2.npz").symlink_to(tmp_path / "gone")
-    assert checkpoints.load_latest(tmp_path).notes == {"steps": 1}
+    assert checkpoints.load_latest(tmp_path).notes.steps == 1
 
 
 def test_a_damaged_checkpoint_does_not_push_out_sound_ones(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,7 @@ def test_the_command_and_python_evaluate_alike(folder, tmp_path, capsys):
     from scipy import stats
 
     arrays, notes = checkpoints.load_best(folder)  # Marked, to tell it from the last.
-    checkpoints.save_best(folder, checkpoints.Checkpoint(arrays, notes | {"steps": 7}))
+    checkpoints.save_best(folder, checkpoints.Checkpoint(arrays, replace(notes, steps=7)))
     run, gif = jaxrl.load_run(folder), tmp_path / "a" / "episode.gif"
     scores = run.evaluate(20, checkpoint="best", overrides={"evaluation.greedy": False, "seed": 3})
     assert scores.returns.tolist() == scores.lengths.tolist() and len(scores.returns) == 20

@@ -124,7 +124,7 @@ def test_a_signal_saves_and_resuming_changes_nothing(tmp_path, number, raised):
     for path in study.glob("seed-*"):
         summary = jaxrl.load_run(path).summary
         assert summary["status"] == "interrupted"
-        assert 0 < load_latest(path).notes["steps"] == summary["steps"] < 1500
+        assert 0 < load_latest(path).notes.steps == summary["steps"] < 1500
 
     # With no config, and with more seeds.
     assert main(["train", "--run-dir", str(study), "--resume", "--seeds", "4-5"]) == 0

@@ -55,7 +55,7 @@ def test_a_class_trains_in_workers_and_a_scenario_chooses_the_best(shop):
     assert_allclose(rows["eval/slump/info/last/order_mean"][inside], order[inside], 1e-6)
     slump, summary = rows["eval/slump/return_mean"], shop.summary["evaluation"]
     assert slump.iloc[0] == pytest.approx(-4 * (order.iloc[0] - 19), abs=0.1)
-    assert summary["best_step"] == slump.idxmax() == load_best(shop.path).notes["steps"]
+    assert summary["best_step"] == slump.idxmax() == load_best(shop.path).notes.steps
     assert summary["best_step"] != rows["eval/return_mean"].idxmax()
     assert summary["scenarios"] == {"slump": pytest.approx(slump.iloc[-1])}
 

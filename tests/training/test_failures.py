@@ -47,9 +47,9 @@ def test_a_non_finite_value_stops_the_run(clean, tmp_path, capsys, name, value, 
     sound = [row for row in scripted.episodes(folder) if row["update"] < update]
     assert scripted.episodes(tmp_path) == sound
     arrays, notes = checkpoints.load_latest(tmp_path)
-    assert notes["steps"] == summary["steps"]
+    assert notes.steps == summary["steps"]
     assert all(np.isfinite(arrays[name]).all() for name in arrays if not name.endswith("/score"))
-    assert f"last good checkpoint at step {notes['steps']:,}" in capsys.readouterr().err
+    assert f"last good checkpoint at step {notes.steps:,}" in capsys.readouterr().err
 
 
 def test_an_infinite_loss_is_named_and_spoils_nothing(tmp_path):

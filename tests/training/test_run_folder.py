@@ -6,6 +6,7 @@ import statistics
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -183,7 +184,7 @@ def test_steps_do_not_wrap_in_any_log(tmp_path, edge):
     arrays, notes = checkpoints.load_latest(tmp_path)
     start, end = edge - 60, edge + 60
     arrays["progress/steps"] = np.array(divmod(start, 2**32), np.uint32)
-    notes["steps"] = notes["window"]["start_step"] = start
+    notes = replace(notes, steps=start, window=notes.window | {"start_step": start})
     save_checkpoint(tmp_path, checkpoints.Checkpoint(arrays, notes), keep=1)
 
     run = train("fixed", tmp_path, common | {"total_steps": end}, resume=True)
