@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxrl.core.evaluation import Scores, cut_episodes, evaluation_tick, play_ev
 from jaxrl.core.rollout import VectorEnv
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
-from jaxrl.drivers.host.player import Player, evaluation_pool
+from jaxrl.drivers.host import actors as host
 from jaxrl.drivers.layout import default_device
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.protocol import HostEnvironment
@@ -24,7 +23,6 @@ from jaxrl.numerics import trees
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.policy.rules import Rule, score_rule
 from jaxrl.policy.trained import Trained
-from jaxrl.support.errors import InputError, TrainingError
 
 # No update has this number, so these episodes never helped to choose the best checkpoint.
 _AFTER_TRAINING = np.uint32(2**32 - 1)
@@ -89,7 +87,7 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     if callable(policy):
         scores = score_rule(agent, policy, _AFTER_TRAINING, episodes, _logged_info(agent))
     elif isinstance(agent.env, HostEnvironment):
-        scores = _play_on_host(evaluation_pool(agent, episodes), trained, policy, episodes)
+        scores = host.score_policy(agent, trained.state, policy, int(_AFTER_TRAINING), episodes)
     else:
 
         def play(state: Any) -> Scores:
@@ -103,27 +101,16 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     return Evaluation(returns, lengths, entries, cut_episodes(scores, agent.env.limit))
 
 
-def _play_on_host(pool: Any, trained: Trained, selection: Selection, episodes: int) -> Scores:
-    state, seed = jax.device_put(trained.state), trained.agent.config.seed
-    with closing(pool):
-        player = Player(trained.agent, pool, selection, Purpose.EVALUATION)
-        return player.evaluate(state, seed, int(_AFTER_TRAINING), episodes)
-
-
 MOST_FRAMES = 1000
 
 
 def check_filmable(agent: Agent) -> None:
     from jaxrl.envs.drawing import painter_for
 
-    if not isinstance(agent.env, HostEnvironment):
+    if isinstance(agent.env, HostEnvironment):
+        host.check_filmable(agent)
+    else:
         painter_for(agent.config.env.id)
-        return
-    with closing(agent.env.filming([], MOST_FRAMES)) as pool:
-        try:
-            pool.start(0, np.zeros(1, int), restarts=False)
-        except TrainingError as error:
-            raise InputError(f"{agent.config.env.id} cannot be drawn. {error}") from error
 
 
 def frame_rate(agent: Agent) -> float:
@@ -141,10 +128,8 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
 
     agent, env = trained.agent, trained.agent.env
     if isinstance(env, HostEnvironment):
-        frames: list[np.ndarray] = []
-        pool = env.filming(frames, MOST_FRAMES, agent.config.logging.info)
-        _play_on_host(pool, trained, trained.selection, 1)
-        yield from frames
+        update = int(_AFTER_TRAINING)
+        yield from host.film(agent, trained.state, trained.selection, update, MOST_FRAMES)
         return
     assert isinstance(env, GymnaxEnvironment)
     paint, params = painter_for(agent.config.env.id), env.params(trained.state.hyperparameters.env)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores
 from jaxrl.core.rollout import draw_ticks
-from jaxrl.drivers.host.player import episode_seeds
+from jaxrl.drivers.host import actors as host
 from jaxrl.envs.composite import checked_action
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.protocol import HostEnvironment
@@ -35,10 +35,11 @@ def score_rule(
         except (TypeError, ValueError) as error:
             raise InputError(f"policy: it returned {action!r:.80}, and the {error}.") from None
 
-    play = _on_host if isinstance(agent.env, HostEnvironment) else _compiled
+    if isinstance(agent.env, HostEnvironment):
+        return host.score_rule(agent, act, int(update), episodes)
     scores: Any = Scores.zeros(episodes, info)
     returns, limit = np.zeros(episodes), agent.env.limit or LONGEST_EPISODE
-    with closing(play(agent, act, update, episodes, info)) as played:
+    with closing(_compiled(agent, act, update, episodes, info)) as played:
         for episode, steps in enumerate(played):
             for reward, done, entries in steps:
                 returns[episode] += reward
@@ -54,22 +55,6 @@ def score_rule(
                 for name in info:
                     scores.info[name][episode] = start[1][name]
     return scores._replace(returns=returns.astype(np.float32))
-
-
-def _on_host(agent: Agent, act: Rule, update: Any, episodes: int, info: tuple[str, ...]) -> Any:
-    from jaxrl.envs.host.group import Group
-
-    def play(seed: int) -> Steps:
-        group.start([seed], restarts=False, playing=1)
-        while True:
-            group.step([leaf[None] for leaf in jax.tree.leaves(act(group.observations[0]))])
-            (record,) = group.records
-            yield record["reward"], record["done"], record["info"]
-
-    env: Any = agent.env
-    seeds = episode_seeds(agent.config.seed, Purpose.EVALUATION, int(update), episodes)
-    with closing(Group(env.recipe._replace(info=info), 1)) as group:
-        yield from map(play, seeds.tolist())
 
 
 def _compiled(agent: Agent, act: Rule, update: Any, episodes: int, info: tuple[str, ...]) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.drivers.host.to_numpy import to_numpy
+from jaxrl.drivers.host.actors import to_numpy
 from jaxrl.envs.host.numpy_function import RULES
 
 RANDOM = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.drivers.host.to_numpy import to_numpy
+from jaxrl.drivers.host.actors import to_numpy
 from jaxrl.envs.registry import make_env
 from jaxrl.numerics import trees
 

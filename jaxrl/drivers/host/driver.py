@@ -3,17 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, islice
-from typing import Any, NamedTuple, cast
+from itertools import count
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluation import Scores
-from jaxrl.core.rollout import to_steps, until_done, zero_padding
 from jaxrl.core.state import Hyperparameters, PolicyState, State, Unfinished
 from jaxrl.core.step import Core, Recording
 from jaxrl.drivers.chunk import (
@@ -26,21 +25,21 @@ from jaxrl.drivers.chunk import (
     may_go_on,
 )
 from jaxrl.drivers.driver import Executables, Play
-from jaxrl.drivers.host.player import (
+from jaxrl.drivers.host.actors import HostPolicy, evaluation_pool, ticks_for_each_message
+from jaxrl.drivers.host.collect import (
+    Address,
+    HostCollector,
     ObserverGroup,
-    Player,
     blank_memory,
-    decide,
     episode_seeds,
-    evaluation_pool,
-    ticks_for_each_message,
+    rollout_shapes,
+    with_decisions,
 )
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.host.anchors import unsaved_in
 from jaxrl.envs.host.tracing import Replay
 from jaxrl.envs.protocol import HostEnvironment
-from jaxrl.envs.spaces import View
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose
@@ -50,22 +49,6 @@ from jaxrl.support.signals import Abandoned
 
 _LONGEST_CHUNK = 0.25
 """Seconds after which a chunk starts no update, since a Python step may take any time."""
-_BYTES_AT_ONCE = 2**22
-
-
-class HostRollout(NamedTuple):
-    """What the host knows of a rollout."""
-
-    first_memory: PyTree[Array]
-    view: View
-    first: Bool[Array, "time observer"]
-    dropout: UInt32[Array, "time observer 1"] | None
-    action: Any
-    reward: Float[Array, "time observer"]
-    terminated: Bool[Array, "time observer"]
-    done: Bool[Array, "time observer"]
-    next_view: View
-    info: dict[str, Any]
 
 
 class HostProgram:
@@ -86,8 +69,9 @@ class HostProgram:
             return jitted.trace(*trees.shapes_of(arguments))
 
         @jax.jit  # Traced once, for its shapes and for `update`.
-        def learn(state: State, numbers: Hyperparameters, played: HostRollout) -> Any:
-            return core.learn(state, numbers, self._decide_again(state.for_acting(numbers), played))
+        def learn(state: State, numbers: Hyperparameters, played: Any) -> Any:
+            actor = agent.actor(state.for_acting(numbers), "greedy")
+            return core.learn(state, numbers, with_decisions(agent, actor, *played))
 
         def begin(progress: Any, limits: Limits) -> tuple[Report, Array]:
             report = empty_report(result, progress.status, layout.members, 1)
@@ -100,8 +84,10 @@ class HostProgram:
             going = may_go_on(state.progress, report, limits, len(result.ended), core.whole)
             return state, report, going
 
-        numbers, played = agent.own_hyperparameters, self._rollout_shapes()
-        self.rollout_shapes, limits = played, NO_LIMITS
+        numbers, limits = agent.own_hyperparameters, NO_LIMITS
+        self.rollout_shapes = rollout_shapes(agent, recording.info)
+        played = blank_memory(agent, agent.config.num_observers), self.rollout_shapes
+        played = trees.shapes_of(played)
         traced = {"start": trace(core.init, numbers)}
         self.state_shapes = state = trees.shapes_of(traced["start"].out_info)
         self.member_shapes = jax.eval_shape(trees.without_keys, state)
@@ -113,51 +99,6 @@ class HostProgram:
 
     def driver(self, configs: Sequence[Config]) -> "HostDriver":
         return HostDriver(self, configs)
-
-    def _rollout_shapes(self) -> HostRollout:
-        agent, leading = self.agent, (self.agent.ticks, self.agent.config.num_observers)
-
-        def column(dtype: Any, *shape: int) -> Any:
-            return jax.ShapeDtypeStruct((*leading, *shape), dtype)
-
-        views = agent.env.spaces.view_shapes(*leading)
-        return HostRollout(
-            trees.shapes_of(blank_memory(agent, leading[1])),
-            views,
-            column(bool),
-            column(np.uint32, 1) if agent.has_dropout else None,
-            agent.actions.drawn_shapes(*leading),
-            column(np.float32),
-            column(bool),
-            column(bool),
-            views,
-            {name: column(np.float32) for name in self.recording.info},
-        )
-
-    def _decide_again(self, now: PolicyState, played: HostRollout) -> Batch:
-        """Repeating the network's work here costs less than fetching it on every tick."""
-        agent, actor = self.agent, self.agent.actor(now, "greedy")
-
-        def repeat(memory: PyTree[Array], tick: tuple[View, Array, Any]) -> Any:
-            inputs, decision = decide(agent, actor, memory, *tick[:2], None, tick[2])
-            return decision.memory, (inputs.replace(observation=None), decision)
-
-        ticks = (played.view, played.first, played.dropout)
-        inputs, decisions = jax.lax.scan(repeat, played.first_memory, ticks)[1]
-        steps = to_steps(
-            inputs,
-            decisions,
-            observation=played.view.observation,  # The scan would have copied it.
-            action=played.action,
-            reward=played.reward,
-            terminated=played.terminated,
-            truncated=played.done & ~played.terminated,
-            next=agent.inputs(played.next_view, decisions.memory),
-            info=played.info,
-        )
-        if agent.plays_whole_episodes:
-            return zero_padding(steps.replace(valid=until_done(steps)))
-        return steps
 
 
 @dataclass
@@ -197,9 +138,10 @@ class HostDriver:
         self._pool: Any = self._env.pool(
             agent.config.num_observers, info, ticks_for_each_message(agent), len(configs)
         )
-        self._player = Player(agent, self._pool, "sampled", Purpose.TRAINING)
-        self._evaluation_pools: dict[Agent, Any] = {}
-        self._evaluators: dict[tuple[Agent, Selection], Player] = {}
+        self._collector = HostCollector(agent, self._pool)
+        self._policy = HostPolicy(agent, self._pool, "sampled", Purpose.TRAINING)
+        self._evaluators: dict[Agent, HostCollector] = {}
+        self._evaluated: dict[tuple[Agent, Selection], HostPolicy] = {}
 
     def start(self) -> None:
         for member in self._members:
@@ -233,12 +175,9 @@ class HostDriver:
             selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
             policy = member.state.peak.policy if peak else member.state.snapshot()
             now = PolicyState(policy.params, policy.normalizers, policy.steps, member.numbers)
-            given = (now, member.seed, int(np.array(policy.updates)), episodes)
-            others = {
-                name: self._evaluator(other, selection).evaluate(*given)
-                for name, other in agent.scenarios.items()
-            }
-            return self._evaluator(agent, selection).evaluate(*given)._replace(scenarios=others)
+            what = (now, selection, member.seed, int(np.array(policy.updates)))
+            others = {name: self._score(other, *what) for name, other in agent.scenarios.items()}
+            return self._score(agent, *what)._replace(scenarios=others)
 
         return trees.stack(list(map(play, self._members, orders)))
 
@@ -274,16 +213,20 @@ class HostDriver:
         return cuts
 
     def close(self) -> None:
-        for pool in (self._pool, *self._evaluation_pools.values()):
-            pool.close()
+        for collector in (self._collector, *self._evaluators.values()):
+            collector.pool.close()
 
-    def _evaluator(self, agent: Agent, selection: Selection) -> Player:
-        if agent not in self._evaluation_pools:
-            self._evaluation_pools[agent] = evaluation_pool(agent, agent.config.evaluation.episodes)
-        if (agent, selection) not in self._evaluators:
-            pool = self._evaluation_pools[agent]
-            self._evaluators[agent, selection] = Player(agent, pool, selection, Purpose.EVALUATION)
-        return self._evaluators[agent, selection]
+    def _score(
+        self, agent: Agent, now: PolicyState, selection: Selection, seed: int, update: int
+    ) -> Scores:
+        """The workers and the compiled policy are kept for the next evaluation."""
+        episodes = agent.config.evaluation.episodes
+        if agent not in self._evaluators:
+            self._evaluators[agent] = HostCollector(agent, evaluation_pool(agent, episodes))
+        collector = self._evaluators[agent]
+        if (key := (agent, selection)) not in self._evaluated:
+            self._evaluated[key] = HostPolicy(agent, collector.pool, selection, Purpose.EVALUATION)
+        return collector.scores(self._evaluated[key].actor(now), seed, update, episodes)
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
@@ -346,68 +289,26 @@ class HostDriver:
             going = np.asarray(going) and time.monotonic() < deadline
         return report
 
-    def _play(self, index: int, update: int) -> HostRollout:
-        agent, member = self._agent, self._members[index]
-        whole = agent.plays_whole_episodes
-        if whole or member.group is None:
+    def _play(self, index: int, update: int) -> tuple[PyTree[Any], Batch]:
+        """The memory that an update's rollout began with, and the rollout."""
+        member, restarts = self._members[index], not self._agent.plays_whole_episodes
+        if member.group is None or not restarts:
             seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
-            member.group = self._player.start(index, seeds, restarts=not whole)
+            member.group = self._collector.start(index, seeds, restarts, traced=True)
             member.first_seeds = member.first_seeds or seeds.tolist()
-            if not whole:
+            if restarts:
                 replays, action = list(map(Replay, seeds.tolist())), member.group.records["action"]
                 member.trail = Trail(replays, action.dtype, update, member.group.memory)
-        first_memory, before = member.group.memory, member.group.records
-        shapes, rollout = self._program.rollout_shapes, None
-        now = member.state.for_acting(member.numbers)
-        ticks = self._player.play(now, member.group, agent.ticks, member.seed, update)
-        # Several ticks are written at a time, which is quicker, but no more than a few images.
-        batch, start = max(_BYTES_AT_ONCE // before.nbytes, 1), 0
-        while some := list(islice(ticks, batch)):
-            actions, dropouts, records = zip(*some, strict=True)
-            rows = _stacked((before, *records))
-            after = rows[1:]
-            if member.trail:
-                member.trail.add(after)
-            played = HostRollout(
-                None,
-                self._env.view(rows["now"][:-1]),
-                rows["done"][:-1],
-                _stacked(dropouts) if agent.has_dropout else None,
-                _stacked(actions),
-                after["reward"],
-                after["terminated"],
-                after["done"],
-                self._env.view(after["next"]),
-                {name: after["info"][name] for name in self._program.recording.info},
-            )
-            if len(some) == agent.ticks:
-                rollout = played
-                continue
-            rollout = rollout or jax.tree.map(_aligned_zeros, shapes)
-            for column, part in zip(*map(jax.tree.leaves, (rollout[1:], played)), strict=True):
-                column[start : start + len(some)] = part
-            before, start = records[-1], start + len(some)
-        assert rollout is not None
-        if member.trail:
-            anchors = self._pool.new_anchors(index)
-            member.trail.mark(update + 1, member.group.records, member.group.memory, anchors)
-        return rollout._replace(first_memory=first_memory)
+        group, trail, first_memory = member.group, member.trail, member.group.memory
+        actor = self._policy.actor(member.state.for_acting(member.numbers))
+        address, shapes = Address(member.seed, update), self._program.rollout_shapes
+        rollout = self._collector.rollout(
+            actor, group, address, shapes, trail.add if trail else None
+        )
+        if trail:
+            trail.mark(update + 1, group.records, group.memory, self._pool.new_anchors(index))
+        return first_memory, rollout
 
 
 def _with_observers(state: State, observers: Any) -> State:
     return state._replace(unfinished=state.unfinished._replace(observers=observers))
-
-
-def _stacked(rows: Sequence[np.ndarray]) -> Any:
-    """Joining bytes is much faster than `np.stack` on records."""
-    joined = b"".join([row.tobytes() for row in rows])
-    return np.frombuffer(joined, rows[0].dtype).reshape(len(rows), *rows[0].shape)
-
-
-def _aligned_zeros(like: jax.ShapeDtypeStruct) -> np.ndarray:
-    """On a CPU, JAX uses a large array in place if it starts on a multiple of 64 bytes."""
-    size = like.size * like.dtype.itemsize
-    if size < _BYTES_AT_ONCE:
-        return np.zeros(like.shape, like.dtype)
-    spare = np.zeros(size + 64, np.uint8)
-    return spare[-spare.ctypes.data % 64 :][:size].view(like.dtype).reshape(like.shape)

@@ -90,6 +90,15 @@ class GymnasiumEnvironment(HostEnvironment):
         workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
         return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
 
+    def local_pool(self, info: Sequence[str] = ()) -> Pool:
+        """As few observers as there can be, in this process."""
+        return Pool(self.recipe._replace(info=tuple(info)), 1, workers=0)
+
+    def evaluators(self, most: int) -> int:
+        """How many observers an evaluation has."""
+        # Several copies would each play the first few of a series of episodes.
+        return 1 if self.probe.carries else most
+
     @cached_property
     def copy_bytes(self) -> int:  # type: ignore[override]
         """Only what Python and NumPy allocate is seen, and not a simulator's own memory."""
@@ -175,7 +184,7 @@ class GymnasiumEnvironment(HostEnvironment):
         generator, began, ended = np.random.default_rng(0), time.monotonic(), 0
         try:
             with contextlib.closing(Group(self.recipe, 1)) as group:
-                group.start([0], restarts=True, playing=1)
+                group.start([0], restarts=True)
                 for steps in range(20 * _RANDOM_STEPS):
                     yield group
                     late = time.monotonic() - began > _LONGEST_RANDOM_PLAY and steps >= 2

@@ -44,8 +44,7 @@ class Group:
     def __init__(self, recipe: Recipe, size: int, envs: Sequence[gymnasium.Env] = ()) -> None:
         self._recipe = recipe
         self.envs = list(envs) or [recipe.make() for _ in range(size)]
-        self.observations: list[Any] = [None] * size
-        """The latest of each, as its environment gave it."""
+        self._observations: list[Any] = [None] * size
         self.infos: list[Mapping[str, Any]] = [{}] * size
         """Of each one's latest step."""
         self.records = np.zeros(size, recipe.record)
@@ -56,8 +55,10 @@ class Group:
             for column in ("now", "next")
         )
 
-    def start(self, seeds: Sequence[int], restarts: bool, playing: int) -> bytes:
-        self._restarts, self._playing = restarts, list(range(min(playing, len(seeds))))
+    def start(self, seeds: Sequence[int], restarts: bool, playing: Sequence[bool] = ()) -> bytes:
+        """With no `playing`, all of them play."""
+        self._restarts = restarts
+        self._playing = [i for i in range(len(seeds)) if not playing or playing[i]]
         for index, seed in enumerate(seeds):
             self._reset(index, seed)
         self._columns["done"][:] = True
@@ -110,6 +111,10 @@ class Group:
         self._end_tick(actions)
         return self.records.tobytes()
 
+    def observation(self, index: int) -> Any:
+        """The latest, as its environment gave it."""
+        return self._observations[index]
+
     def close(self) -> None:
         for env in self.envs:
             with contextlib.suppress(Exception):  # It may be the one that broke.
@@ -128,7 +133,7 @@ class Group:
     def _record(
         self, columns: list[Any], index: int, seen: Any, info: Any, terminal: bool, cut: bool
     ) -> None:
-        self.observations[index], source, mask = seen, self._recipe.mask, None
+        self._observations[index], source, mask = seen, self._recipe.mask, None
         # Once the task has ended, a method that gives the mask may well fail.
         if source is not None and not (terminal and source.holder == "environment"):
             mask = source.read(self.envs[index], seen, info)

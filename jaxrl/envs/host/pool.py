@@ -189,16 +189,16 @@ class Pool:
         seeds: np.ndarray,
         *,
         restarts: bool,
-        playing: int | None = None,
+        playing: Bool[np.ndarray, " observer"] | None = None,
         traced: bool = False,
     ) -> np.ndarray:
-        """Begin episodes for the first `playing` observers. Without `restarts`, only one each.
+        """Begin episodes for the `playing` observers, or all. Without `restarts`, only one each.
 
         A `traced` group can be restored.
         """
-        playing = self.observers if playing is None else playing
+        playing = np.ones(self.observers, bool) if playing is None else playing
         answers = self._answers(
-            ("start", group, seeds[share].tolist(), restarts, max(playing - share.start, 0), traced)
+            ("start", group, seeds[share].tolist(), restarts, playing[share].tolist(), traced)
             for share in self._shares
         )
         return self._records(answers)
@@ -230,6 +230,11 @@ class Pool:
     def settings(self, group: Hashable) -> dict[Any, str]:
         """Those of its first copy."""
         return self._answers(("settings", group) for _ in self._shares)[0]
+
+    def observation(self, group: Hashable, observer: int) -> Any:
+        """The latest, as the environment gave it. The pool must have just one share."""
+        (answer,) = self._answers([("observation", group, observer)])
+        return answer
 
     def new_anchors(self, group: Hashable) -> list[Anchored]:
         return self._anchored.pop(group, [])

@@ -71,7 +71,7 @@ class Probe:
     def shared_by_resets(self) -> list[str]:
         """An episode's state that all copies share, even if random play never touches it."""
         with contextlib.suppress(Exception), self._copy() as group:
-            group.start([0], restarts=True, playing=1)
+            group.start([0], restarts=True)
             return shared_by_resets(group.envs[0])
         return []
 
@@ -127,10 +127,10 @@ class Probe:
     def lasting_collections(self) -> set[str]:
         """The arrays and containers that playing changes, and that a reset does not put back."""
         with contextlib.suppress(Exception), self._copy() as group:
-            group.start([0], restarts=True, playing=1)
+            group.start([0], restarts=True)
             before = (anchors := Anchors(group.envs[0])).digests()
             self._play(group, 1, None)
-            group.start([0], restarts=True, playing=1)
+            group.start([0], restarts=True)
             return {name for name, now in anchors.digests().items() if now != before.get(name)}
         return set()
 
@@ -179,10 +179,10 @@ class Probe:
     def _settings(self) -> dict[Path, str]:
         """Those that playing leaves alone, of a copy that has just been reset."""
         with self._copy() as group:
-            group.start([0], restarts=True, playing=1)
+            group.start([0], restarts=True)
             before = settings_of(group.envs[0])
             self._play(group, 0, _FEWEST_STEPS)
-            group.start([0], restarts=True, playing=1)
+            group.start([0], restarts=True)
             after = settings_of(group.envs[0])
         return {path: value for path, value in before.items() if after.get(path) == value}
 
@@ -209,7 +209,7 @@ class Probe:
         generator = np.random.default_rng(0)
         action: Action = []
         group.records.view(np.uint8)[:] = 0  # A reset leaves the last step's columns as they are.
-        raw = group.start([seed], restarts, playing=1)
+        raw = group.start([seed], restarts)
         while True:
             yield (records := np.frombuffer(raw, group.records.dtype)), action
             raw = group.step(action := self._random_action(generator, records))

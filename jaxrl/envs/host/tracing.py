@@ -67,7 +67,7 @@ class TracedGroup(Group):
             group.anchored += [(index, tick - one._tick, each) for _, tick, each in one.anchored]
         return group, failed
 
-    def start(self, seeds: Sequence[int], restarts: bool, playing: int) -> bytes:
+    def start(self, seeds: Sequence[int], restarts: bool, playing: Sequence[bool] = ()) -> bytes:
         records = super().start(seeds, restarts, playing)
         self._anchors = self._anchors or [Anchors(env) for env in self.envs]
         return records
@@ -79,7 +79,7 @@ class TracedGroup(Group):
     @classmethod
     def _single(cls, recipe: Recipe, seed: int) -> "TracedGroup":
         one = cls(recipe, 1)
-        one.start([seed], restarts=True, playing=1)
+        one.start([seed], restarts=True)
         return one
 
     @classmethod

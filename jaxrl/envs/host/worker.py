@@ -27,7 +27,12 @@ class Worker:
         self._groups: dict[Hashable, Any] = {}
 
     def start(
-        self, group: Hashable, seeds: Sequence[int], restarts: bool, playing: int, traced: bool
+        self,
+        group: Hashable,
+        seeds: Sequence[int],
+        restarts: bool,
+        playing: Sequence[bool],
+        traced: bool,
     ) -> bytes:
         if group not in self._groups:
             self._add(group, (TracedGroup if traced else Group)(self._recipe, len(seeds)))
@@ -60,6 +65,9 @@ class Worker:
 
     def settings(self, group: Hashable) -> dict[Path, str]:
         return settings_of(self._groups[group].envs[0])
+
+    def observation(self, group: Hashable, observer: int) -> Any:
+        return self._groups[group].observation(observer)
 
     def anchors_now(self, group: Hashable) -> list[bytes]:
         return self._groups[group].anchors_now()

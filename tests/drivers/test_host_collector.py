@@ -7,7 +7,8 @@ import pytest
 
 from jaxrl.config.loading import load_config
 from jaxrl.core.state import PolicyState, to_words
-from jaxrl.drivers.host import player as players
+from jaxrl.drivers.host import actors
+from jaxrl.drivers.host.collect import Address, HostCollector
 from jaxrl.envs.registry import make_env
 from jaxrl.numerics.streams import Purpose
 from tests.core.harness import make_agent
@@ -36,22 +37,25 @@ def play(request):
     def play(workers, compiled=False):
         env = make_env(config.env.model_copy(update={"workers": workers}))
         with closing(env.pool(OBSERVERS, ["has_jax"])) as pool:
-            player = players.Player(agent, pool, "sampled", Purpose.TRAINING)
+            policy = actors.HostPolicy(agent, pool, "sampled", Purpose.TRAINING)
             if not compiled:
-                player._compiled_act = None  # A call to it would fail.
-            group = player.start("training", np.arange(OBSERVERS), restarts=True)
+                policy._compiled_act = None  # A call to it would fail.
+            collector, actor = HostCollector(agent, pool), policy.actor(now)
+            group = collector.start("training", np.arange(OBSERVERS), restarts=True, traced=True)
             ticks = [
-                tick for update in (0, 1) for tick in player.play(now, group, TICKS, 5, update)
+                tick
+                for update in (0, 1)
+                for tick in collector.play(actor, group, TICKS, Address(5, update))
             ]
             actions, _, records = zip(*ticks, strict=True)
-            return np.stack(actions), np.stack(records), player.evaluate(now, 5, 2, episodes=7)
+            return np.stack(actions), np.stack(records), collector.scores(actor, 5, 2, episodes=7)
 
     return play
 
 
 def test_workers_take_the_actions_that_the_compiled_policy_takes(play, monkeypatch):
     actions, records, scores = play(workers=0)
-    monkeypatch.setattr(players, "_MOST_WORK_FOR_NUMPY", 0)
+    monkeypatch.setattr(actors, "_MOST_WORK_FOR_NUMPY", 0)
     compiled_actions, compiled_records, compiled_scores = play(workers=0, compiled=True)
     assert actions.shape[:2] == (2 * TICKS, OBSERVERS)
     assert len(np.unique(actions)) > 1

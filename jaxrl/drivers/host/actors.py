@@ -1,0 +1,278 @@
+"""What acts in an environment on the host: a policy, or a user's rule.
+
+A small policy is translated to NumPy and sent to the workers, which then play many ticks for each
+message. Any other is called on the device once a tick.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+from jaxtyping import Array, PyTree, UInt8, UInt32
+
+from jaxrl.core.agent import Agent, Selection
+from jaxrl.core.evaluation import Scores
+from jaxrl.core.rollout import draw_ticks
+from jaxrl.core.state import PolicyState
+from jaxrl.drivers.host.collect import (
+    Address,
+    HostActor,
+    HostCollector,
+    ObserverGroup,
+    Tick,
+    begins_episode,
+    with_cleared_memory,
+)
+from jaxrl.envs.host.numpy_function import RULES, Instruction, NumpyFunction
+from jaxrl.envs.host.pool import Pool
+from jaxrl.envs.spaces import View
+from jaxrl.numerics import jaxprs, trees
+from jaxrl.numerics.streams import Purpose, Stream
+from jaxrl.support.errors import InputError, TrainingError
+
+_TICKS_DRAWN = 128
+_MOST_WORK_FOR_NUMPY = 2**19
+"""Parameters times observers. Beyond it, a compiled call and a message on each tick cost less."""
+_PLAIN_PRODUCT = (((1,), (0,)), ((), ()))
+
+
+def score_policy(
+    agent: Agent, now: PolicyState, selection: Selection, update: int, episodes: int
+) -> Scores:
+    """In workers that last for just this evaluation."""
+    return _score_in(evaluation_pool(agent, episodes), agent, now, selection, update, episodes)
+
+
+def score_rule(agent: Agent, rule: Callable[[Any], Any], update: int, episodes: int) -> Scores:
+    """`rule` gives an action's arrays for a raw observation. It may remember its episode."""
+    env: Any = agent.env
+
+    def act(group: ObserverGroup, ticks: int, _: Address) -> Iterator[Tick]:
+        observer = int(group.playing.argmax())
+        for _tick in range(ticks):
+            action = jax.tree.leaves(rule(pool.observation(group.name, observer)))
+            yield Tick(action, None, pool.step(group.name, [leaf[None] for leaf in action]))
+
+    with closing(env.local_pool(agent.config.logging.info)) as pool:
+        collector = HostCollector(agent, pool)
+        return collector.scores(act, agent.config.seed, update, episodes, in_turn=True)
+
+
+def film(
+    agent: Agent, now: PolicyState, selection: Selection, update: int, most: int
+) -> list[UInt8[np.ndarray, "height width 3"]]:
+    """Up to `most` frames of the first episode that `score_policy` plays."""
+    env: Any = agent.env
+    frames: list[np.ndarray] = []
+    pool = env.filming(frames, most, agent.config.logging.info)
+    _score_in(pool, agent, now, selection, update, 1)
+    return frames
+
+
+def check_filmable(agent: Agent) -> None:
+    env: Any = agent.env
+    with closing(env.filming([], 2)) as pool:
+        try:
+            pool.start(0, np.zeros(pool.observers, int), restarts=False)
+        except TrainingError as error:
+            raise InputError(f"{agent.config.env.id} cannot be drawn. {error}") from error
+
+
+def evaluation_pool(agent: Agent, episodes: int) -> Pool:
+    """Workers of its own, so that it shares no process with training. The caller closes it."""
+    env: Any = agent.env
+    observers = env.evaluators(min(episodes, agent.config.num_observers))
+    return env.pool(observers, agent.config.logging.info, ticks_for_each_message(agent))
+
+
+def ticks_for_each_message(agent: Agent) -> int:
+    """1 for a network that the workers cannot run, or would run too slowly."""
+    small = agent.parameter_count * agent.config.num_observers <= _MOST_WORK_FOR_NUMPY
+    suits = small and not (agent.recurrent or agent.has_dropout)
+    return min(agent.ticks, _TICKS_DRAWN) if suits else 1
+
+
+def _score_in(
+    pool: Pool, agent: Agent, now: PolicyState, selection: Selection, update: int, episodes: int
+) -> Scores:
+    with closing(pool):
+        actor = HostPolicy(agent, pool, selection, Purpose.EVALUATION).actor(jax.device_put(now))
+        return HostCollector(agent, pool).scores(actor, agent.config.seed, update, episodes)
+
+
+class HostPolicy:
+    """Its functions compile when first called, so `act` never does if the workers act."""
+
+    def __init__(self, agent: Agent, pool: Pool, selection: Selection, purpose: Purpose) -> None:
+        self._agent, self._pool, self._selection, self._purpose = agent, pool, selection, purpose
+        self._compiled_act, self._compiled_draw = jax.jit(self._act), jax.jit(self._draw)
+        self._in_numpy: dict[int, Any] = {}
+        """For each number of observers that a worker has. None where NumPy cannot act."""
+        # A call costs more than the drawing, so short rollouts are drawn several at a time.
+        self._ticks = (
+            min(agent.ticks, _TICKS_DRAWN) if purpose == Purpose.TRAINING else _TICKS_DRAWN
+        )
+        self._updates = _TICKS_DRAWN // self._ticks
+
+    def actor(self, now: PolicyState) -> HostActor:
+        if not self._in_numpy:
+            self._in_numpy = {size: self._translate(now, size) for size in self._pool.share_sizes}
+        in_workers = all(self._in_numpy.values())
+        return partial(self._in_workers if in_workers else self._tick_by_tick, now)
+
+    def _in_workers(
+        self, now: PolicyState, group: ObserverGroup, ticks: int, address: Address
+    ) -> Iterator[Tick]:
+        # Copies, since on a CPU a view would keep the arrays from being donated.
+        fixed = [np.array(leaf) for leaf in jax.device_get(jax.tree.leaves(now))]
+        for noises, _ in self._draws(group, ticks, address):
+            for action, records in self._pool.play(group.name, self._in_numpy, fixed, noises):
+                yield Tick(action, None, records)
+
+    def _tick_by_tick(
+        self, now: PolicyState, group: ObserverGroup, ticks: int, address: Address
+    ) -> Iterator[Tick]:
+        env: Any = self._agent.env
+        for noises, dropouts in self._draws(group, ticks, address):
+            for index, noise in enumerate(noises):
+                # Every array adds to a call's cost, so those that are not needed are None.
+                first = begins_episode(group.records) if self._agent.recurrent else None
+                dropout = None if dropouts is None else dropouts[index]
+                seen = (env.view(group.records["now"]), first, noise, dropout)
+                actions, group.memory = self._compiled_act(now, group.memory, *seen)
+                drawn, for_env = jax.tree.map(np.asarray, actions)
+                yield Tick(drawn, dropout, self._pool.step(group.name, jax.tree.leaves(for_env)))
+
+    def _draws(self, group: ObserverGroup, ticks: int, address: Address) -> Iterator[Any]:
+        """Noise and dropout bits, for some of the ticks at a time."""
+        ahead = address.update % self._updates
+        for start in range(0, ticks, self._ticks):
+            wanted = (address.seed, address.update - ahead, start, address.observer)
+            if wanted != group.drawn[0]:
+                draws = self._compiled_draw(np.array(wanted, np.uint32))
+                group.drawn = wanted, jax.device_get(draws)
+            yield trees.take(group.drawn[1], (ahead, slice(ticks - start)))
+
+    def _act(
+        self, now: PolicyState, memory: Any, view: View, first: Any, noise: Any, dropout: Any
+    ) -> tuple[Any, PyTree[Array]]:
+        agent = self._agent
+        inputs = with_cleared_memory(agent, agent.inputs(view, memory, dropout), first)
+        decision = agent.actor(now, self._selection)(inputs, noise)
+        return (decision.action, agent.actions.for_env(decision.action)), decision.memory
+
+    def _draw(self, address: UInt32[Array, "4"]) -> Any:
+        """Noise and dropout bits, as [update, time], from (seed, update, tick, observer) on."""
+        seed, update, tick, observer = address
+        ticks = tick + jnp.arange(self._ticks, dtype=jnp.uint32)
+        indices = observer + jnp.arange(self._pool.observers, dtype=jnp.uint32)
+
+        def draw(update: UInt32[Array, ""]) -> Any:
+            draws = draw_ticks(self._agent, Stream(seed, self._purpose, update), ticks, indices)
+            return draws.noise, draws.dropout
+
+        return jax.vmap(draw)(update + jnp.arange(self._updates, dtype=jnp.uint32))
+
+    def _translate(self, now: PolicyState, observers: int) -> NumpyFunction | None:
+        if ticks_for_each_message(self._agent) == 1:
+            return None
+        noise = jax.ShapeDtypeStruct((observers, self._agent.actions.noise_size), np.float32)
+        seen = (self._agent.env.spaces.view_shapes(observers), noise)
+        return to_numpy(
+            lambda now, seen: self._act(now, {}, seen[0], None, seen[1], None)[0], now, seen
+        )
+
+
+class _Unsupported(Exception):
+    """NumPy has no rule for an operation or a dtype."""
+
+
+def to_numpy(function: Callable[[Any, Any], Any], fixed: Any, varying: Any) -> NumpyFunction | None:
+    """It takes and returns the leaves of these trees. None if NumPy cannot do every operation."""
+    traced = jax.make_jaxpr(function)(fixed, varying)
+    writer = _Writer(len(jax.tree.leaves(fixed)), len(traced.jaxpr.invars))
+    try:
+        results = writer.write(traced, range(len(traced.jaxpr.invars)))
+    except _Unsupported:
+        return None
+    return NumpyFunction(tuple(writer.slots), tuple(writer.once), tuple(writer.each_call), results)
+
+
+class _Writer:
+    def __init__(self, fixed: int, arguments: int) -> None:
+        self.slots: list[Any] = [None] * arguments
+        self.once: list[Instruction] = []
+        self.each_call: list[Instruction] = []
+        self._varying = set(range(fixed, arguments))
+
+    def write(self, program: Any, arguments: Sequence[int]) -> tuple[int, ...]:
+        jaxpr, constants = jaxprs.opened(program)
+        slots = dict(zip(jaxpr.invars, arguments, strict=True))
+        slots |= zip(jaxpr.constvars, map(self._constant, jaxpr.constvars, constants), strict=True)
+
+        def read(variable: Any) -> int:
+            is_literal = isinstance(variable, Literal)
+            return self._constant(variable, variable.val) if is_literal else slots[variable]
+
+        for equation in jaxprs.needed(jaxpr):
+            operands = tuple(map(read, jaxprs.operands(equation)))
+            inner = jaxprs.called(equation)
+            results = (
+                self._steps(equation, operands) if inner is None else self.write(inner, operands)
+            )
+            slots |= zip(equation.outvars, results, strict=True)
+        return tuple(map(read, jaxpr.outvars))
+
+    def _steps(self, equation: JaxprEqn, operands: tuple[int, ...]) -> tuple[int, ...]:
+        if not _is_supported(equation):
+            raise _Unsupported
+        # The others, such as shardings, would import JAX when unpickled.
+        options = {name: value for name, value in equation.params.items() if _is_plain(value)}
+        varies, first = not self._varying.isdisjoint(operands), len(self.slots)
+        for part, variable in enumerate(equation.outvars):
+            like: Any = variable.aval
+            own = options | {"shape": like.shape, "dtype": _dtype(variable), "part": part}
+            step = Instruction(equation.primitive.name, own, operands, first + part)
+            (self.each_call if varies else self.once).append(step)
+            self.slots.append(None)
+        results = tuple(range(first, len(self.slots)))
+        self._varying.update(results if varies else ())
+        return results
+
+    def _constant(self, variable: Any, value: Any) -> int:
+        self.slots.append(np.array(value, _dtype(variable)))
+        return len(self.slots) - 1
+
+
+def _is_supported(equation: JaxprEqn) -> bool:
+    name, options, operands = equation.primitive.name, equation.params, equation.invars
+    for operand in operands:
+        _dtype(operand)
+    if name == "select_n":
+        return len(operands) == 3
+    if name == "reshape":
+        return options["dimensions"] is None
+    if name == "dot_general":
+        matrices = all(getattr(operand.aval, "ndim", 0) == 2 for operand in operands)
+        return matrices and options["dimension_numbers"] == _PLAIN_PRODUCT
+    return name in RULES
+
+
+def _dtype(variable: Any) -> np.dtype:
+    dtype = variable.aval.dtype
+    if jnp.issubdtype(dtype, jax.dtypes.extended) or dtype.kind not in "biuf":
+        raise _Unsupported
+    if dtype.kind == "f" and dtype.itemsize < 4:
+        raise _Unsupported
+    return dtype
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | np.integer)
