@@ -169,7 +169,7 @@ class Run:
         from jaxrl.core.agent import Agent
         from jaxrl.core.effects import without_idle_keys
         from jaxrl.policy.trained import Trained
-        from jaxrl.runs.fingerprints import acting_code_of, code_changes
+        from jaxrl.runs.provenance import acting_code_of, code_changes
 
         agent = Agent(config, given)
         without_idle_keys(config, agent)

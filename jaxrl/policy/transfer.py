@@ -19,7 +19,7 @@ from jaxrl.envs.actions import Box
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import load_latest
-from jaxrl.runs.fingerprints import code_changes, code_of
+from jaxrl.runs.provenance import code_changes, code_of
 from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn

@@ -24,7 +24,6 @@ from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import USERS_DATA, without_secrets
 from jaxrl.config.writing import to_plain
 from jaxrl.runs.folder import RunFolder, run_info
-from jaxrl.runs.step_counter import StepCounter
 from jaxrl.support.errors import InputError, Terminated
 from jaxrl.support.messages import say, warn
 from jaxrl.support.redaction import scrub
@@ -42,6 +41,7 @@ Row = dict[str, Any]
 
 _POLL_SECONDS = 0.2
 _MOST_ROWS = 10_000
+_WRAP = 2**32
 
 
 class Logger:
@@ -372,3 +372,31 @@ def yaml_text(plain: Mapping[str, Any]) -> str:
     text = io.StringIO()
     YAML().dump(plain, text)
     return text.getvalue()
+
+
+class StepCounter:
+    """The step that a user's counter stands for. Without x64, JAX's integers wrap at 32 bits.
+
+    A counter is followed up to 2^32. Beyond that, a wrap looks like a loop that starts again.
+    """
+
+    def __init__(self) -> None:
+        self._highest = 0
+        self._refusal = ""
+
+    def read(self, step: Any) -> int:
+        array = np.asarray(step)
+        value = int(array.item())
+        if array.dtype not in (np.int32, np.uint32):
+            return value
+        meant = value % _WRAP
+        is_far = abs(meant - self._highest) >= _WRAP // 2
+        if is_far and (value < 0 or meant < self._highest):
+            self._refusal = self._refusal or (
+                f"step is {value:,} after {self._highest:,}, so its 32 bits may have wrapped. "
+                "Count updates or thousands of steps, or give a Python or 64-bit integer."
+            )
+        if self._refusal:  # Later steps would look right again.
+            raise InputError(self._refusal)
+        self._highest = max(self._highest, meant)
+        return meant

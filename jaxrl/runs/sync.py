@@ -9,8 +9,14 @@ from typing import Any
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.telemetry import LoggingConfig
-from jaxrl.runs.folder import RunFolder, refuse_links, refuse_unless_writable, run_info
-from jaxrl.runs.integrity import refuse_incomplete_logs, refuse_unreadable_logs
+from jaxrl.runs.folder import (
+    RunFolder,
+    refuse_incomplete_logs,
+    refuse_links,
+    refuse_unless_writable,
+    refuse_unreadable_logs,
+    run_info,
+)
 from jaxrl.runs.reader import MANIFEST, STUDY, StoredRun, read_manifest
 from jaxrl.runs.trust import refuse_unnamed_options
 from jaxrl.support.errors import InputError

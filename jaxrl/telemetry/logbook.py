@@ -1,4 +1,4 @@
-"""A run folder's logs: their names, their only writer, and reading their lines."""
+"""A run folder's logs: their names, reading their lines, their only writer, and their text."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ import os
 import re
 import threading
 import zlib
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +24,12 @@ import numpy as np
 from jaxrl.support.errors import InputError, TrainingError
 from jaxrl.support.files import open_to_append, sync_file, write_file
 from jaxrl.support.messages import warn
-from jaxrl.telemetry.csv_text import format_rows
-from jaxrl.telemetry.sink import Metrics
+from jaxrl.telemetry.sink import Episodes, Metrics
 
 if TYPE_CHECKING:
-    from jaxtyping import Real, Shaped, UInt8
+    from jaxtyping import Float, Float32, Int64, Real, Shaped, UInt8, UInt32
+
+    Words = list[UInt32[np.ndarray, " rows"] | np.uint32]
 
 EPISODES = "episodes.csv"
 METRICS = "metrics.jsonl"
@@ -50,6 +54,11 @@ BLOCK_BYTES = 1 << 18
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _BINS = 30
 _FRAME_MILLISECONDS = 40
+_ROWS_AT_ONCE = 16_384  # Keeps the intermediate arrays in the processor's cache.
+_POWERS = 10 ** np.arange(17, dtype=np.int64)
+# Magnitudes in this range are written without an exponent.
+_SMALLEST, _LARGEST = 1e-7, 1e16
+_DECADES = np.array([float(f"1e{exponent}") for exponent in range(-7, 7)])
 
 
 class LogReader:
@@ -120,6 +129,39 @@ class LogReader:
 
     def _changed(self) -> OSError:
         return OSError(f"{self.path} was changed by another program")
+
+
+class EpisodeReader(LogReader):
+    """Parses lines of `episodes.csv` into columns."""
+
+    def __init__(self, *parts: os.PathLike[str] | str) -> None:
+        super().__init__(*parts)
+        with self.path.open("rb") as file:
+            header = file.readline()
+        self.header_length = len(header)
+        names = next(csv.reader([header.decode()]))
+        self.row_type = np.dtype([(name, EPISODE_COLUMNS.get(name, np.float32)) for name in names])
+        self._parsed = Episodes({})
+        self._edges = [0]
+        """The offsets between which the lines of `_parsed` lie."""
+
+    def parse(self, block: bytes) -> Episodes:
+        rows = np.loadtxt(block.decode().splitlines(), self.row_type, delimiter=",", ndmin=1)
+        return Episodes({name: rows[name].copy() for name in self.row_type.names or ()})
+
+    def up_to_step(self, step: int, start: int, end: int) -> tuple[Episodes, int]:
+        """The first episodes in `start:end` that ended by `step`, and the offset after them.
+
+        A window may hold only a line or two, so a whole block is parsed and kept for the next.
+        """
+        if not self._edges[0] <= start < self._edges[-1]:
+            block = self.block(start, end)
+            self._parsed = self.parse(block)
+            self._edges = list(accumulate(map(len, block.splitlines(True)), initial=start))
+        columns, first = self._parsed.columns, bisect_right(self._edges, start) - 1
+        stop = first + int(columns["step"][first:].searchsorted(step, "right"))
+        episodes = Episodes({name: column[first:stop] for name, column in columns.items()})
+        return episodes, self._edges[stop]
 
 
 def measure_logs(path: Path) -> dict[str, int]:
@@ -337,3 +379,100 @@ def encode_image(frames: UInt8[np.ndarray, "*time h w 3"]) -> tuple[bytes, str]:
     first, *rest = map(Image.fromarray, frames)
     first.save(file, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
     return file.getvalue(), ".gif"
+
+
+def format_rows(columns: Sequence[Shaped[np.ndarray, " rows"]]) -> bytes:
+    """Format columns as CSV, with no Python loop over rows.
+
+    Floats read back as the same float32. Other columns hold flags or integers from 0 up.
+
+    A row is built from four-byte words, each looked up in a table of digits. Unused bytes are NUL
+    and are deleted at the end, so a row's text does not depend on the rows beside it.
+    """
+    starts = range(0, len(columns[0]), _ROWS_AT_ONCE)
+    return b"".join(
+        _format([c[start : start + _ROWS_AT_ONCE] for c in columns]) for start in starts
+    )
+
+
+def _format(columns: Sequence[Shaped[np.ndarray, " rows"]]) -> bytes:
+    words: Words = []
+    for column, end in zip(columns, "," * (len(columns) - 1) + "\n", strict=True):
+        if column.dtype.kind == "f":
+            words += _float_words(column.astype(np.float32, copy=False), end)
+        else:
+            words += _integer_words(column.astype(np.int64, copy=False), end)
+    text = np.empty((len(words), len(columns[0])), np.uint32)
+    for index, word in enumerate(words):
+        text[index] = word
+    return text.T.tobytes().translate(None, b"\0")
+
+
+def _integer_words(values: Int64[np.ndarray, " rows"], end: str) -> Words:
+    words: Words = []
+    largest = int(values.max())
+    while largest >= (base := 10 ** (4 - len(end))):
+        higher = values // base
+        words.append(_digits(end, "leading").take(values - (higher - (higher > 0)) * base))
+        values, largest, end = higher, largest // base, ""
+    words.append(_digits(end, "leading").take(values))
+    return words[::-1]
+
+
+def _float_words(values: Float32[np.ndarray, " rows"], end: str) -> Words:
+    with np.errstate(invalid="ignore"):
+        size = np.abs(values).astype(np.float64)
+    plain = (size < _LARGEST) & ((size >= _SMALLEST) | (size == 0))
+    if not plain.all():
+        words = [word * plain for word in _float_words(np.where(plain, values, 0), "")]
+        rare = np.zeros(len(values), "S20")
+        rare[~plain] = values[~plain].astype("S20")
+        return [*words, *rare.view(np.uint32).reshape(-1, 5).T, _word(end)]
+
+    negative = np.signbit(values)
+    sign = [negative * _word("-")] if negative.any() else []
+    whole = size.astype(np.int64)
+    if (whole == size).all():
+        return [*sign, *_integer_words(whole, "."), _word("0" + end)]
+    return [*sign, *_integer_words(whole, "."), *_fraction_words(size, whole), _word(end)]
+
+
+def _fraction_words(size: Float[np.ndarray, " rows"], whole: Int64[np.ndarray, " rows"]) -> Words:
+    # Nine significant digits always identify a float32; take seven or eight where they do too.
+    fewest = 14 - np.searchsorted(_DECADES, size, side="right")
+    places = fewest + 2
+    for fewer in (fewest + 1, fewest):
+        scale = _POWERS.take(fewer)
+        places = np.where((np.rint(size * scale) / scale).astype(np.float32) == size, fewer, places)
+    places *= size != whole
+    width = -(-int(places.max()) // 4) * 4
+    rest = np.rint((size - whole) * _POWERS.take(places)).astype(np.int64)
+    rest *= _POWERS.take(width - places)
+
+    words: Words = []
+    for lower_places in range(width - 4, -1, -4):
+        group = rest // 10**lower_places
+        rest = rest - group * 10**lower_places
+        words.append(_digits("", "trailing").take(group + 10_000 * (rest > 0)))
+    words[0] = np.where(words[0] == 0, _word("0"), words[0])
+    return words
+
+
+@cache
+def _word(text: str) -> np.uint32:
+    return np.frombuffer(text.encode().ljust(4, b"\0"), np.uint32)[0]
+
+
+@cache
+def _digits(end: str, zeros: str) -> UInt32[np.ndarray, " numbers"]:
+    """Each number that fits in a word before `end`: first without these `zeros`, then with."""
+    numbers = np.arange(10 ** (4 - len(end)))[:, None]
+    units = _POWERS[: 4 - len(end)][::-1]
+    shown = numbers >= units if zeros == "leading" else numbers % (10 * units) > 0
+    table = np.zeros((2, len(numbers), 4), np.uint8)
+    if end:
+        shown[:, -1] = True  # Zero itself is "0".
+        table[..., -1] = ord(end)
+    table[..., : len(units)] = numbers // units % 10 + ord("0")
+    table[0, :, : len(units)] *= shown
+    return table.view(np.uint32).ravel()

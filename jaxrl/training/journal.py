@@ -11,7 +11,6 @@ from jaxtyping import Int
 
 from jaxrl.config.schema import Config
 from jaxrl.runs.checkpoints import Notes
-from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sink import Metrics
 from jaxrl.training.decoding import ChunkLog, Position
@@ -266,3 +265,23 @@ def _ended(
     rows = (dict(zip(totals, row, strict=True)) for row in zip(*totals.values(), strict=True))
     statistics = (column.tolist() for column in (counts, means, squares, *extremes))
     return dict(zip(filled.tolist(), map(Ended, *statistics, rows), strict=True))
+
+
+@dataclass
+class EvenSample:
+    """Evenly spaced items of a series of unknown length, in bounded memory.
+
+    It keeps every `stride`th item, and doubles the stride rather than hold more than `most`.
+    """
+
+    most: int
+    values: list[Any] = field(default_factory=list)
+    stride: int = 1
+    seen: int = 0
+
+    def add(self, items: np.ndarray) -> None:
+        """The outcome does not depend on how the series is cut into calls."""
+        while self.seen + len(items) > self.most * self.stride:
+            self.values, self.stride = self.values[::2], self.stride * 2
+        self.values += items[-self.seen % self.stride :: self.stride].tolist()
+        self.seen += len(items)

@@ -21,10 +21,8 @@ from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import load_source
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
-from jaxrl.runs.fingerprints import code_changes, code_of
-from jaxrl.runs.folder import RunFolder, refuse_unless_writable, run_info
-from jaxrl.runs.integrity import refuse_changed_logs
-from jaxrl.runs.provenance import suite_changes, versions
+from jaxrl.runs.folder import RunFolder, refuse_changed_logs, refuse_unless_writable, run_info
+from jaxrl.runs.provenance import code_changes, code_of, suite_changes, versions
 from jaxrl.runs.reader import CONFIG, FORMAT_VERSION, StoredRun, holds_run
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import discard_drafts

@@ -27,9 +27,9 @@ from jaxrl.runs.folder import racing_to_start
 from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import say, warn
 from jaxrl.support.signals import Abandoned, Signals
-from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.monitor import Monitor, describe_devices
+from jaxrl.telemetry.nvml import unused_gpu_warning
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
 from jaxrl.training.notices import budget_warning, reading_line, reading_warnings

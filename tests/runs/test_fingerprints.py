@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from jaxrl.runs.fingerprints import fingerprint
+from jaxrl.runs.provenance import fingerprint
 
 SOURCE = """
 import functools, threading
@@ -115,7 +115,7 @@ def test_a_package_is_the_users_if_installed_from_source(tmp_path, monkeypatch, 
 
 def test_a_script_in_another_process_agrees_with_a_cell(tmp_path):
     script = tmp_path / "script.py"
-    ending = "from jaxrl.runs.fingerprints import fingerprint\nprint(*map(fingerprint, things))"
+    ending = "from jaxrl.runs.provenance import fingerprint\nprint(*map(fingerprint, things))"
     script.write_text(SOURCE + ending)
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     output = subprocess.check_output([sys.executable, script], text=True, env=environment)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.telemetry.csv_text import format_rows
+from jaxrl.telemetry.logbook import format_rows
 
 
 @given(st.lists(st.tuples(st.integers(0, 2**63 - 1), st.booleans()), min_size=1))

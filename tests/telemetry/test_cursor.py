@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxrl.telemetry import logbook as logbook_module
-from jaxrl.telemetry.cursor import Cursor, end_of_window
+from jaxrl.telemetry.dispatcher import Cursor, end_of_window
 from jaxrl.telemetry.logbook import EPISODES, Logbook, LogReader
 from jaxrl.telemetry.sink import Episodes, SystemSample
 from tests.telemetry.recording import add_samples, add_window, episodes_at

@@ -16,8 +16,8 @@ import pytest
 import jaxrl
 from jaxrl.config.telemetry import MonitorConfig
 from jaxrl.telemetry import nvml
-from jaxrl.telemetry.cuda_advice import unused_gpu_warning
 from jaxrl.telemetry.monitor import Monitor, describe_devices
+from jaxrl.telemetry.nvml import unused_gpu_warning
 from tests.small_runs import SMALL
 from tests.telemetry.stand_in import build_stand_in
 

@@ -20,8 +20,18 @@ from jaxrl.config.telemetry import MlflowConfig
 from jaxrl.support.components import import_extra, missing_extra
 from jaxrl.support.errors import InputError
 from jaxrl.support.redaction import redact, scrub
-from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
-from jaxrl.telemetry.sinks.dashboard import Dashboard, UniqueKeys, Values, flat_settings, start_time
+from jaxrl.telemetry.sink import (
+    Dashboard,
+    Histogram,
+    Image,
+    Record,
+    RunInfo,
+    SystemSample,
+    UniqueKeys,
+    Values,
+    flat_settings,
+    start_time,
+)
 
 _BATCH_METRICS = 1_000
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6_000

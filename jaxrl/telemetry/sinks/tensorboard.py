@@ -20,8 +20,16 @@ from typing import Any
 from jaxrl.config.telemetry import DashboardConfig
 from jaxrl.support.files import Location, open_to_append, write_file
 from jaxrl.support.messages import warn
-from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
-from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, flat_settings, start_time
+from jaxrl.telemetry.sink import (
+    Dashboard,
+    Histogram,
+    Image,
+    RunInfo,
+    SystemSample,
+    Values,
+    flat_settings,
+    start_time,
+)
 
 _BUFFER_BYTES = 1 << 20
 _KINDS_OF_ROW = 32

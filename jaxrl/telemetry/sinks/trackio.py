@@ -16,8 +16,15 @@ from jaxrl.config.telemetry import TrackioConfig
 from jaxrl.support.components import import_extra, missing_extra
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import write_file
-from jaxrl.telemetry.sink import Histogram, Image, RunInfo, SystemSample
-from jaxrl.telemetry.sinks.dashboard import Dashboard, Values, start_time
+from jaxrl.telemetry.sink import (
+    Dashboard,
+    Histogram,
+    Image,
+    RunInfo,
+    SystemSample,
+    Values,
+    start_time,
+)
 
 _BATCH_ROWS = 5_000
 # Trackio's own lock is polled and gives up after 10 s, which a study's many sinks could cause.

@@ -18,10 +18,9 @@ from jaxrl.support.errors import InputError
 from jaxrl.support.files import write_file
 from jaxrl.support.messages import warn
 from jaxrl.support.redaction import scrubbed_error
-from jaxrl.telemetry.cursor import BOOKMARK_KEYS
+from jaxrl.telemetry.dispatcher import BOOKMARK_KEYS
 from jaxrl.telemetry.logbook import METRICS
-from jaxrl.telemetry.sink import Histogram, Image, Record, RunInfo, SystemSample
-from jaxrl.telemetry.sinks.dashboard import Dashboard, Values
+from jaxrl.telemetry.sink import Dashboard, Histogram, Image, Record, RunInfo, SystemSample, Values
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
 # rows of W&B's history, then the values of `BOOKMARK_KEYS`.
