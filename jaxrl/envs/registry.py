@@ -13,8 +13,9 @@ from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
 from jaxrl.envs.host import making
-from jaxrl.envs.host.instances import pickled_instance
+from jaxrl.envs.host.copying import pickled_instance
 from jaxrl.envs.host.making import Maker, named_arguments
+from jaxrl.envs.host.probe import SHORT, Effort
 from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
 from jaxrl.envs.jax.gymnax.params import Found, field_names
 from jaxrl.envs.protocol import Environment
@@ -63,12 +64,14 @@ def adapt(
     found: Maker | Found,
     config: EnvConfig,
     encoding: EncodingConfig,
+    effort: Effort = SHORT,
 ) -> Any:
+    """`effort` is how long to probe an environment that runs on the host."""
     env: Environment
     if isinstance(found, Maker):
         from jaxrl.envs.host.adapter import GymnasiumEnvironment
 
-        env = GymnasiumEnvironment(found, config, encoding)
+        env = GymnasiumEnvironment(found, config, encoding, effort)
     else:
         env = GymnaxEnvironment(found, config, encoding)
     env.encoding = choose_encoding(env, config, encoding)

@@ -13,8 +13,8 @@ from gymnasium import spaces
 import jaxrl
 from jaxrl.config.schema import EnvConfig
 from jaxrl.drivers.host.trail import Trail, from_stored
-from jaxrl.envs.host import tracing
-from jaxrl.envs.host.tracing import Replay
+from jaxrl.envs.host import replay
+from jaxrl.envs.host.replay import Replay
 from jaxrl.envs.registry import make_env
 from tests.small_runs import PPO, SMALL, assert_identical
 
@@ -77,7 +77,7 @@ def stop_and_go_on(make, ticks):
 @pytest.mark.parametrize("ticks", [1, 100, 1500])
 @pytest.mark.parametrize("lengths", [(3, 40), (1,), (-1,)], ids=["mixed", "bandit", "endless"])
 def test_a_replay_leads_to_where_a_plain_loop_is_and_stays_short(lengths, ticks, monkeypatch):
-    monkeypatch.setattr(tracing, "_LONGEST_REPLAY", 400)
+    monkeypatch.setattr(replay, "_LONGEST_REPLAY", 400)
     stored, failed, is_same = stop_and_go_on(lambda: School(lengths), ticks)
     assert failed == [False, False] and is_same
     assert len(stored["actions"]) <= 2 * 8 * (400 + 256)

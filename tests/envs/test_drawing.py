@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from jaxrl.envs.drawing import encode_gif, frame_rate, painter_for
-from jaxrl.envs.drawing.canvas import BLUE, CYAN, GREEN, ORANGE, PAPER
+from jaxrl.envs.drawing import BLUE, CYAN, GREEN, ORANGE, PAPER, encode_gif, frame_rate, painter_for
 from jaxrl.support.errors import InputError
 
 

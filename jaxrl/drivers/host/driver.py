@@ -37,8 +37,7 @@ from jaxrl.drivers.host.collect import (
 )
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
-from jaxrl.envs.host.anchors import unsaved_in
-from jaxrl.envs.host.tracing import Replay
+from jaxrl.envs.host.replay import Replay, unsaved_in
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch

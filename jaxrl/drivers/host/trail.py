@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree, UInt32
 
-from jaxrl.envs.host.anchors import LEAST_SPACING
-from jaxrl.envs.host.tracing import Anchored, Replay
+from jaxrl.envs.host.replay import LEAST_SPACING, Anchored, Replay
 
 Stored = dict[str, np.ndarray]
 

@@ -13,12 +13,10 @@ import numpy as np
 
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
-from jaxrl.envs.host import reading
-from jaxrl.envs.host.adapter import GymnasiumEnvironment, first_env
-from jaxrl.envs.host.group import in_space
-from jaxrl.envs.host.making import Maker
-from jaxrl.envs.host.probe import LONG
-from jaxrl.envs.host.verdicts import LOST_IN_WORKER, SHARES_STATE, TWINS
+from jaxrl.envs.host.adapter import GymnasiumEnvironment
+from jaxrl.envs.host.making import Maker, first_env
+from jaxrl.envs.host.probe import LONG, LOST_IN_WORKER, SHARES_STATE, TWINS
+from jaxrl.envs.host.stepping import checked_reset, checked_step, in_space
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.support.errors import InputError, TrainingError
@@ -31,7 +29,7 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
     with contextlib.closing(first_env(maker, config.id)) as env:
         built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
         try:
-            adapted = adapt(maker, config, EncodingConfig())
+            adapted = adapt(maker, config, EncodingConfig(), LONG)
             player = _Player(env, adapted, expected.steps)
             episodes = [player.play(seed) for seed in range(_EPISODES)]
             again = player.play(0)
@@ -41,7 +39,7 @@ def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterato
         except Exception as error:
             yield raised("environment", error)
             return
-    probe = adapted.new_probe(LONG)
+    probe = adapted.probe
     adapted.warnings = [line for line in adapted.warnings if line != TWINS]
     yield from notes(adapted, config)
     if probe.shares_state or probe.shared_by_resets:
@@ -83,7 +81,7 @@ class _Player:
 
     def play(self, seed: int) -> dict[str, Any]:
         env, source = self._env, self._adapted.recipe.mask
-        observation, info = reading.reset(env, seed)
+        observation, info = checked_reset(env, seed)
         untouched = np.random.default_rng(seed).bit_generator.state
         generator = env.unwrapped._np_random
         if generator is not None and env.unwrapped.np_random_seed == seed:
@@ -110,7 +108,7 @@ class _Player:
             if seen["ended"] or length == self._horizon:
                 break
             (action,) = in_space(env.action_space, iter(self._adapted.random_action(random, mask)))
-            observation, reward, terminated, truncated, info = reading.step(env, action)
+            observation, reward, terminated, truncated, info = checked_step(env, action)
             seen["ended"] = terminated or truncated
         return seen | {"lengths": length, "story": story}
 

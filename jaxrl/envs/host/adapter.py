@@ -6,7 +6,6 @@ import difflib
 import gc
 import inspect
 import math
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,22 +19,28 @@ from gymnasium import spaces, wrappers
 
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
 from jaxrl.envs.composite import describe_actions, refuse_doubtful_order
-from jaxrl.envs.host import reading
-from jaxrl.envs.host.group import Group, Recipe, in_space
-from jaxrl.envs.host.instances import Instance
-from jaxrl.envs.host.making import Maker
+from jaxrl.envs.host.copying import Instance
+from jaxrl.envs.host.making import Maker, first_env
 from jaxrl.envs.host.objects import layers
 from jaxrl.envs.host.pool import Pool
-from jaxrl.envs.host.probe import SHORT, Effort, Probe
+from jaxrl.envs.host.probe import SHORT, TWINS, Effort, Probe, place, refuse_ignored_limit
 from jaxrl.envs.host.randomness import survey
-from jaxrl.envs.host.verdicts import TWINS, place, refuse_ignored_limit
+from jaxrl.envs.host.stepping import (
+    Copies,
+    MaskSource,
+    Part,
+    Recipe,
+    as_number,
+    checked_reset,
+    checked_step,
+    in_space,
+)
 from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.protocol import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import MASK_NAMES, Field, Spaces, View, as_mask, describe_observation
 from jaxrl.numerics import trees
-from jaxrl.support.errors import InputError, describe_error, did_you_mean
+from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import warn
-from jaxrl.support.redaction import note_held_text
 from jaxrl.support.resources import usable_cores
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
@@ -51,7 +56,9 @@ _LONGEST_RANDOM_PLAY = 5.0
 class GymnasiumEnvironment(HostEnvironment):
     _structure: Any
 
-    def __init__(self, maker: Maker, config: EnvConfig, encoding: EncodingConfig) -> None:
+    def __init__(
+        self, maker: Maker, config: EnvConfig, encoding: EncodingConfig, effort: Effort = SHORT
+    ) -> None:
         conventions = encoding.conventions
         maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
         self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
@@ -66,7 +73,7 @@ class GymnasiumEnvironment(HostEnvironment):
             on_error.pop_all()
         self._maker = replace(maker, randomness=survey(env, maker, action))
         self.recipe: Recipe = self.recipe._replace(make=self._maker)
-        self.probe = self.new_probe()
+        self.probe = Probe(self.recipe, self._random_reply, effort)
         if encoding.is_new:
             refuse_ignored_limit(self.probe, config)
             self.warnings += [TWINS] * self.probe.are_twins
@@ -75,9 +82,6 @@ class GymnasiumEnvironment(HostEnvironment):
     def changes(self) -> Sequence[Any]:
         source = self._maker.source
         return [source.differences] if isinstance(source, Instance) and source.differences else ()
-
-    def new_probe(self, effort: Effort = SHORT) -> Probe:
-        return Probe(self.recipe, self._random_reply, effort)
 
     def processes(self, observers: int, groups: int = 1) -> int:
         workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
@@ -109,7 +113,7 @@ class GymnasiumEnvironment(HostEnvironment):
                 tracemalloc.start()
                 stack.callback(tracemalloc.stop)
             before = tracemalloc.get_traced_memory()[0]
-            reading.reset(stack.enter_context(contextlib.closing(self._maker())), 0)
+            checked_reset(stack.enter_context(contextlib.closing(self._maker())), 0)
             gc.collect()
             return max(tracemalloc.get_traced_memory()[0] - before, 0)
 
@@ -127,7 +131,7 @@ class GymnasiumEnvironment(HostEnvironment):
         names: dict[str, None] = {}
         for group in self._random_play(episodes=4):
             entries = info_entries(group.infos[0])
-            names |= {n: None for n, x in entries if n and reading.as_number(x) is not None}
+            names |= {n: None for n, x in entries if n and as_number(x) is not None}
         return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
 
     def check_info(self, names: Sequence[str]) -> None:
@@ -136,7 +140,7 @@ class GymnasiumEnvironment(HostEnvironment):
             seen |= {name for name, _ in info_entries(group.infos[0])}
             for name in sorted(missing):
                 if (found := info_entry(group.infos[0], name)) is not None:
-                    if reading.as_number(found) is None:
+                    if as_number(found) is None:
                         raise InputError(f"logging.info: {name!r} is not a single number.")
                     missing.remove(name)
             if not missing:
@@ -179,11 +183,11 @@ class GymnasiumEnvironment(HostEnvironment):
         best = round(math.sqrt(observers * self._step_seconds / message))
         return max(min(best, usable_cores()), 1)
 
-    def _random_play(self, episodes: float = math.inf) -> Iterator[Group]:
+    def _random_play(self, episodes: float = math.inf) -> Iterator[Copies]:
         """One observer after its reset and each step, for a few hundred steps and an episode."""
         generator, began, ended = np.random.default_rng(0), time.monotonic(), 0
         try:
-            with contextlib.closing(Group(self.recipe, 1)) as group:
+            with contextlib.closing(Copies(self.recipe, 1)) as group:
                 group.start([0], restarts=True)
                 for steps in range(20 * _RANDOM_STEPS):
                     yield group
@@ -219,7 +223,7 @@ class GymnasiumEnvironment(HostEnvironment):
         self._checked_info: set[str] = set()
 
         self._compare_starts(env, left_out)
-        seen, info = reading.reset(env, 0)
+        seen, info = checked_reset(env, 0)
         one_name = Convention.ONE_MASK_NAME in conventions
         source = _find_mask(env, seen, info, one_name)
         mask = source and trees.shapes_of(as_mask(source.read(env, seen, info)))
@@ -254,7 +258,7 @@ class GymnasiumEnvironment(HostEnvironment):
             (chosen,) = in_space(env.action_space, iter(action))
             taken.append(copy.deepcopy(chosen))
             began = time.perf_counter()
-            seen, _, terminated, truncated, info = reading.step(env, chosen)
+            seen, _, terminated, truncated, info = checked_step(env, chosen)
             self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
             names += info
             if source is None and not one_name and (late := info.keys() & set(MASK_NAMES)):
@@ -271,7 +275,7 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
         """Text may be left out only if it tells nothing."""
-        starts = [reading.reset(env, seed)[0] for seed in range(8 if texts else 0)]
+        starts = [checked_reset(env, seed)[0] for seed in range(8 if texts else 0)]
         for key in texts:
             if len({repr(start[key]) for start in starts}) > 1:
                 raise InputError(
@@ -279,35 +283,6 @@ class GymnasiumEnvironment(HostEnvironment):
                     "needs numbers. In env.wrappers, encode it, or leave it out with "
                     "gymnasium.wrappers:FilterObservation."
                 )
-
-
-def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
-    """Make one, or say what stands in the way."""
-    try:
-        env = maker()
-    except InputError:
-        raise
-    except Exception as error:
-        key = (
-            "env.params"
-            if maker.params and isinstance(error, TypeError | MemoryError)
-            else "env.id"
-        )
-        cause = describe_error(error)
-        if isinstance(error, gymnasium.error.Error):
-            cause = " ".join(str(error).split()).rstrip(".")
-        advice = ""
-        if isinstance(error, gymnasium.error.NamespaceNotFound | gymnasium.error.NameNotFound):
-            line = f"env.id=gymnasium:its_module:{maker.source!s}"
-            advice = f" If a package or a file registers it, install that, and name it: {line}"
-        spec = gymnasium.registry.get(maker.source) if isinstance(maker.source, str) else None
-        family = re.match(r"gymnasium\.envs\.(box2d|mujoco)", str(spec and spec.entry_point))
-        if family and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
-            advice = f' Install what it needs: pip install "gymnasium[{family[1]}]"'
-        raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
-    note_held_text(env)
-    note_held_text(getattr(env, "unwrapped", None))
-    return env
 
 
 class _Camera(gymnasium.Wrapper):
@@ -322,7 +297,7 @@ class _Camera(gymnasium.Wrapper):
         return self._filmed(self.env.step(action))
 
     def _filmed(self, outcome: Any) -> Any:
-        from jaxrl.envs.drawing.gif import as_frame
+        from jaxrl.envs.drawing import as_frame
 
         self._frames.append(as_frame(self.env.render(), *self._frames[:1]))
         return outcome
@@ -351,7 +326,7 @@ def _blank(space: Any, narrows: bool, outermost: bool = True) -> tuple[Any, list
     return jax.ShapeDtypeStruct(space.shape, dtype), []
 
 
-def _parts(observation: Any, mask: Any, space: Any) -> Iterator[reading.Part]:
+def _parts(observation: Any, mask: Any, space: Any) -> Iterator[Part]:
     for (_, *keys), leaf in jax.tree.leaves_with_path((observation, mask)):
         path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
         if isinstance(leaf, Field):
@@ -359,18 +334,18 @@ def _parts(observation: Any, mask: Any, space: Any) -> Iterator[reading.Part]:
             for key in path:
                 own = own[key]
             named = f"its space, {' '.join(str(own).split()):.80}"
-            yield reading.Part(False, path, leaf.shape, leaf.dtype, leaf.categories, named)
+            yield Part(False, path, leaf.shape, leaf.dtype, leaf.categories, named)
         else:
-            yield reading.Part(True, path, leaf.shape, leaf.dtype, None, "the action space")
+            yield Part(True, path, leaf.shape, leaf.dtype, None, "the action space")
 
 
 def _find_mask(
     env: gymnasium.Env, observation: Any, info: Mapping[str, Any], one_name: bool
-) -> reading.MaskSource | None:
+) -> MaskSource | None:
     holders = ("observation", "info") if one_name else ("observation", "info", "environment")
     for holder in holders:
         for name in MASK_NAMES[:1] if one_name else MASK_NAMES:
-            source = reading.MaskSource(holder, name)
+            source = MaskSource(holder, name)
             if holder == "environment" and not _is_offered(env, name):
                 continue
             if source.read(env, observation, info) is not None:

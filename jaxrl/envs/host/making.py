@@ -16,12 +16,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
-from jaxrl.envs.host.instances import Instance
+from jaxrl.envs.host.copying import Instance, for_workers
 from jaxrl.envs.host.objects import layers
-from jaxrl.envs.host.pickling import for_workers
 from jaxrl.envs.host.randomness import Randomness
 from jaxrl.support.components import import_object
 from jaxrl.support.errors import InputError, describe_error
+from jaxrl.support.redaction import note_held_text
 
 # Ids that a package registers when it is imported, with its module and what pip calls it.
 _PACKAGES = {
@@ -84,6 +84,35 @@ class Maker:
             with contextlib.suppress(TypeError):  # It may take no such argument.
                 return create(**copy.deepcopy(params) | {"render_mode": "rgb_array"})
         return create(**params)
+
+
+def first_env(maker: Maker, env_id: str) -> gymnasium.Env:
+    """Make one, or say what stands in the way."""
+    try:
+        env = maker()
+    except InputError:
+        raise
+    except Exception as error:
+        key = (
+            "env.params"
+            if maker.params and isinstance(error, TypeError | MemoryError)
+            else "env.id"
+        )
+        cause = describe_error(error)
+        if isinstance(error, gymnasium.error.Error):
+            cause = " ".join(str(error).split()).rstrip(".")
+        advice = ""
+        if isinstance(error, gymnasium.error.NamespaceNotFound | gymnasium.error.NameNotFound):
+            line = f"env.id=gymnasium:its_module:{maker.source!s}"
+            advice = f" If a package or a file registers it, install that, and name it: {line}"
+        spec = gymnasium.registry.get(maker.source) if isinstance(maker.source, str) else None
+        family = re.match(r"gymnasium\.envs\.(box2d|mujoco)", str(spec and spec.entry_point))
+        if family and isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+            advice = f' Install what it needs: pip install "gymnasium[{family[1]}]"'
+        raise InputError(f"{key}: cannot make {env_id} ({cause}).{advice}") from error
+    note_held_text(env)
+    note_held_text(getattr(env, "unwrapped", None))
+    return env
 
 
 def named_arguments(function: Callable[..., Any]) -> list[str]:

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from jaxrl.envs.host.group import Recipe
+from jaxrl.envs.host.copying import for_workers
 from jaxrl.envs.host.making import export_registry
 from jaxrl.envs.host.numpy_function import NumpyFunction
-from jaxrl.envs.host.pickling import for_workers
-from jaxrl.envs.host.tracing import Anchored, Replay
+from jaxrl.envs.host.replay import Anchored, Replay
+from jaxrl.envs.host.stepping import Recipe
 from jaxrl.envs.host.worker import Worker, explain
 from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import warn

@@ -1,6 +1,6 @@
-"""Holding an environment's copies against each other, and a worker's against this process's.
+"""Comparing an environment's copies, and deciding from that where they must run.
 
-Each finding needs a replay that comes out the same, so an environment that never repeats itself
+Each verdict needs a replay that comes out the same, so an environment that never repeats itself
 is given the benefit of the doubt. What it raises is left for training to report.
 """
 
@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from jaxrl.envs.host.anchors import Anchors
-from jaxrl.envs.host.group import Group, OneInstance, Recipe, refuse_one_instance
+from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.host.objects import Path, layers, settings_of, shared_by_resets
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.randomness import generator_states
+from jaxrl.envs.host.replay import Anchors
+from jaxrl.envs.host.stepping import Copies, OneInstance, Recipe, refuse_one_instance
+from jaxrl.support.errors import InputError
 
 _FEWEST_STEPS = 3
 _MOST_BYTES = 2**24
@@ -116,13 +118,7 @@ class Probe:
     @cached_property
     def carries(self) -> bool:
         """Whether an episode depends on those before it, as on a level or a place in data."""
-        if self._first is None:
-            return False
-        with contextlib.suppress(Exception), self._copy() as group:
-            once, again = (self._play(group, 0, len(self._first.actions)) for _ in range(2))
-            is_steady = _alike(once.records, self._first.records)
-            return is_steady and not _alike(once.records, again.records)
-        return False
+        return self._replays == [True, False]
 
     def lasting_collections(self) -> set[str]:
         """The arrays and containers that playing changes, and that a reset does not put back."""
@@ -161,17 +157,27 @@ class Probe:
         return self._first and self._alone(1, len(self._first.actions))
 
     @cached_property
+    def _replays(self) -> list[bool]:
+        """Whether a new copy repeats the first play, and whether it then does so once more."""
+        verdicts = []
+        if first := self._first:
+            with contextlib.suppress(Exception), self._copy() as group:
+                for _ in range(2):
+                    again = self._play(group, 0, len(first.actions))
+                    verdicts.append(_alike(again.records, first.records))
+        return verdicts
+
+    @property
     def _repeats(self) -> bool:
-        again = self._first and self._alone(0, len(self._first.actions))
-        return bool(self._first and again and _alike(again.records, self._first.records))
+        return self._replays[:1] == [True]
 
     def _alone(self, seed: int, steps: int | None) -> _Play | None:
         with contextlib.suppress(Exception), self._copy() as group:
             return self._play(group, seed, steps)
         return None
 
-    def _copy(self) -> closing[Group]:
-        return closing(Group(self._recipe, 1))
+    def _copy(self) -> closing[Copies]:
+        return closing(Copies(self._recipe, 1))
 
     def _worker(self) -> closing[Pool]:
         return closing(Pool(self._recipe, 1, workers=1))
@@ -186,7 +192,7 @@ class Probe:
             after = settings_of(group.envs[0])
         return {path: value for path, value in before.items() if after.get(path) == value}
 
-    def _play(self, group: Group, seed: int, steps: int | None) -> _Play:
+    def _play(self, group: Copies, seed: int, steps: int | None) -> _Play:
         """With no number of `steps`, as many as the effort allows."""
         ticks = self._ticks(group, seed)
         play, before = _Play([next(ticks)[0]], [], []), _states(group)
@@ -203,7 +209,7 @@ class Probe:
         return play._replace(generators=[x for i, x in enumerate(_states(group)) if i in drawn])
 
     def _ticks(
-        self, group: Group, seed: int, restarts: bool = True
+        self, group: Copies, seed: int, restarts: bool = True
     ) -> Iterator[tuple[Any, Action]]:
         """The records after the reset and after each step. Like records lead to like actions."""
         generator = np.random.default_rng(0)
@@ -219,7 +225,7 @@ def _differing(ours: dict[Path, str], theirs: dict[Path, str]) -> set[Path]:
     return {path for path in ours.keys() & theirs.keys() if ours[path] != theirs[path]}
 
 
-def _states(group: Group) -> list[str]:
+def _states(group: Copies) -> list[str]:
     return list(map(repr, generator_states(group.envs[0])))
 
 
@@ -235,3 +241,64 @@ def _alike(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
 
     joined = (b"".join(each.tobytes() for each in records) for records in (first, second))
     return close(*(np.frombuffer(each, first[0].dtype) for each in joined))
+
+
+SHARES_STATE = "Copies of the environment that are in one process disturb each other."
+LOST_IN_WORKER = (
+    "The environment's {} is not the same in a worker process, as happens if this one has changed "
+    "its module or its class. Make such a change in the function or constructor that makes it."
+)
+TWINS = (
+    "The environment's chance, or its order of episodes, does not follow its seed, so all "
+    "observers play the same. Draw from self.np_random, after super().reset(seed=seed)."
+)
+
+
+class Placement(NamedTuple):
+    workers: int | None
+    """None if any number will do."""
+    is_exclusive: bool = False
+    """Each copy needs a process to itself."""
+    warning: str | None = None
+
+
+def place(probe: Probe, asked: int | None, observers: int, groups: int) -> Placement:
+    """For `groups` sets of `observers` copies. `asked` is `env.workers`."""
+    is_alone = groups == 1 and (asked or 0) >= observers
+    may_meet = not is_alone and observers * groups > 1
+
+    def meanwhile() -> object:
+        return may_meet and (probe.shares_state, probe.shared_by_resets), probe.carries
+
+    lost = asked != 0 and probe.lost_in_worker(meanwhile)
+    is_exclusive = may_meet and probe.shares_state
+    names = probe.shared_by_resets if may_meet else []
+    if is_exclusive and asked is not None and asked < observers:
+        raise InputError(f"env.workers: {SHARES_STATE} Leave it out, and each gets a process.")
+    if lost:
+        problem = LOST_IN_WORKER.format(lost)
+        if is_exclusive or names:
+            raise InputError(f"{problem} Its copies share state, so each needs a worker.")
+        if asked is not None:
+            raise InputError(f"env.workers: {problem} Or set env.workers to 0.")
+        return Placement(0, warning=f"{problem} For now, it is stepped in this process.")
+    if names and not is_exclusive:
+        # It may be only a log, so the user's own choice of workers stands.
+        shared = f"The environment's reset clears {names[0]}, which all copies in a process share."
+        if asked is None:
+            return Placement(observers, True, f"{shared} So each gets a process of its own.")
+        return Placement(asked, warning=f"{shared} If play reads it, leave env.workers out.")
+    if not is_exclusive:
+        return Placement(asked)
+    warning = f"{SHARES_STATE} So each gets a process of its own." if asked is None else None
+    return Placement(observers, True, warning)
+
+
+def refuse_ignored_limit(probe: Probe, config: EnvConfig) -> None:
+    is_asked = config.params.get("max_episode_steps") not in (None, -1)
+    if not (is_asked or config.time_limit) or not (own := probe.own_limit()):
+        return
+    reason = f"the environment's own code truncates its episodes after {own:,} steps"
+    if is_asked:
+        raise InputError(f"env.params.max_episode_steps has no effect: {reason}.")
+    raise InputError(f"env.time_limit has no effect: {reason}. Set it to that, or to less.")

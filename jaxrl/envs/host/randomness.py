@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxrl.envs.host import reading
 from jaxrl.envs.host.objects import Path, Scope, follow, root, walk
+from jaxrl.envs.host.stepping import checked_reset
 
 _NP_RANDOM: Path = (("item", 0), ("attribute", "np_random"))
 _OF_THE_PROCESS: dict[str, Any] = {
@@ -203,7 +203,7 @@ def _after_resets(env: gymnasium.Env, seed: int) -> list[tuple[str, ...]]:
     """Each generator's state after a reset with the seed, and after one more without."""
     states = []
     for each in (seed, None):
-        reading.reset(env, each)
+        checked_reset(env, each)
         states.append(list(map(_as_text, generator_states(env))))
     return list(zip(*states, strict=True))
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.envs.host.group import Group, Recipe, refuse_one_instance
 from jaxrl.envs.host.guard import die_with
 from jaxrl.envs.host.making import import_registry
 from jaxrl.envs.host.numpy_function import NumpyFunction
 from jaxrl.envs.host.objects import Path, settings_of
-from jaxrl.envs.host.tracing import Anchored, Replay, TracedGroup
+from jaxrl.envs.host.replay import Anchored, Replay, TracedCopies
+from jaxrl.envs.host.stepping import Copies, Recipe, refuse_one_instance
 from jaxrl.support.errors import InputError, describe_error
 
 
@@ -35,14 +35,14 @@ class Worker:
         traced: bool,
     ) -> bytes:
         if group not in self._groups:
-            self._add(group, (TracedGroup if traced else Group)(self._recipe, len(seeds)))
+            self._add(group, (TracedCopies if traced else Copies)(self._recipe, len(seeds)))
         return self._groups[group].start(seeds, restarts, playing)
 
     def restore(
         self, group: Hashable, replays: Sequence[Replay], seeds: Sequence[int], restarts: bool
     ) -> tuple[bytes, list[bool], list[Anchored]]:
         self.discard(group)
-        restored, failed = TracedGroup.restored(self._recipe, replays, seeds, restarts)
+        restored, failed = TracedCopies.restored(self._recipe, replays, seeds, restarts)
         self._add(group, restored)
         return restored.records.tobytes(), failed, self._news(group)
 
@@ -76,12 +76,12 @@ class Worker:
         for group in self._groups.values():
             group.close()
 
-    def _add(self, name: Hashable, group: Group) -> None:
+    def _add(self, name: Hashable, group: Copies) -> None:
         self._groups[name] = group
         refuse_one_instance([env for each in self._groups.values() for env in each.envs])
 
     def _news(self, name: Hashable) -> list[Anchored]:
-        if not isinstance(group := self._groups[name], TracedGroup):
+        if not isinstance(group := self._groups[name], TracedCopies):
             return []
         news, group.anchored = group.anchored, []
         return news

@@ -1,19 +1,25 @@
-"""What a pickled copy of an instance lacks, and giving it that. Nothing here imports JAX.
+"""Copying an environment: pickling it for a worker, and mending what pickling loses.
 
 Box2D, MuJoCo and Atari environments pickle as their constructor's arguments, and any class may
-leave something out. Changes are made in place, because other objects may refer to what changes.
+leave something out. So an instance is compared with its copy, and each copy is given the changes.
+They are made in place, because other objects may refer to what changes. Nothing here imports JAX.
 """
 
 import contextlib
+import copy
 import functools
 import inspect
+import io
+import pickle
 import re
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium.utils import EzPickle
@@ -26,13 +32,72 @@ from jaxrl.envs.host.objects import (
     Scope,
     attributes,
     follow,
+    named,
     package,
     root,
     walk,
 )
-from jaxrl.envs.host.pickling import for_workers
+from jaxrl.support.errors import InputError
 
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+
+
+def for_workers(thing: Any, references: Mapping[int, Any] | None = None) -> bytes:
+    """Pickle it, along with any code that a new interpreter could not import by its name.
+
+    That is the code of a script, a notebook, or a module that was loaded from its path. An object
+    whose id is among the `references` is left out, and that entry pickled as its persistent id.
+    """
+    with contextlib.ExitStack() as undo:
+
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, obj: Any) -> Any:
+                if _is_plain_ezpickle(obj):
+                    # Its own way leaves helpers and callbacks bound to an object that it discards.
+                    return _construct, (type(obj), obj._ezpickle_args, obj._ezpickle_kwargs)
+                name = obj.__module__ if isinstance(obj, type | FunctionType) else None
+                by_value = cloudpickle.list_registry_pickle_by_value()
+                if name in sys.modules and name not in by_value and not _is_importable(name):
+                    cloudpickle.register_pickle_by_value(sys.modules[name])
+                    undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+                return super().reducer_override(obj)
+
+        class Referring(Pickler):
+            def persistent_id(self, obj: Any) -> bytes | None:
+                assert references is not None
+                return pickle.dumps(references[id(obj)]) if id(obj) in references else None
+
+        (Referring if references else Pickler)(file := io.BytesIO()).dump(thing)
+    return file.getvalue()
+
+
+def _is_importable(module: str) -> bool:
+    package = module.partition(".")[0]
+    loaded = getattr(sys.modules.get(package), "__spec__", None)
+    if package == "__main__":  # cloudpickle knows of that one.
+        return True
+    return loaded is not None and _is_found_at(package, loaded.origin, tuple(sys.path))
+
+
+@functools.cache
+def _is_found_at(package: str, origin: str | None, path: tuple[str, ...]) -> bool:
+    """`path` is only there to be part of the cache's key."""
+    if not str(origin).endswith(".py"):  # Compiled code cannot be sent.
+        return True
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
+    return next((spec.origin for spec in specs if spec is not None), None) == origin
+
+
+def _is_plain_ezpickle(thing: Any) -> bool:
+    return issubclass(kind := type(thing), EzPickle) and all(
+        getattr(kind, name) is getattr(EzPickle, name) for name in _PICKLING
+    )
+
+
+def _construct(kind: type, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return kind(*arguments, **keywords)
+
+
 # Of these simulators' objects, all that a user sets. The rest follows from playing.
 _SETTINGS = {
     "MjData": "qpos qvel act ctrl qfrc_applied xfrc_applied mocap_pos mocap_quat userdata",
@@ -238,3 +303,119 @@ def _readable(thing: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(Exception):
             value = getattr(thing, name)
             yield name, tuple(value) if type(value).__name__ == "b2Vec2" else value
+
+
+_REMEDY = "Pass its class, or a function that makes it."
+_STEPS_OF_USE = 8
+
+
+class Instance(NamedTuple):
+    pickled: bytes
+    changes: bytes = b""
+    """What unpickling loses."""
+    differences: bytes = b""
+    """Just those changes that plainly set it apart from a new one, by name."""
+
+    def copy(self) -> gymnasium.Env:
+        env = pickle.loads(self.pickled)
+        for change in _loaded(self.changes, env) if self.changes else ():
+            apply(env, change)
+        return env
+
+
+def pickled_instance(env: gymnasium.Env, params: Mapping[str, Any]) -> Instance:
+    for name in params.keys() - {"max_episode_steps"}:
+        raise InputError(f"env.params.{name}: an instance has had its arguments. {_REMEDY}")
+    try:
+        plain, scope = Instance(for_workers(env)), Scope(env)
+        with contextlib.closing(plain.copy()) as first:
+            if not any(is_rebuilt(thing, scope) for _, thing in walk(env, scope.data)):
+                return plain
+            with contextlib.closing(plain.copy()) as second:
+                differences = _differences(env, first)
+                return Instance(plain.pickled, _changes(env, first, second), differences)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"env: each observer needs a copy of the environment, and this one cannot be copied "
+            f"({type(error).__name__}: {error}). {_REMEDY}"
+        ) from error
+
+
+def _differences(env: gymnasium.Env, copied: gymnasium.Env) -> bytes:
+    def shown(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return zlib.crc32(value.tobytes())
+        is_plain = type(value) in SCALARS or isinstance(value, np.generic)
+        is_short = isinstance(value, tuple | list) and SCALARS.issuperset(map(type, value))
+        return value if is_plain or is_short else type(value).__name__
+
+    changes = Comparison(env, copied, None).changes
+    return repr([(named(x.path), shown(x.value)) for x in changes]).encode() if changes else b""
+
+
+def _changes(env: gymnasium.Env, first: gymnasium.Env, second: gymnasium.Env) -> bytes:
+    """Pickle what a copy lacks. This uses up both copies, and only reads the user's own."""
+    found = Comparison(env, first, second)
+    paths = {key: path for key, (path, *_) in found.twins.items()} | {id(MISSING): ()}
+    played = _changed_by_playing(second, first)
+    carried, is_partial = [], False
+    for change in found.changes:
+        try:
+            apply(first, _loaded(for_workers(change, paths), first))
+            carried.append(change)
+        except Exception as error:
+            if follow(root(first), change.path) is change.value:  # A module's, and no change.
+                continue
+            is_partial = True
+            if not (_is_within(change.path, played) or _is_dropped(env, change)):
+                raise InputError(
+                    f"env: each observer needs a copy of the environment, and a copy would lack "
+                    f"the change to its {named(change.path)} ({type(error).__name__}: {error}). "
+                    "Pass a function that makes the environment and changes it."
+                ) from error
+    if is_partial:  # A flag such as `started` must not be carried without what it stands for.
+        flags = [path for path in played if follow(root(second), path) is True]
+        carried = [each for each in carried if not (each.value is True and each.path in flags)]
+    return for_workers(carried, paths)
+
+
+def _changed_by_playing(env: gymnasium.Env, unplayed: gymnasium.Env) -> set[Path]:
+    """What belongs to an episode, and so need not be copied if it cannot be."""
+    before = dict(walk(env, Scope(env).data))
+    with contextlib.suppress(Exception):  # Training reports an environment's faults.
+        actions = copy.deepcopy(env.action_space)
+        actions.seed(0)
+        for seed in (0, 1):
+            env.reset(seed=seed)
+            for _ in range(_STEPS_OF_USE):
+                if any(env.step(actions.sample())[2:4]):
+                    break
+    replaced = {path for path, thing in before.items() if follow(root(env), path) is not thing}
+    changes = Comparison(env, unplayed, None).changes
+    return replaced | {change.path for change in changes}
+
+
+def _is_within(path: Path, others: set[Path]) -> bool:
+    return any(path[:length] in others for length in range(2, len(path) + 1))
+
+
+def _is_dropped(env: gymnasium.Env, change: Change) -> bool:
+    """Whether it is for drawing, or its holder's own `__getstate__` leaves it out on purpose."""
+    if type(change.value).__module__.partition(".")[0] in ("pygame", "pyglet", "matplotlib"):
+        return True
+    holder = follow(root(env), change.path[:-1])
+    if isinstance(holder, gymnasium.utils.EzPickle) or not is_rebuilt(holder, Scope(env)):
+        return False
+    return type(holder).__getstate__ is not object.__getstate__
+
+
+def _loaded(pickled: bytes, env: gymnasium.Env) -> Any:
+    """A reference to a part of the user's instance becomes one to that part of `env`."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, path: Any) -> Any:
+            return follow(root(env), pickle.loads(path)) if pickle.loads(path) else MISSING
+
+    return Unpickler(io.BytesIO(pickled)).load()
