@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxrl.algorithms.reinforce import Reinforce
     from jaxrl.algorithms.sac import SAC
     from jaxrl.algorithms.td3 import TD3
-    from jaxrl.analysis.report.writing import report
+    from jaxrl.analysis.report import report
     from jaxrl.analysis.run import Run, load_run
     from jaxrl.numerics.batch import Batch
     from jaxrl.returns import discounted_returns, gae
@@ -80,7 +80,7 @@ _HOMES = {
     "numerics.batch": ("Batch",),
     "training.make": ("make",),
     "support.errors": ("InputError", "StopTraining", "TrainingError"),
-    "analysis.report.writing": ("report",),
+    "analysis.report": ("report",),
     "studies.sweep": ("sweep",),
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),

@@ -19,12 +19,12 @@ from typing import Any
 from faults.catalog import TASKS, Fault, Settings, Task, faults
 
 import jaxrl
-from jaxrl.analysis.diagnosis import Finding, diagnose, examine
-from jaxrl.analysis.diagnosis.history import History, Log
+from jaxrl.analysis.diagnosis import Finding, diagnose
+from jaxrl.analysis.history import History
 from jaxrl.cli.process import collect_garbage_less_often, use_compilation_cache
 from jaxrl.config.parsing import parse_scalar
 from jaxrl.config.presets import preset_names
-from jaxrl.runs.reader import holds_run, read_manifest
+from jaxrl.runs.reader import Log, StoredRun, holds_run, read_manifest
 
 QUIET = {"logging.sinks": [], "evaluation.episodes": 20, "monitor.enabled": False}
 SPOILED = 0.5
@@ -73,7 +73,7 @@ def score_without_limit(run: jaxrl.Run) -> float:
 
 
 def history(run: jaxrl.Run) -> History:
-    return History(run.path, run.config, run.summary)
+    return History(StoredRun(run.path))
 
 
 def trained(config: Any, changes: Settings, folder: Path, seeds: int) -> list[jaxrl.Run]:
@@ -120,11 +120,15 @@ def mend(cases: list[Case], seeds: int) -> Iterator[tuple[Case, float]]:
 
 def alarms(run: jaxrl.Run) -> list[Finding]:
     """At the end, and at 20 moments of training, from the rows that had been logged by then."""
-    whole, found = history(run), diagnose(run.path)
-    rows, running = whole.metrics.rows, run.summary | {"status": "running", "solved_at_step": None}
+    found = run.diagnose()
+    rows, running = (
+        StoredRun(run.path).metrics.rows,
+        run.summary | {"status": "running", "solved_at_step": None},
+    )
     for count in {len(rows) * part // 20 for part in range(1, 21)}:
-        so_far = History(run.path, run.config, running, Log(rows[:count], run.path))
-        found += examine(so_far)
+        so_far = StoredRun(run.path, running, run.config)
+        so_far.metrics = Log(rows[:count], run.path)
+        found += diagnose(so_far)
     return found
 
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import cycle
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,7 +13,7 @@ from matplotlib.figure import Figure
 
 from jaxrl.analysis import figures
 from jaxrl.analysis.figures import COLOURS
-from jaxrl.runs.reader import StoredRun, read_manifest
+from jaxrl.runs.reader import StoredRun
 from jaxrl.support.errors import InputError, did_you_mean
 
 _HEALTH = (
@@ -36,9 +34,9 @@ _SCENARIO = re.compile(r"eval/([^/]+)/return_mean")
 _LONGEST_LEGEND = 9
 
 
-def plot_run(path: str | PathLike[str], names: Sequence[str] = ()) -> Figure:
+def plot_run(run: StoredRun, names: Sequence[str] = ()) -> Figure:
     """Draw the named metrics, or else the return, the signs of health and the machine's use."""
-    metrics, system = StoredRun(path).metrics.frame(), StoredRun(path).system.frame()
+    metrics, system = run.metrics.frame(), run.system.frame()
     check_metrics(names, {*metrics, *system})
     shown = list(dict.fromkeys(names)) or _signs_of_health(metrics)
     columns = min(len(shown), 3) or 1
@@ -81,15 +79,15 @@ def _signs_of_health(metrics: pd.DataFrame) -> list[str]:
     return [f"train/{name}" for name in chosen]
 
 
-def summary_html(path: str | PathLike[str]) -> str:
+def summary_html(run: StoredRun) -> str:
     """Return an HTML fragment with the run's main facts and its curve. It loads nothing else."""
-    manifest, metrics = read_manifest(Path(path)), StoredRun(path).metrics.frame()
+    manifest, metrics = run.manifest, run.metrics.frame()
     facts = {
-        "Run": Path(path),
-        "Status": manifest.get("status"),
+        "Run": run.path,
+        "Status": run.status,
         # run.json lags behind the logs of a run that is going on or was killed.
-        "Steps": max([manifest.get("steps") or 0, *metrics["step"].tail(1)]),
-        "Solved at step": manifest.get("solved_at_step"),
+        "Steps": max([run.steps, *metrics["step"].tail(1)]),
+        "Solved at step": run.solved_at_step,
         "Seconds": manifest.get("seconds"),
         "Final evaluation": (manifest.get("evaluation") or {}).get("final"),
         "Error": manifest.get("error"),

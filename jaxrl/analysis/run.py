@@ -40,7 +40,7 @@ class Run:
     def __init__(
         self,
         path: Path,
-        given: UserObjects,
+        objects: UserObjects,
         allow_imports: bool,
         trained_with: Config | None = None,
     ) -> None:
@@ -48,47 +48,46 @@ class Run:
         self._trained_with = trained_with
         self.path = path
         self._folder = path.absolute()  # Still right after the caller changes folder.
-        self._given = given
+        self._objects = objects
         self._allow_imports = allow_imports
         self._generators: dict[int, Any] = {}
-        """By seed. Its policies share one, so that a new one does not repeat the last's draws."""
+        """By seed. Policies share them, so that a new policy does not repeat earlier draws."""
         self._policy: tuple[int | None, Policy] | None = None
 
     @cached_property
     def config(self) -> Any:
         """Read keys as `config.env.id` or `config["env"]["id"]`; a `Logger`'s run has a dict."""
-        if self.summary.get("kind") == "logger":
-            return StoredRun(self._folder).plain_config
-        return StoredRun(self._folder).config
+        run = self._read()
+        return run.plain_config if run.is_from_logger else run.config
 
     @property
     def summary(self) -> dict[str, Any]:
         """The contents of `run.json`: status, steps, solved_at_step and so on."""
-        return read_manifest(self._folder)
+        return self._read().manifest
 
     @property
     def episodes(self) -> "DataFrame":
-        return StoredRun(self._folder).episodes()
+        return self._read().episodes()
 
     @property
     def metrics(self) -> "DataFrame":
-        return StoredRun(self._folder).metrics.frame()
+        return self._read().metrics.frame()
 
     @property
     def system(self) -> "DataFrame":
-        return StoredRun(self._folder).system.frame()
+        return self._read().system.frame()
 
     def plot(self, *metrics: str) -> "Figure":
         """Draw the named metrics, or else the return, the signs of health and the machine's use."""
         from jaxrl.analysis.plot import plot_run
 
-        return plot_run(self._folder, metrics)
+        return plot_run(self._read(), metrics)
 
     def diagnose(self) -> list["Finding"]:
         """Why the run is not learning, or is slow. The list is empty for a healthy run."""
         from jaxrl.analysis.diagnosis import diagnose
 
-        return diagnose(self._folder)
+        return diagnose(self._read())
 
     @property
     def policy(self) -> "Policy":
@@ -138,6 +137,9 @@ class Run:
         chosen = trained.selection if policy is None else policy
         return evaluate(trained, episodes, chosen)
 
+    def _read(self) -> StoredRun:
+        return StoredRun(self._folder)
+
     def _handed_over(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
         trained = self._trained(which, overrides)
         if (
@@ -153,7 +155,7 @@ class Run:
         return trained
 
     def _trained(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
-        """Also the way in for the commands that evaluate and export."""
+        """Load a checkpoint's policy. The commands that evaluate and export also call this."""
         from jaxrl.runs import checkpoints
 
         if hasattr(which, "__index__") and not isinstance(which, bool):
@@ -162,8 +164,9 @@ class Run:
             raise InputError(f"checkpoint must be 'last', 'best' or a step, not {which!r:.80}.")
         changed = flatten(overrides)
         replaced: Any = {name: None for name, key in KEYS.items() if key in changed}
-        given = self._given._replace(**replaced)
-        config = self._config_with(overrides, given)
+        objects = self._objects._replace(**replaced)
+        run = self._read()
+        config = self._config_with(run.config, overrides, objects)
         checkpoint = checkpoints.load(self._folder, which)
 
         from jaxrl.core.agent import Agent
@@ -171,26 +174,28 @@ class Run:
         from jaxrl.policy.trained import Trained
         from jaxrl.runs.provenance import acting_code_of, code_changes
 
-        agent = Agent(config, given)
+        agent = Agent(config, objects)
         without_idle_keys(config, agent)
-        edited = code_changes(self.summary.get("code"), acting_code_of(agent))
+        edited = code_changes(run.manifest.get("code"), acting_code_of(agent))
         for part in (name.removeprefix("code.") for name in edited):
             if KEYS.get(part, "env.wrappers") not in changed:
                 warn(f"The code of the run's {part} is not what it was trained with.")
-        for name, (old, new) in suite_changes(self.summary, config.env.id).items():
+        for name, (old, new) in suite_changes(run.manifest, config.env.id).items():
             warn(f"The run was trained with {name} {old}, and the task may differ in {new}.")
         return Trained.from_checkpoint(agent, checkpoint)
 
-    def _config_with(self, overrides: Mapping[str, Any], given: UserObjects) -> Config:
+    def _config_with(
+        self, stored: Config, overrides: Mapping[str, Any], objects: UserObjects
+    ) -> Config:
+        """The config to play with. Overrides and imports that are not allowed are refused."""
         changed = flatten(overrides)
-        stored = StoredRun(self._folder).config
         withheld = [key for key, x in flatten(stored.model_dump()).items() if is_withheld(x)]
-        whole = self._trained_with
-        if whole and any(map(is_withheld, texts_in(stored.env.model_dump()))):
-            given_values = {key: whole.env[key] for key in ("params", "wrappers")}
-            stored = stored.model_copy(update={"env": stored.env.model_copy(update=given_values)})
-        if whole and any(key.startswith("algorithm.") for key in withheld):
-            stored = stored.model_copy(update={"algorithm": whole.algorithm})
+        with_secrets = self._trained_with
+        if with_secrets and any(map(is_withheld, texts_in(stored.env.model_dump()))):
+            arguments = {key: with_secrets.env[key] for key in ("params", "wrappers")}
+            stored = stored.model_copy(update={"env": stored.env.model_copy(update=arguments)})
+        if with_secrets and any(key.startswith("algorithm.") for key in withheld):
+            stored = stored.model_copy(update={"algorithm": with_secrets.algorithm})
         stored = load_config(stored, overrides, imports=False)
         for key in changed.keys() - withheld:
             # The user's own code may have moved, so its name may change.
@@ -204,23 +209,23 @@ class Run:
                 )
         # Acting needs no optimiser, sink or callback.
         needed = {"env.id", "env.wrappers", "network.kind", "algorithm.name"}
-        needed -= changed.keys() | given.by_key().keys()
+        needed -= changed.keys() | objects.by_key().keys()
         for key, name in named_code(stored).items():
             if key in needed and not self._allow_imports:
                 raise InputError(
                     f"This run's {key} is {name!r}, and importing a module runs its code. If you "
                     "trust it, pass --allow-imports, or allow_imports=True to load_run."
                 )
-        return load_config(stored, {}, UserObjects(given.env, None, given.algorithm))
+        return load_config(stored, {}, UserObjects(objects.env, None, objects.algorithm))
 
     def __repr__(self) -> str:
-        summary = self.summary
-        return f"Run({str(self.path)!r}, {summary['status']}, {summary['steps']:,} steps)"
+        run = self._read()
+        return f"Run({str(self.path)!r}, {run.status}, {run.steps:,} steps)"
 
     def _repr_html_(self) -> str:
         from jaxrl.analysis.plot import summary_html
 
-        return summary_html(self._folder)
+        return summary_html(self._read())
 
 
 def checked_episodes(episodes: Any) -> int:

@@ -22,16 +22,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from jaxrl.analysis.diagnosis import diagnose
-    from jaxrl.runs.reader import find_runs, read_manifest
+    from jaxrl.runs.reader import StoredRun, find_runs
 
     root = arguments.run.expanduser()
     paths, found, unread = find_runs([root]), [], 0
     is_study = paths != [root]
     for path in paths:
         try:
-            if read_manifest(path).get("kind") == "logger":
+            if (stored := StoredRun(path)).is_from_logger:
                 say(f"{path} was written by jaxrl.Logger, so there is no agent to diagnose.")
-            found += [(path, finding) for finding in diagnose(path)]
+            found += [(path, finding) for finding in diagnose(stored)]
         except InputError as error:  # One damaged run does not hide the rest of a study.
             if not is_study:
                 raise

@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from jaxrl.analysis.report.text import printable
-from jaxrl.support.messages import say, show
+from jaxrl.support.messages import printable, say, show
 
 _MOST_KEYS = 6
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxrl.analysis.report.writing import report
+    from jaxrl.analysis.report import report
 
     reference = _read_reference(arguments.reference)
     written = report(

@@ -41,7 +41,7 @@ def train_study(
 
 
 def resumes_study(arguments: Namespace) -> bool:
-    from jaxrl.studies.study import holds_study
+    from jaxrl.runs.reader import holds_study
 
     return bool(
         arguments.resume and arguments.run_dir and holds_study(arguments.run_dir.expanduser())

@@ -10,10 +10,12 @@ import json
 import math
 import os
 import re
+import sys
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +26,12 @@ from pydantic_core import from_json
 from jaxrl.config.loading import load_config
 from jaxrl.config.parsing import read_file
 from jaxrl.config.schema import Config
-from jaxrl.runs.migration import upgraded_config, upgraded_manifest, upgraded_plain_config
+from jaxrl.runs.migration import (
+    upgraded_config,
+    upgraded_manifest,
+    upgraded_plain_config,
+    upgraded_study,
+)
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 from jaxrl.telemetry.logbook import EPISODE_COLUMNS, EPISODES, METRICS, SYSTEM
@@ -46,6 +53,14 @@ _MANIFEST_KINDS = {
     "steps": int,
     "solved_at_step": int | None,
 }
+_STUDY_KINDS: dict[str, Any] = {
+    "id": str,
+    "name": str,
+    "seeds": list,
+    "varied": list,
+    "search": dict | None,
+    "trials": list,
+}
 _LARGEST_MANIFEST = 10_000_000
 # The columns that every row of a log has.
 _AXES = {
@@ -59,12 +74,20 @@ _TAIL_BYTES = (16_384, 1_048_576)
 class StoredRun:
     """A run folder at one moment. The manifest is read at once, and each other file on first use.
 
-    Make another to see what the run has written since.
+    Make another to see what the run has written since. The process that trains a run may pass the
+    `manifest` and `config` that it holds, which are newer than the files.
     """
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        manifest: Mapping[str, Any] | None = None,
+        config: Config | None = None,
+    ) -> None:
         self.path = Path(path)
-        self.manifest = read_manifest(self.path)
+        self.manifest = read_manifest(self.path) if manifest is None else dict(manifest)
+        if config is not None:
+            self.config = config
         self.status: str = self.manifest["status"]
         self.steps: int = self.manifest["steps"]
         """It lags behind the logs of a run that is still training or was killed."""
@@ -183,6 +206,18 @@ class Log:
             self._columns[name] = column
         return self._columns[name]
 
+    def lenient(self, name: str) -> "Float[np.ndarray, ' row']":
+        """The column, with NaN for a value that is not a number, where indexing would raise."""
+        try:
+            return self[name]
+        except InputError:
+            return np.array([finite_number(row.get(name)) for row in self.rows], float)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the columns, in the order in which they first appear."""
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
+
     def frame(self) -> "DataFrame":
         import pandas as pd
 
@@ -195,7 +230,7 @@ class Log:
 
 def finite_number(value: Any) -> float | None:
     """A number from a stored file, or None for whatever else is in its place."""
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
+    return value if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
 
 
 def _parse_row(line: bytes, file: Path, number: int | None = None) -> dict[str, Any]:
@@ -262,6 +297,28 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if not re.fullmatch(r"[\w-]{0,64}", manifest["id"]):  # Sinks name files after it.
         raise InputError(f"{path / MANIFEST} has no proper 'id'. Put back a sound copy.")
     return upgraded_manifest(manifest)
+
+
+def holds_study(path: Path) -> bool:
+    return os.path.isfile(path / STUDY)  # noqa: PTH113 (Path.is_file raises on a very long name)
+
+
+def read_study(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / STUDY).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError("it has a newer format than this jaxrl knows. Upgrade jaxrl")
+        if not all(isinstance(manifest[key], kind) for key, kind in _STUDY_KINDS.items()):
+            raise ValueError("it is damaged")
+        for entry in manifest["points"]:
+            folder, _, _ = entry["folder"], dict(entry["settings"]), dict(entry["config"])
+            if Path(folder).name != folder or folder == "..":
+                raise ValueError(f"{folder!r} is not a folder in the study")
+    except (KeyError, TypeError):
+        raise InputError(f"Cannot read {path / STUDY}: it is damaged.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path / STUDY}: {error}.") from None
+    return upgraded_study(manifest) | {"format_version": FORMAT_VERSION}
 
 
 def was_killed(path: Path) -> bool:

@@ -42,16 +42,16 @@ def checked_seeds(seeds: str | Iterable[int]) -> list[int]:
         seeds = itertools.chain.from_iterable(map(_seed_range, seeds.split(",")))
     if not isinstance(seeds, Iterable):
         raise InputError(f"seeds: list them, as in range(10), [{seeds!r}] or '0-9'.")
-    given: list[Any] = list(itertools.islice(seeds, MOST_RUNS + 1))
-    if not 0 < len(given) <= MOST_RUNS:
+    listed: list[Any] = list(itertools.islice(seeds, MOST_RUNS + 1))
+    if not 0 < len(listed) <= MOST_RUNS:
         raise InputError(f"seeds: give at least one, and at most {MOST_RUNS:,}.")
-    for seed in given:
+    for seed in listed:
         if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
             raise InputError(f"seeds: {seed!r} is not a whole number from 0 to 2^32 - 1.")
-    ((commonest, count),) = Counter(map(int, given)).most_common(1)
+    ((commonest, count),) = Counter(map(int, listed)).most_common(1)
     if count > 1:
         raise InputError(f"seeds: {commonest} is given more than once.")
-    return [int(seed) for seed in given]
+    return [int(seed) for seed in listed]
 
 
 def _seed_range(text: str) -> range:

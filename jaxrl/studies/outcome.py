@@ -3,22 +3,22 @@
 import shlex
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.analysis.statistics import median_steps_to_solve
-from jaxrl.studies.grid import spell
-from jaxrl.studies.scores import (
+from jaxrl.analysis.scores import (
     STAND_INS,
     RunScores,
     SeedScore,
     lowest_return,
-    number,
     read_scores,
 )
+from jaxrl.analysis.statistics import median_steps_to_solve
+from jaxrl.runs.reader import Log, StoredRun, finite_number
+from jaxrl.studies.grid import spell
 from jaxrl.studies.trainer import MOST_LIVE_RUNS, Results
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import say
@@ -28,19 +28,19 @@ from jaxrl.training.watching import Stopwatch, Watcher
 def final_scores(summaries: Sequence[dict[str, Any]]) -> list[float]:
     """The final evaluations of those runs that finished with one."""
     finals = (s.get("evaluation", {}).get("final") for s in summaries if s["status"] == "finished")
-    return [score for score in map(number, finals) if score is not None]
+    return [score for score in map(finite_number, finals) if score is not None]
 
 
 def table(results: Results) -> list[str]:
     keys = list(results[0][0].settings)
     header = [*keys, "finished", "failed", "stand-ins", "final return", "sd", "solved"]
     header.append("median steps to solve")
-    rows, counted = [], _counted_scores(results)
+    read = {run: StoredRun(run.path) for _, runs in results for run in runs}
+    rows, counted = [], _counted_scores(results, read)
     for (point, runs), seeds in zip(results, counted, strict=True):
-        summaries = [run.summary for run in runs]
-        statuses = [summary["status"] for summary in summaries]
+        statuses = [read[run].status for run in runs]
         scores = [seed.value for seed in seeds]
-        steps = [summary["solved_at_step"] for summary in summaries]
+        steps = [read[run].solved_at_step for run in runs]
         solved, median = len(steps) - steps.count(None), median_steps_to_solve(steps)
         rows.append(
             [
@@ -61,37 +61,40 @@ def table(results: Results) -> list[str]:
     return lines + [STAND_INS] * has_stand_ins
 
 
-def _counted_scores(results: Results) -> list[list[SeedScore]]:
+def _counted_scores(results: Results, read: Mapping[Run, StoredRun]) -> list[list[SeedScore]]:
     """For each point that evaluates, the final score of every seed, as a report counts it."""
     evaluating = [runs if point.config.evaluation.episodes else [] for point, runs in results]
-    finals = [final_scores([run.summary for run in runs]) for runs in evaluating]
+    finals = [final_scores([read[run].manifest for run in runs]) for runs in evaluating]
     if list(map(len, finals)) == list(map(len, evaluating)):  # So no log need be read.
         return [list(map(SeedScore, scores)) for scores in finals]
-    read = {run: _read_scores(run) for _, runs in results for run in runs}
+    scores = {run: _read_scores(stored) for run, stored in read.items()}
     by_env: dict[str, list[RunScores]] = defaultdict(list)
     for point, runs in results:
-        by_env[point.config.env.id] += [read[run] for run in runs]
-    floors = {env: lowest_return(scores) for env, scores in by_env.items()}
+        by_env[point.config.env.id] += [scores[run] for run in runs]
+    floors = {env: lowest_return(peers) for env, peers in by_env.items()}
     return [
-        [seed for run in runs if (seed := read[run].counted("final", floors[point.config.env.id]))]
+        [
+            seed
+            for run in runs
+            if (seed := scores[run].counted("final", floors[point.config.env.id]))
+        ]
         for (point, _), runs in zip(results, evaluating, strict=True)
     ]
 
 
-def _read_scores(run: Run) -> RunScores:
-    import pandas as pd
-
+def _read_scores(stored: StoredRun) -> RunScores:
     try:
-        return read_scores(run.summary, run.metrics)
+        metrics = stored.metrics
     except InputError:  # A full disk may have failed the run and damaged its log.
-        return read_scores(run.summary, pd.DataFrame())
+        metrics = Log([], stored.path)
+    return read_scores(stored.manifest, metrics)
 
 
 def findings(results: Results) -> list[str]:
     """Each kind once for each point. A large study would take long, and is left to `diagnose`."""
     if sum(len(runs) for _, runs in results) > MOST_LIVE_RUNS:
         return []
-    from jaxrl.analysis.diagnosis.finding import tally
+    from jaxrl.analysis.diagnosis import tally
 
     lines = []
     for point, runs in results:

@@ -18,21 +18,20 @@ from jaxrl.runs.folder import (
     refuse_if_taken,
     write_atomically,
 )
-from jaxrl.runs.migration import upgraded_study
-from jaxrl.runs.reader import FORMAT_VERSION, MANIFEST, STUDY, WINNER, holds_run
+from jaxrl.runs.reader import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STUDY,
+    WINNER,
+    holds_run,
+    holds_study,
+    read_study,
+)
 from jaxrl.studies.grid import Point
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import digest, is_ours
 
 _LONGEST_GROUP = 128  # W&B's limit.
-_KINDS: dict[str, Any] = {
-    "id": str,
-    "name": str,
-    "seeds": list,
-    "varied": list,
-    "search": dict | None,
-    "trials": list,
-}
 
 
 class Study:
@@ -145,28 +144,6 @@ class Study:
             lock.close()
             raise
         self._path, self._lock = path, lock
-
-
-def holds_study(path: Path) -> bool:
-    return os.path.isfile(path / STUDY)  # noqa: PTH113 (Path.is_file raises on a very long name)
-
-
-def read_study(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / STUDY).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError("it has a newer format than this jaxrl knows. Upgrade jaxrl")
-        if not all(isinstance(manifest[key], kind) for key, kind in _KINDS.items()):
-            raise ValueError("it is damaged")
-        for entry in manifest["points"]:
-            folder, _, _ = entry["folder"], dict(entry["settings"]), dict(entry["config"])
-            if Path(folder).name != folder or folder == "..":
-                raise ValueError(f"{folder!r} is not a folder in the study")
-    except (KeyError, TypeError):
-        raise InputError(f"Cannot read {path / STUDY}: it is damaged.") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path / STUDY}: {error}.") from None
-    return upgraded_study(manifest) | {"format_version": FORMAT_VERSION}
 
 
 def stored_points(manifest: dict[str, Any], overrides: dict[str, Any]) -> list[Point]:

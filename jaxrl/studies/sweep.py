@@ -10,8 +10,7 @@ from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, flatten, naming
 from jaxrl.studies import outcome
 from jaxrl.studies.grid import Point, checked_seeds, grid_points
-from jaxrl.studies.search import run_search
-from jaxrl.studies.space import Space
+from jaxrl.studies.search import Space, run_search
 from jaxrl.studies.study import Study
 from jaxrl.studies.trainer import Extras, StudyTrainer
 from jaxrl.support.components import UserObjects
@@ -47,8 +46,8 @@ def sweep(
     The rest is as for `fit`, but that `sinks` holds classes, or functions that make sinks,
     because each run needs its own.
     """
-    for name, given in {"overrides": overrides, "grid": grid}.items():
-        if not isinstance(given, Mapping | None):
+    for name, keys in {"overrides": overrides, "grid": grid}.items():
+        if not isinstance(keys, Mapping | None):
             raise InputError(f"{name} must be a mapping from config keys.")
     objects = UserObjects(env, network, algorithm, optimizer)
     changes = flatten(overrides or {}) | naming(objects)

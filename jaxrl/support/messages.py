@@ -22,3 +22,10 @@ def show(result: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {hide_secrets(message)}")
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, terminal codes and the stray bytes of a file name."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.schema import Config
+from jaxrl.runs.reader import StoredRun
 from jaxrl.support.errors import describe_error
 from jaxrl.support.messages import say, warn
 
@@ -80,10 +81,10 @@ class Watcher:
             return []
         began = self._stopwatch.now()
         try:
-            from jaxrl.analysis.diagnosis import History, examine
+            from jaxrl.analysis.diagnosis import diagnose
 
             imported = self._stopwatch.now()  # Later looks will not pay for that.
-            findings = examine(History(Path(self._folder), self._config, summary))
+            findings = diagnose(StoredRun(self._folder, summary, self._config))
         except Exception as error:
             self._has_failed, self._next_look = True, math.inf
             warn(f"The run cannot be diagnosed, which does it no harm: {describe_error(error)}")

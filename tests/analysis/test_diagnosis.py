@@ -14,12 +14,11 @@ import pytest
 
 import jaxrl
 from jaxrl.analysis import diagnosis
-from jaxrl.analysis.diagnosis import diagnose, speed
-from jaxrl.analysis.diagnosis.history import History
-from jaxrl.analysis.diagnosis.weights import input_size
+from jaxrl.analysis.history import History, input_size
 from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
 from jaxrl.config.writing import to_yaml
+from jaxrl.runs.reader import StoredRun
 from jaxrl.training import watching
 from tests.small_runs import PPO, assert_identical
 
@@ -29,7 +28,7 @@ RUINED = LONGER | {"algorithm.learning_rate": 3.0, "logging.sinks": ["console"]}
 
 
 def codes(folder):
-    return [finding.code for finding in diagnose(folder)]
+    return [finding.code for finding in jaxrl.load_run(folder).diagnose()]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def ruined(tmp_path_factory):
 def test_a_bad_setting_is_named_and_the_advice_mends_it(tmp_path, key, value, code, direction):
     key = f"algorithm.{key}"
     bad = jaxrl.fit(PPO, LONGER | {key: value}, run_dir=tmp_path / "bad")
-    (finding,) = diagnose(bad.path)
+    (finding,) = jaxrl.load_run(bad.path).diagnose()
     assert finding.code == code and 0 < finding.step <= bad.summary["steps"]
     advised = re.match(rf"{direction} {key} from {value:g} to (\S+)\.", finding.advice)[1]
     good = jaxrl.fit(PPO, {"total_steps": 24_000, key: advised}, run_dir=tmp_path / "good")
@@ -66,7 +65,7 @@ def test_a_finding_is_said_once_while_training_and_again_at_the_end(
     run = jaxrl.fit(PPO, RUINED | {"checkpoint.every_steps": 1000}, run_dir=tmp_path)
     out, err = capsys.readouterr()
     assert err.count("warning: steps_too_large at step ") == 1
-    assert f"Finding: {diagnose(run.path)[0]}\n" in out
+    assert f"Finding: {jaxrl.load_run(run.path).diagnose()[0]}\n" in out
     assert_identical(run, ruined)
 
 
@@ -75,7 +74,7 @@ def test_a_study_ends_with_the_findings_of_each_point(tmp_path, capsys):
     grid = {"algorithm.learning_rate": [RUINED["algorithm.learning_rate"], 1e-9]}
     runs = jaxrl.sweep(PPO, settings, seeds=range(2), grid=grid, run_dir=tmp_path)
     said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Finding")]
-    large, small = (diagnose(run.path)[0] for run in runs[::2])
+    large, small = (jaxrl.load_run(run.path).diagnose()[0] for run in runs[::2])
     assert (large.code, small.code) == ("steps_too_large", "steps_too_small")
     assert said == [
         f"Finding in 2 of 2 seeds, as in {runs[0].path}: {large}",
@@ -92,14 +91,14 @@ def test_a_slow_environment_is_named_while_training(tmp_path, capsys, monkeypatc
     monkeypatch.setattr(watching, "_SHORTEST_WAIT", 0)
     # The readings are given, as the real ones depend on the machine and take ten seconds.
     monkeypatch.setattr(History, "median", lambda *_: 90.0)
-    monkeypatch.setattr(speed, "_while_training", lambda *_: 4.0)
+    monkeypatch.setattr(diagnosis, "_while_training", lambda *_: 4.0)
     jaxrl.fit(PPO, {"logging.sinks": ["console"], "checkpoint.every_steps": 256}, run_dir=tmp_path)
     assert capsys.readouterr().err.count("warning: slow_environment at step ") == 1
 
 
 def test_a_fault_in_diagnosis_does_not_harm_the_run(ruined, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(watching, "_SHORTEST_WAIT", 0)
-    monkeypatch.setattr(diagnosis, "examine", lambda history: 1 / 0)
+    monkeypatch.setattr(diagnosis, "diagnose", lambda history: 1 / 0)
     run = jaxrl.fit(PPO, RUINED, run_dir=tmp_path)
     assert capsys.readouterr().err.count("cannot be diagnosed") == 1
     assert run.summary["status"] == "finished"
@@ -122,13 +121,13 @@ def test_the_size_of_inputs_is_read_from_the_optimizer(tmp_path):
     watch = jaxrl.batched(lambda steps: seen.append(steps.observation))
     run = jaxrl.fit(PPO, run_dir=tmp_path, env=Millimetres(), on_step=watch)
     true = np.sqrt(np.square(np.concatenate(seen)).mean(axis=0)).max()
-    assert true / 5 < input_size(History(run.path, run.config, run.summary)) < true * 5
+    assert true / 5 < input_size(History(StoredRun(run.path))) < true * 5
     assert codes(run.path) == ["observations_out_of_scale"]
     assert 0 < run.summary["callbacks"]["share"] < 1
 
 
 def test_the_command_on_a_run_and_on_a_study_with_a_damaged_run(ruined, tmp_path, capsys):
-    (finding,) = diagnose(ruined.path)
+    (finding,) = jaxrl.load_run(ruined.path).diagnose()
     assert main(["diagnose", str(ruined.path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == [asdict(finding)]
 
@@ -204,7 +203,7 @@ SIGNS = [
     [(code, name, *rest) for code, names, *rest in SIGNS for name in names.split()],
 )
 def test_advice_names_keys_that_the_algorithm_has(tmp_path, code, algorithm, returns, signs):
-    (finding,) = diagnose(written(tmp_path, algorithm, returns, **signs))
+    (finding,) = jaxrl.load_run(written(tmp_path, algorithm, returns, **signs)).diagnose()
     assert finding.code == code and "nan" not in str(finding)
     changes = re.findall(
         r"(?i)(?:raise|lower|set) ([\w.]+) (?:from \S+ )?to ([^\s,]*\w)", finding.advice
@@ -252,7 +251,7 @@ def test_a_rare_reward_is_not_taken_for_a_tiny_one(tmp_path, wins, reward, statu
     written(tmp_path, "ppo", [0], metrics, {"total_steps": 2 * 10**6}, status=status)
     assert codes(tmp_path) == found
     if found == ["no_reward"]:
-        assert "about 100 of 10,000 episodes" in diagnose(tmp_path)[0].evidence
+        assert "about 100 of 10,000 episodes" in jaxrl.load_run(tmp_path).diagnose()[0].evidence
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl.analysis.plot import plot_run, summary_html
+from jaxrl.runs.folder import RunFolder
 
 
 def write_lines(file, rows):
@@ -37,7 +37,7 @@ def run(tmp_path):
 
 
 def test_the_lines_hold_the_logged_values(run):
-    figure = plot_run(run)
+    figure = jaxrl.load_run(run).plot()
     lines = {line.get_label(): line.get_xydata().tolist() for a in figure.axes for line in a.lines}
     assert lines == {
         "Training mean": [[100, 20], [2**33, 80]],
@@ -53,7 +53,7 @@ def test_the_lines_hold_the_logged_values(run):
 def test_health_comes_between_the_return_and_the_machine(run):
     row = {"step": 5, "train/penalty": 3, "train/policy_loss": 1, "train/kl": 2, "train/loss": 0}
     write_lines(run / "metrics.jsonl", [row | {"episode/return_mean": 1}])
-    assert [axes.get_ylabel() for axes in plot_run(run).axes] == [
+    assert [axes.get_ylabel() for axes in jaxrl.load_run(run).plot().axes] == [
         *("Episode return", "train/kl", "train/penalty", "train/loss"),
         *("Utilisation (%)", "Memory (GiB)"),
     ]
@@ -64,11 +64,12 @@ def test_named_metrics_are_drawn_alone_and_a_wrong_name_is_refused(run):
     lines = [line.get_xydata().tolist() for axes in figure.axes for line in axes.lines]
     assert lines == [[[2**33, 95]], [[100, 20], [2**33, 80]]]
     with pytest.raises(jaxrl.InputError, match="Did you mean 'eval/return_mean'"):
-        plot_run(run, ["eval/return"])
+        jaxrl.load_run(run).plot("eval/return")
 
 
 def test_a_run_with_no_logs_says_so(tmp_path):
-    (axes,) = plot_run(tmp_path).axes
+    RunFolder.create(tmp_path, "empty").close()
+    (axes,) = jaxrl.load_run(tmp_path).plot().axes
     assert [text.get_text() for text in axes.texts] == ["No episode has finished"]
 
 
@@ -77,8 +78,8 @@ def test_a_notebook_shows_the_figure_without_pyplot(run):
     script = (
         "import sys\n"
         "from IPython.core.formatters import DisplayFormatter\n"
-        "from jaxrl.analysis.plot import plot_run\n"
-        "shown, _ = DisplayFormatter().format(plot_run(sys.argv[1]))\n"
+        "import jaxrl\n"
+        "shown, _ = DisplayFormatter().format(jaxrl.load_run(sys.argv[1]).plot())\n"
         "print('image/png' in shown, 'matplotlib.pyplot' in sys.modules, 'jax' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", script, run], text=True)
@@ -86,7 +87,7 @@ def test_a_notebook_shows_the_figure_without_pyplot(run):
 
 
 def test_the_html_summary_is_self_contained_and_keeps_text_as_text(run):
-    html = summary_html(run)
+    html = jaxrl.load_run(run)._repr_html_()
     assert "8,589,934,592" in html and "&lt;b&gt;NaN&lt;/b&gt;" in html
     assert "Solved" not in html
     (source,) = re.findall(r'src="([^"]*)"', html)

@@ -7,13 +7,13 @@ import pytest
 import yaml
 
 import jaxrl
-from jaxrl.analysis.report.grouping import group_runs
-from jaxrl.analysis.report.notes import problems
-from jaxrl.analysis.report.reading import read_run
+from jaxrl.analysis.report.groups import group_runs, read_run
+from jaxrl.analysis.report.tables import problems
 from jaxrl.config.loading import flatten
+from tests.analysis.report.made_runs import make_run
 from tests.small_runs import SMALL
 
-STORED = Path(__file__).parents[1] / "stored" / "version_1"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def groups_of(*paths):
@@ -45,17 +45,38 @@ def test_a_network_is_told_by_its_fields_and_its_code(tmp_path):
     assert {change["key"] for change in changes} == {"label", "total_steps", "code.network"}
 
 
-@pytest.mark.parametrize(("name", "count"), [("cartpole", 1), ("off_centre", 2)])
-def test_a_released_run_joins_the_same_config_today_unless_it_misread(
-    tmp_path, monkeypatch, name, count
-):
-    monkeypatch.syspath_prepend(STORED.parent)
-    old = STORED / name / "run"
-    config = flatten(yaml.safe_load((old / "config.yaml").read_text())) | {
-        "seed": 5,
-        "monitor.enabled": False,
-    }
-    for unset in ("network.channels", "network.initial_std", "network.memory"):
-        del config[unset]
-    groups = groups_of(old, jaxrl.fit(config, run_dir=tmp_path).path)
-    assert len(groups) == count and not problems(groups)
+def trained_again(old, run_dir):
+    config = flatten(yaml.safe_load((old / "config.yaml").read_text()))
+    unset = ("encoding.", "network.channels", "network.initial_std", "network.memory")
+    config = {key: value for key, value in config.items() if not key.startswith(unset)}
+    return jaxrl.fit(config, {"seed": 5, "monitor.enabled": False}, run_dir=run_dir).path
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_a_run_of_the_last_release_joins_the_same_config_today(tmp_path, name):
+    old = STORED / "version_1_encoding" / name / "run"
+    groups = groups_of(old, trained_again(old, tmp_path))
+    assert [len(group.runs) for group in groups] == [2] and not problems(groups)
+
+
+@pytest.mark.parametrize("name", ["cartpole", "off_centre"])
+def test_a_run_with_the_old_encoding_is_a_group_of_its_own(tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(STORED)
+    old = STORED / "version_1" / name / "run"
+    groups = groups_of(old, trained_again(old, tmp_path))
+    labels = {group.runs[0].path: group.label for group in groups}
+    assert "encoding=old" in labels[old] and "encoding=current" in labels[tmp_path]
+    (note,) = problems(groups)
+    assert f"{labels[old]} are a group of their own" in note
+    assert not problems(groups_of(old))
+
+
+def test_seeds_that_differ_in_a_convention_are_averaged_with_a_warning(tmp_path):
+    conventions = [[], ["greedy_policy"], ["shared_critics"]]
+    paths = [
+        make_run(tmp_path / str(seed), seed, {"encoding.conventions": kept})
+        for seed, kept in enumerate(conventions)
+    ]
+    assert not problems(groups_of(*paths[:2]))
+    (group,) = groups_of(*paths)
+    assert f"{paths[2]} keeps the convention shared_critics" in problems([group])[0]

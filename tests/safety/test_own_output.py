@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.analysis.report import writing
+from jaxrl.analysis import report
 from jaxrl.training import resuming as opening
 from tests.small_runs import PPO
 
@@ -29,8 +29,8 @@ def run(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_figures(monkeypatch):
-    monkeypatch.setattr(writing, "to_png", lambda *_: b"png")
-    monkeypatch.setattr(writing, "_to_pdf", lambda *_: b"pdf")
+    monkeypatch.setattr(report, "to_png", lambda *_: b"png")
+    monkeypatch.setattr(report, "_to_pdf", lambda *_: b"pdf")
 
 
 def contents(folder):

@@ -13,8 +13,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.drivers.compiled import CompiledDriver
 from jaxrl.runs.checkpoints import load_latest
 from jaxrl.studies import batches
-from jaxrl.studies.search import fresh_seeds, suggest
-from jaxrl.studies.space import Space
+from jaxrl.studies.search import Space, fresh_seeds, suggest
 from jaxrl.support.errors import Terminated
 from jaxrl.training.watching import Stopwatch
 

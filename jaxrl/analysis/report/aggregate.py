@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl.analysis import statistics
-from jaxrl.analysis.report.grouping import Group, by_env, labels
+from jaxrl.analysis.report.groups import Group, by_env, labels
 from jaxrl.analysis.settings import differing_keys, value_of
 from jaxrl.analysis.statistics import Estimate
 from jaxrl.support.errors import InputError
@@ -121,8 +121,6 @@ def _split(groups: list[Group], keys: list[str]) -> list[tuple[list[Group], list
     if len(envs) == len(groups):
         return [(groups, keys)]
     telling = [key for peers in envs for key in differing_keys(each.settings for each in peers)]
-    if not telling:  # Only the release that stored them differs, so any match would be a guess.
-        return [([group], keys) for group in groups]
     # The key under study has the same few values everywhere, and one that was tuned has many.
     key = min(telling, key=lambda key: len({value_of(group.settings, key) for group in groups}))
     by_value = defaultdict(list)
@@ -157,9 +155,9 @@ def checked_reference(reference: Any) -> dict[str, tuple[float, float]]:
     return checked
 
 
-def check_reference_fits(groups: Sequence[Group]) -> None:
+def check_reference_fits(found: Aggregate | None) -> None:
     """Some environments on the user's scale and the rest on the report's would mean nothing."""
-    if (found := aggregate(groups)) is None:
+    if found is None:
         raise InputError(
             "reference: it scales scores across environments, but the groups do not share two."
         )

@@ -1,16 +1,94 @@
-"""The tables as Markdown, LaTeX and CSV."""
+"""A report's contents as Markdown, LaTeX, CSV and HTML."""
 
 import csv
+import html
 import io
+import re
 from collections.abc import Sequence
 from itertools import permutations
 from typing import Any
 
+from jaxrl import __version__
+from jaxrl.analysis.figures import data_uri
 from jaxrl.analysis.report.aggregate import Aggregate
-from jaxrl.analysis.report.grouping import SCORES, Group
-from jaxrl.analysis.report.tables import UNFINISHED, Table
-from jaxrl.analysis.report.text import for_latex, for_markdown, for_spreadsheet
+from jaxrl.analysis.report.groups import SCORES, Group, by_env
+from jaxrl.analysis.report.tables import (
+    UNFINISHED,
+    Contents,
+    Table,
+)
 from jaxrl.analysis.settings import differing_keys, show_value
+from jaxrl.support.messages import printable
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    # Bare, these would be read as arguments of the line break that ends the row before.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "\N{MINUS SIGN}": "$-$",
+    "\N{EN DASH}": "--",
+}
+
+
+_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_UNFOLDED = 12  # A longer list starts folded.
+# Every rule is kept within the report, so that a notebook which shows it keeps its own look.
+_STYLE = """
+.jaxrl-report {
+  font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; color-scheme: light;
+  max-width: 72rem; margin: 1rem auto; padding: 1rem; overflow-wrap: break-word;
+  & h1 { font-size: 1.6rem; margin: 0 }
+  & h2 { font-size: 1.15rem; margin: 2.2rem 0 .4rem }
+  & .caption, & figcaption { color: #555; font-size: .9rem; margin: .4rem 0 }
+  & .problems { background: #fff6ec; border-left: 3px solid #d55e00; padding: .6rem 1rem;
+                margin-top: 1.2rem }
+  & .problems ul { margin: .3rem 0 0; padding-left: 1.2rem }
+  & summary { cursor: pointer }
+  & .scroll { overflow-x: auto }
+  & table { border-collapse: collapse; border-block: 2px solid #333; font-size: .92rem;
+            font-variant-numeric: tabular-nums; color: inherit }
+  & tr { background: none }
+  & th { border-bottom: 1px solid #333 }
+  & th, & td { padding: .3rem .7rem; text-align: left; vertical-align: top }
+  & .number { text-align: right; white-space: nowrap }
+  & tr.flagged { background: #fff6ec }
+  & .figures { display: grid; gap: 1.5rem 2rem;
+               grid-template-columns: repeat(auto-fit, minmax(min(30rem, 100%), 1fr)) }
+  & figure { margin: 0; break-inside: avoid }
+  & img { width: 100% }
+}
+"""
+
+
+# Names, settings and error messages stay plain text in each format.
+
+
+def for_html(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def for_markdown(text: str) -> str:
+    # Underscores inside a word, and brackets that no link follows, are safe and read better bare.
+    special = r"[\\`*|<>&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", printable(text))
+
+
+def for_latex(text: str) -> str:
+    unjoined = re.split(r"(?<=-)(?=-)|(?<=')(?=')", printable(text))  # TeX fuses -- and ''.
+    return "{}".join(part.translate(str.maketrans(_LATEX)) for part in unjoined)
+
+
+def for_spreadsheet(text: str) -> str:
+    """A cell that starts like a formula gets the apostrophe that marks text."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def to_markdown(table: Table) -> str:
@@ -113,3 +191,76 @@ def _to_csv(rows: Sequence[dict[str, Any]]) -> str:
     for cells in (list(rows[0]), *(list(row.values()) for row in rows)):
         writer.writerow(for_spreadsheet(c) if isinstance(c, str) else c for c in cells)
     return buffer.getvalue()
+
+
+def to_html(contents: Contents, pictures: Sequence[tuple[str, str, bytes]]) -> str:
+    """One file that loads nothing and runs nothing. `pictures` are names, captions and PNGs."""
+    groups = contents.groups
+    envs = [env for env in by_env(groups) if env]
+    title = for_html(", ".join(envs) if 0 < len(envs) <= 3 else "Report")
+    runs = sum(len(group.runs) + len(group.repeats) for group in groups)
+    intro = f"{_counted(runs, 'run')} in {_counted(len(groups), 'group')}."
+    headline, *other_scores = contents.score_tables
+    details = [*other_scores, contents.settings_table, contents.runs_table]
+    parts = [
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_SECURITY_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta name="generator" content="jaxrl {__version__}">',
+        f"<title>{title}</title>\n</head>\n<body>",
+        # The last two classes keep a notebook's MathJax away from dollar signs in a name.
+        f'<style>{_STYLE}</style>\n<div class="jaxrl-report tex2jax_ignore mathjax_ignore">',
+        f"<h1>{title}</h1>",
+        f'<p class="caption">{for_html(" ".join([intro, *contents.cautions]))}</p>',
+        _html_notes(contents.problems, "warning"),
+        *map(_html_table, [headline, *contents.aggregate_tables]),
+        _html_notes(contents.findings, "finding"),
+        '<h2>Curves</h2>\n<div class="figures">',
+        *(_html_figure(*picture) for picture in pictures),
+        "</div>",
+        *(_html_table(table) for table in details if table),
+        "</div>\n</body>\n</html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def body_of(page: str) -> str:
+    return page.partition("<body>")[2].rpartition("</body>")[0]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _html_notes(sentences: Sequence[str], noun: str) -> str:
+    if not sentences:
+        return ""
+    items = "".join(f"<li>{for_html(sentence)}</li>" for sentence in sentences)
+    state = " open" if len(sentences) <= _UNFOLDED else ""
+    heading = f"<summary><strong>{_counted(len(sentences), noun)}</strong></summary>"
+    return f'<details class="problems"{state}>{heading}<ul>{items}</ul></details>'
+
+
+def _html_figure(name: str, caption: str, png: bytes) -> str:
+    image = f'<img alt="{for_html(caption.partition(". ")[0])}" src="{data_uri(png)}">'
+    return f'<figure id="{name}">{image}<figcaption>{for_html(caption)}</figcaption></figure>'
+
+
+def _html_table(table: Table) -> str:
+    def row(tag: str, cells: list[str], flagged: bool = False) -> str:
+        texts, numbers = cells[: table.text_columns], cells[table.text_columns :]
+        return "".join(
+            [
+                '<tr class="flagged">' if flagged else "<tr>",
+                *(f"<{tag}>{for_html(cell)}</{tag}>" for cell in texts),
+                *(f'<{tag} class="number">{for_html(cell)}</{tag}>' for cell in numbers),
+                "</tr>\n",
+            ]
+        )
+
+    body = "".join(row("td", cells, i in table.flagged) for i, cells in enumerate(table.rows))
+    return (
+        f'<h2>{for_html(table.title)}</h2>\n<p class="caption">{for_html(table.caption)}</p>\n'
+        f'<div class="scroll"><table>\n<thead>{row("th", table.header)}</thead>\n'
+        f"<tbody>{body}</tbody></table></div>"
+    )

@@ -2,25 +2,33 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from jaxrl.analysis import figures
-from jaxrl.analysis.report.curves import (
-    MeanCurve,
-    device_curve,
-    learning_curve,
-    metric_curves,
-    return_curves,
-)
-from jaxrl.analysis.report.grouping import Group, by_env
-from jaxrl.analysis.report.legend import OTHERS, Style, add_legend, choose_styles, wrap
-from jaxrl.analysis.report.reading import Curve
+from jaxrl.analysis import figures, statistics
+from jaxrl.analysis.figures import COLOURS, plain_legend
+from jaxrl.analysis.report.groups import CURVE_POINTS, SCORES, Curve, Group, RunResult, by_env
+from jaxrl.support.messages import printable
 
+Style = dict[str, Any]
+
+OTHERS: Style = {"color": "#BBBBBB", "linestyle": "-", "linewidth": 0.7, "zorder": 1.5}
+_STYLES: list[Style] = [
+    {"color": colour, "linestyle": dashes, "linewidth": 1.5}
+    for dashes in ("-", (0, (4, 1.5)))
+    for colour in COLOURS
+]
+_CHARACTERS_PER_INCH = 14
+_LINE_INCHES = 0.2
+_RETURNS = {"episode/return_mean": "steps", "eval/return_mean": "evaluation"}
 _WIDTH = 6.5  # Inches: a page's line, so that text prints at the size it was set in.
 _STAND_IN = "Stand-in for a seed"
 _MARKS: dict[str, Style] = {
@@ -53,7 +61,6 @@ _DEVICE_CAPTIONS = {
     "utilization": "Utilisation, averaged over the runs that were going at each moment.",
     "memory": "Memory, averaged over the runs that were going at each moment.",
 }
-PLOT_NAMES = (*(f"return_{axis}" for axis in _LEARNING), *_DEVICES)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,15 @@ class Plot:
     name: str
     caption: str
     figure: Figure
+
+
+@dataclass(frozen=True)
+class MeanCurve:
+    x: Float[np.ndarray, " point"]
+    mean: Float[np.ndarray, " point"]
+    band: Float[np.ndarray, "2 point"] | None = None
+    extremes: Float[np.ndarray, "2 point"] | None = None
+    """The lowest and the highest seed."""
 
 
 def draw_plots(groups: Sequence[Group], metrics: Sequence[str] = ()) -> Iterator[Plot]:
@@ -260,3 +276,113 @@ def _end(groups: Sequence[Group], *curves: str) -> float:
 
 def _title(axes: Axes, env: str) -> None:
     axes.set_title(wrap(env, 36), fontsize=10, parse_math=False)
+
+
+# Combining the curves of seeds, which log and stop at different points.
+
+
+def return_curves(group: Group, axis: str) -> dict[RunResult, Curve]:
+    """Each seed's curve. One that lacks it has a stand-in, so that the mean is of them all."""
+    if axis == "evaluation" and not group.evaluates:
+        return {}
+    found = {}
+    for run in group.runs:
+        curve = run.curves.get(axis) or (run.curves.get("steps") if axis == "evaluation" else None)
+        if curve := curve or _level(group.floor):
+            found[run] = curve
+    return found
+
+
+def metric_curves(group: Group, peers: Sequence[Group], name: str) -> dict[RunResult, Curve]:
+    """Only a return has a stand-in: for other metrics, nothing says which way is worse."""
+    if axis := _RETURNS.get(name):
+        return return_curves(group, axis)
+    own = {run: run.metrics[name] for run in group.runs if name in run.metrics}
+    if not (own and name.endswith("/return_mean")):
+        return own
+    lowest = min(r.metrics[name].y.min() for g in peers for r in g.runs if name in r.metrics)
+    return {run: curve for run in group.runs if (curve := own.get(run) or _level(lowest))}
+
+
+def learning_curve(curves: Sequence[Curve]) -> MeanCurve:
+    """The mean and its 95% interval, with every seed counted at every point.
+
+    A seed that has stopped keeps its last value. Averaging only those still going would make the
+    curve fall as the best ones solve the task, and rise as the worst ones fail. The curve starts
+    once every seed has a value.
+    """
+    x = _grid(curves, max(curve.x[0] for curve in curves))
+    values = np.stack([np.interp(x, curve.x, curve.y) for curve in curves])
+    if len(curves) == 1:
+        return MeanCurve(x, values[0])
+    extremes = np.stack([values.min(axis=0), values.max(axis=0)])
+    return MeanCurve(x, values.mean(axis=0), statistics.mean_band(values), extremes)
+
+
+def device_curve(curves: Sequence[Curve]) -> MeanCurve:
+    """The mean over the runs that were being sampled at each moment, or NaN if none was."""
+    x = _grid(curves, min(curve.x[0] for curve in curves))
+    x = np.union1d(x, (x[:-1] + x[1:]) / 2)  # A point between two runs breaks the line there.
+    values = np.stack([np.interp(x, c.x, c.y, left=np.nan, right=np.nan) for c in curves])
+    return MeanCurve(x, np.ma.masked_invalid(values).mean(axis=0).filled(np.nan))
+
+
+def _level(value: float | None) -> Curve | None:
+    """A curve keeps its last value, so one point at the start is a level line."""
+    return None if value is None else Curve(np.zeros(1), np.array([value]))
+
+
+def _grid(curves: Sequence[Curve], start: float) -> Float[np.ndarray, " point"]:
+    logged = np.unique(np.concatenate([curve.x for curve in curves]))
+    logged = logged[logged >= start]
+    return logged if len(logged) <= CURVE_POINTS else np.linspace(start, logged[-1], CURVE_POINTS)
+
+
+# The look of each group, the same in every figure, and the legend that explains it.
+
+
+def choose_styles(groups: Sequence[Group]) -> dict[str, Style]:
+    """Return styles by label. With too many groups to tell apart, only the best get one."""
+    rank: dict[str, int] = {}
+    for peers in by_env(groups).values():
+        for place, group in enumerate(sorted(peers, key=_merit, reverse=True)):
+            rank[group.label] = min(place, rank.get(group.label, place))
+    count = len(_STYLES) if len(rank) <= len(_STYLES) else len(COLOURS)
+    best = sorted(rank, key=rank.__getitem__)[:count]
+    labels = dict.fromkeys(group.label for group in groups if group.label in best)
+    return dict(zip(labels, _STYLES, strict=False))
+
+
+def _merit(group: Group) -> list[float]:
+    return [group.scores[name].mean.value if name in group.scores else -math.inf for name in SCORES]
+
+
+def wrap(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...")
+
+
+def add_legend(
+    figure: Figure,
+    drawn: Sequence[Group],
+    styles: Mapping[str, Style],
+    marks: Mapping[str, Style] | None = None,
+) -> None:
+    """Put a legend under the panels, and make the figure taller so that they keep their size."""
+    labels = {group.label for group in drawn}
+    entries = [(label, style) for label, style in styles.items() if label in labels]
+    if others := len(labels) - len(entries):
+        entries.append((f"{others} lower-scoring groups", OTHERS))
+    entries += (marks or {}).items()
+    if not entries:
+        return
+    room = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
+    texts = [wrap(label, room - 12) for label, _ in entries]
+    longest = max(len(line) for text in texts for line in text.split("\n"))
+    columns = min(max(room // (longest + 7), 1), len(texts))
+    rows = math.ceil(len(texts) / columns)
+    lines = rows + sum(text.count("\n") for text in texts)
+    figure.set_figheight(figure.get_figheight() + _LINE_INCHES * lines)
+    handles = [Line2D([], [], **style) for _, style in entries]
+    plain_legend(
+        figure, handles, texts, loc="outside lower center", ncols=math.ceil(len(texts) / rows)
+    )

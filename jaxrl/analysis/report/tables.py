@@ -1,14 +1,18 @@
-"""What the report's tables say, whatever format they are written in."""
+"""What a report's tables and notes say, whatever format they are written in."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import median
 
-from jaxrl.analysis.report.grouping import SCORES, Group, Score, by_env
-from jaxrl.analysis.settings import differing_keys, show_value
+from jaxrl.analysis.diagnosis import tally
+from jaxrl.analysis.report.aggregate import Aggregate, Method, aggregate
+from jaxrl.analysis.report.groups import SCORES, Group, RunResult, Score, by_env
+from jaxrl.analysis.scores import LAST_EPISODES, STAND_INS, SeedScore
+from jaxrl.analysis.settings import ENCODING, differing_keys, show_value
 from jaxrl.analysis.statistics import Estimate, unseen_share
-from jaxrl.studies.scores import LAST_EPISODES, STAND_INS, SeedScore
+from jaxrl.config.schema import Convention
 
 MISSING = "\N{EN DASH}"
 UNFINISHED = ("failed", "interrupted", "running")
@@ -20,6 +24,7 @@ _MEANINGS = {
 }
 _INTERVALS = "Brackets hold 95% intervals across seeds. IQM is the interquartile mean."
 TIED = "Tied seeds show no spread, so they give no interval."
+_MOST_PAIRED = 5  # Of more groups, only the first is set against the others.
 _SOLVING = "Steps to solve is the median over all seeds, so it needs more than half to solve."
 
 
@@ -33,6 +38,24 @@ class Table:
     """How many columns, from the left, hold words. The rest hold numbers."""
     flagged: frozenset[int] = frozenset()
     """The rows with a run that did not finish."""
+
+
+class Contents:
+    """All that a report says, worked out once for every format."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = groups
+        self.aggregate = aggregate(groups)
+        self.score_tables = score_tables(groups)
+        self.aggregate_tables = aggregate_tables(self.aggregate)
+        self.settings_table = settings_table(groups)
+        self.runs_table = runs_table(groups)
+        self.problems = problems(groups)
+        self.findings = findings(groups)
+        self.cautions = cautions(groups, self.aggregate)
+
+
+# Tables of each group's scores, settings and runs.
 
 
 def score_tables(groups: Sequence[Group]) -> list[Table]:
@@ -167,3 +190,185 @@ def show_number(value: float | None, scale: float) -> str:
 
 def _count(value: float | None) -> str:
     return MISSING if value is None else f"{value:,.0f}"
+
+
+# Tables that span environments.
+
+
+def aggregate_tables(found: Aggregate | None) -> list[Table]:
+    """The aggregate IQM, the probability of improvement if there are rivals, and the scales."""
+    if found is None:
+        return []
+    rivalry = [_improvement_table(found)] if len(found.methods) > 1 else []
+    return [_iqm_table(found), *rivalry, _normalisation_table(found)]
+
+
+def _iqm_table(found: Aggregate) -> Table:
+    rows = [
+        [method.label, _run_counts(found, method), show_estimate(iqm, 1)]
+        for method, iqm in found.iqms.items()
+    ]
+    sentences = [
+        f"Interquartile mean of the normalised {_subject(found)}, each weighing the same.",
+        _scaling(found),
+        "Brackets hold 95% intervals, stratified by environment.",
+        *[TIED] * any(iqm.tied for iqm in found.iqms.values()),
+        *_aggregate_remarks(found),
+    ]
+    return Table("Aggregate IQM", " ".join(sentences), ["Group", "Runs", "IQM"], rows, 1)
+
+
+def _improvement_table(found: Aggregate) -> Table:
+    ranked = list(found.iqms)
+    is_cut = len(ranked) > _MOST_PAIRED
+    pairs = [(ranked[0], other) for other in ranked[1:]] if is_cut else combinations(ranked, 2)
+    rows = [[a.label, b.label, show_estimate(found.improvement(a, b), 1)] for a, b in pairs]
+    sentences = [
+        "The chance that a seed of the group beats a seed of the other, a tie counting half, in "
+        f"the {_subject(found)}. Brackets hold 95% intervals, and 0.5 is no difference.",
+        *["aggregate.csv has every pair."] * is_cut,
+        *_aggregate_remarks(found),
+    ]
+    header = ["Group", "Over", "Probability"]
+    return Table("Probability of improvement", " ".join(sentences), header, rows, 2)
+
+
+def _normalisation_table(found: Aggregate) -> Table:
+    rows = [
+        [env, *(show_number(end, max(map(abs, ends))) for end in ends)]
+        for env, ends in found.scales.items()
+    ]
+    caption = f"A normalised score is (return - low) / (high - low). {_scaling(found)}"
+    if any(low == high for low, high in found.scales.values()):
+        caption += " Where they are equal, every score is 0."
+    return Table("Normalisation", caption, ["Environment", "Low", "High"], rows, 1)
+
+
+def _subject(found: Aggregate) -> str:
+    return f"{SCORES[found.score].lower()} on {len(found.scales)} environments"
+
+
+def _scaling(found: Aggregate) -> str:
+    if found.groups(found.methods[0])[0].reference:
+        return "On each environment, 0 and 1 are the given reference returns."
+    return (
+        "On each environment, 0 is the lowest score or first training return of this report's "
+        "runs and 1 is their highest score, so other reports' values do not compare."
+    )
+
+
+def _aggregate_remarks(found: Aggregate) -> list[str]:
+    remarks = list(found.left_out)
+    for env in found.scales:
+        keys = differing_keys(method.groups[env].settings for method in found.methods)
+        if keys := [key for key in keys if key.startswith("env.") and key != "env.workers"]:
+            remarks.append(f"The groups' {env} differs in {', '.join(keys)}.")
+    return remarks + [STAND_INS] * any(found.stand_ins(method) for method in found.methods)
+
+
+def _run_counts(found: Aggregate, method: Method) -> str:
+    seeds, stand_ins = found.seeds(method), found.stand_ins(method)
+    each = f"{min(seeds)} to {max(seeds)}" if len(set(seeds)) > 1 else seeds[0]
+    return f"{sum(seeds)} ({each} each{f', {stand_ins} by stand-in' if stand_ins else ''})"
+
+
+# What a reader must know before trusting the figures.
+
+
+def problems(groups: Sequence[Group]) -> list[str]:
+    """A sentence for each run that did not finish, lacks a score or a log, or repeats a seed."""
+    found, peers = [], by_env(groups)
+    for group in groups:
+        for run in group.runs:
+            if run.status != "finished":
+                found.append(f"{_unfinished(run)} {_how_it_counts(group, run)}")
+            elif (score := _main_score(group, run)) and score.stand_in:
+                found.append(f"{run.path} has no finite final score. {_how_it_counts(group, run)}")
+            found += [f"{damage} The run counts without that log." for damage in run.damage]
+        found += _old_conventions(group, peers[group.env])
+        if len(suites := {" ".join(map(str, x.suite)) for x in group.runs if x.suite[1]}) > 1:
+            found.append(
+                f"The seeds of {group.label} were trained with {' and '.join(sorted(suites))}, "
+                "and the task may differ between those."
+            )
+        counted = {run.seed: run.path for run in group.runs}
+        found += [
+            f"{run.path} ({run.status}) has the same seed and settings as {counted[run.seed]}, "
+            "so it is listed but not counted."
+            for run in group.repeats
+        ]
+    return found
+
+
+def findings(groups: Sequence[Group]) -> list[str]:
+    """Each kind of trouble once for each group, with the evidence of the first seed that has it."""
+    found, several = [], len({group.env for group in groups}) > 1
+    for group in groups:
+        name = f"{group.label} on {group.env}" if several else group.label
+        for count, path, finding in tally({run.path: run.findings for run in group.runs}):
+            seeds = f"{count} of {len(group.runs)} seeds, such as " * (len(group.runs) > 1)
+            found.append(f"In {name} ({seeds}{path}): {finding}")
+        if causes := [run.undiagnosed for run in group.runs if run.undiagnosed]:
+            found.append(f"In {name}, {len(causes)} could not be diagnosed: {causes[0]}")
+    return found
+
+
+def _old_conventions(group: Group, peers: Sequence[Group]) -> list[str]:
+    """Say where runs of an earlier release are kept apart from new ones, or averaged with them."""
+    if group.settings.get(ENCODING) == "old":
+        if not any(peer.settings.get(ENCODING) == "current" for peer in peers):
+            return []
+        return [
+            f"The runs of {group.label} are a group of their own, as they read images, integers, "
+            "masks and time limits as an earlier jaxrl did. To compare them with new runs on equal "
+            "terms, train them again."
+        ]
+    # The policy that is handed over has no bearing on a score.
+    kept = {run: set(run.settings.conventions) - {Convention.GREEDY_POLICY} for run in group.runs}
+    shared = set.intersection(*kept.values())
+    return [
+        f"{run.path} keeps the convention {', '.join(sorted(own - shared))} of an earlier jaxrl, "
+        f"and other seeds of {group.label} do not. If that matters, add a `label` to config.yaml."
+        for run, own in kept.items()
+        if own != shared
+    ][:1]
+
+
+def cautions(groups: Sequence[Group], across: Aggregate | None) -> list[str]:
+    sizes = [len(group.runs) for group in groups]
+    found = []
+    if 1 in sizes:
+        found.append("A group with one seed has no interval.")
+    if not any("final" in group.scores for group in groups):
+        found.append("No run was evaluated, so there are no final or best evaluation scores.")
+    if len({group.env for group in groups} - {""}) > 1 and across is None:
+        found.append(
+            "There is no aggregate, as the groups do not all have scores on the same two or more "
+            "environments. Groups that share a label are matched across environments."
+        )
+    return found
+
+
+def _unfinished(run: RunResult) -> str:
+    verbs = {"failed": "failed", "running": "was still running, or was killed,"}
+    cause = f": {run.error.rstrip('.')}" if run.error else ""
+    verb = verbs.get(run.status, f"was {run.status}")
+    return f"{run.path} {verb} at step {run.steps:,}{cause}."
+
+
+def _main_score(group: Group, run: RunResult) -> SeedScore | None:
+    return group.score_of(run, "final") or group.score_of(run, "training")
+
+
+def _how_it_counts(group: Group, run: RunResult) -> str:
+    score = _main_score(group, run)
+    if score is None:
+        return "It has no score, and no run on its environment has one to stand in."
+    if "final" in run.scores.own:
+        return f"It counts by its last evaluation, {score.value:.5g}."
+    if "training" in run.scores.own:
+        return f"It has no evaluation, and counts by its last training return, {score.value:.5g}."
+    return (
+        f"It logged no return, and counts as {score.value:.5g}, the lowest that any run logged on "
+        "its environment."
+    )

@@ -5,10 +5,8 @@ from scipy import stats
 
 import jaxrl
 from jaxrl.analysis.report.aggregate import aggregate, match_groups
-from jaxrl.analysis.report.aggregate_tables import aggregate_tables
-from jaxrl.analysis.report.grouping import group_runs
-from jaxrl.analysis.report.notes import cautions
-from jaxrl.analysis.report.reading import read_run
+from jaxrl.analysis.report.groups import group_runs, read_run
+from jaxrl.analysis.report.tables import aggregate_tables, cautions
 from jaxrl.cli.main import main
 from tests.analysis.report.made_runs import evaluated, make_run
 
@@ -79,7 +77,7 @@ def test_the_default_scale_runs_from_the_start_of_training_to_the_best_seed(grou
 def test_only_shared_environments_are_compared_and_the_tables_say_so(grouped):
     groups = [(env, label("x"), [1, 2]) for env in "ABC"]
     groups += [("A", label("y"), [3, 4]), ("B", label("y") | {"env.time_limit": 5}, [3, 4, 5])]
-    iqm, improvement, scales = aggregate_tables(grouped(*groups, ("A", label("z"), [4])))
+    iqm, improvement, scales = aggregate_tables(aggregate(grouped(*groups, ("A", label("z"), [4]))))
     assert [row[:2] for row in iqm.rows] == [["y", "5 (2 to 3 each)"], ["x", "4 (2 each)"]]
     assert [row[0] for row in scales.rows] == ["A", "B"]
     for caption in (iqm.caption, improvement.caption):
@@ -90,14 +88,14 @@ def test_only_shared_environments_are_compared_and_the_tables_say_so(grouped):
 
 def test_groups_on_different_environments_get_no_aggregate(grouped):
     groups = grouped(*((env, label(envs), [1, 2]) for envs in ("AB", "BC") for env in envs))
-    assert aggregate_tables(groups) == []
-    assert "There is no aggregate" in cautions(groups)[-1]
+    assert aggregate_tables(aggregate(groups)) == []
+    assert "There is no aggregate" in cautions(groups, aggregate(groups))[-1]
 
 
 def test_a_failed_seed_counts_in_the_aggregate(grouped):
     groups = [(env, label("fragile"), [10, None]) for env in "AB"]
     groups += [(env, label("steady"), [6, 7]) for env in "AB"]
-    iqm, improvement, _ = aggregate_tables(grouped(*groups))
+    iqm, improvement, _ = aggregate_tables(aggregate(grouped(*groups)))
     assert iqm.rows[1][:2] == ["fragile", "4 (2 each, 2 by stand-in)"]
     assert iqm.rows[1][2].startswith("0.500 [") and improvement.rows[0][2].startswith("0.500 [")
     assert "stand-in" in iqm.caption
@@ -105,7 +103,9 @@ def test_a_failed_seed_counts_in_the_aggregate(grouped):
 
 def test_with_many_groups_the_table_sets_only_the_first_against_the_rest(grouped):
     groups = grouped(*((env, label(str(n)), [n]) for env in "AB" for n in range(6)))
-    assert [row[:2] for row in aggregate_tables(groups)[1].rows] == [["5", x] for x in "43210"]
+    assert [row[:2] for row in aggregate_tables(aggregate(groups))[1].rows] == [
+        ["5", x] for x in "43210"
+    ]
 
 
 def test_every_format_has_the_aggregate_of_the_given_reference(tmp_path, capsys):

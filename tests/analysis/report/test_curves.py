@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.analysis.report.curves import device_curve, learning_curve
-from jaxrl.analysis.report.grouping import group_runs
-from jaxrl.analysis.report.plots import draw_plots
-from jaxrl.analysis.report.reading import Curve, read_run
+from jaxrl.analysis.report.groups import Curve, group_runs, read_run
+from jaxrl.analysis.report.plots import device_curve, draw_plots, learning_curve
 from tests.analysis.report.made_runs import evaluated, make_run
 
 

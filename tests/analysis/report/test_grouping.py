@@ -1,11 +1,7 @@
-import shutil
-
 import pytest
 
-from jaxrl.analysis.report.grouping import group_runs
-from jaxrl.analysis.report.notes import problems
-from jaxrl.analysis.report.reading import read_run
-from jaxrl.analysis.report.tables import runs_table, score_tables, settings_table
+from jaxrl.analysis.report.groups import group_runs, read_run
+from jaxrl.analysis.report.tables import problems, runs_table, score_tables, settings_table
 from tests.analysis.report.made_runs import evaluated, make_run
 
 
@@ -71,12 +67,9 @@ def test_a_run_whose_settings_changed_midway_is_kept_apart(grouped):
     ]
 
 
-def test_a_run_with_no_record_of_its_code_joins_only_where_there_is_one_choice(grouped):
+def test_a_run_with_no_record_of_its_code_joins_none_that_has_one(grouped):
     own = {"settings": {"network.kind": "my:Torso"}}
     first, edited = (own | {"code": {"network": digest}} for digest in ("aa", "bb"))
-    (group,) = grouped(own, first)
-    assert "no record of the code" in problems([group])[0]
-    shutil.rmtree(group.runs[0].path.parent)
     names = [group.label for group in grouped(own, first, edited)]
     assert names == ["default", "code.network=aa", "code.network=bb"]
 

@@ -1,6 +1,5 @@
-from jaxrl.analysis.report.grouping import group_runs
+from jaxrl.analysis.report.groups import group_runs, read_run
 from jaxrl.analysis.report.plots import draw_plots
-from jaxrl.analysis.report.reading import read_run
 from tests.analysis.report.made_runs import make_run
 
 

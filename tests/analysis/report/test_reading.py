@@ -1,6 +1,6 @@
 import pytest
 
-from jaxrl.analysis.report.reading import read_run
+from jaxrl.analysis.report.groups import read_run
 from jaxrl.runs.reader import find_runs
 from jaxrl.support.errors import InputError
 from tests.analysis.report.made_runs import evaluated, make_run

@@ -7,12 +7,9 @@ import pytest
 
 import jaxrl
 from jaxrl.analysis.report.formats import groups_csv, runs_csv
-from jaxrl.analysis.report.grouping import group_runs
-from jaxrl.analysis.report.legend import choose_styles
-from jaxrl.analysis.report.notes import problems
-from jaxrl.analysis.report.plots import draw_plots
-from jaxrl.analysis.report.reading import read_run
-from jaxrl.analysis.report.tables import score_tables
+from jaxrl.analysis.report.groups import group_runs, read_run
+from jaxrl.analysis.report.plots import choose_styles, draw_plots
+from jaxrl.analysis.report.tables import problems, score_tables
 from jaxrl.config.loading import load_config
 from jaxrl.studies import outcome, search
 from jaxrl.studies.grid import Point

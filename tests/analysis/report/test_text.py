@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from jaxrl.analysis.report.formats import to_markdown
+from jaxrl.analysis.report.formats import for_latex, for_spreadsheet, to_markdown
 from jaxrl.analysis.report.tables import Table
-from jaxrl.analysis.report.text import for_latex, for_spreadsheet, printable
+from jaxrl.support.messages import printable
 
 PIECES = [*"\\`*_|<>&~$[]()!#:a1 ", "<b>", "&amp;", "[x](y)", "__", "http://a.b"]
 

@@ -1,60 +1,23 @@
 """What a run folder says about a run, as the numbers that the checks compare."""
 
-import json
 import math
+import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxrl.analysis.diagnosis.finding import change
-from jaxrl.config.schema import Config
 from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.reader import Log, StoredRun
+from jaxrl.support.components import is_users
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
-from jaxrl.telemetry.logbook import METRICS, SYSTEM
-
-
-class Log:
-    """A log's rows as columns. What a row lacks is NaN, for which every comparison is false."""
-
-    def __init__(self, rows: list[dict[str, Any]], file: Path) -> None:
-        self.rows, self._file = rows, file
-        self._columns: dict[str, np.ndarray] = {}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._columns:
-            try:
-                column = np.array([row.get(name, math.nan) for row in self.rows], float)
-            except (TypeError, ValueError, OverflowError):
-                column = None
-            if column is None or column.ndim != 1:
-                raise InputError(f"{self._file} is damaged: a row's {name} is not a number.")
-            self._columns[name] = column
-        return self._columns[name]
-
-    @classmethod
-    def read(cls, file: Path) -> "Log":
-        """pandas would take longer to import than a short run takes to train."""
-        try:
-            text = file.read_bytes() if file.exists() else b""
-            # A last line with no newline is still being written.
-            rows = json.loads(
-                b"[%s]" % b",".join(line for line in text.split(b"\n")[:-1] if line.strip())
-            )
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-        except (ValueError, RecursionError):
-            rows = [None]
-        if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
-            raise InputError(f"{file} is damaged: a line is not a JSON object with a step.")
-        return cls(rows, file)
 
 
 class Returns(NamedTuple):
-    """Of some training episodes. With none, the statistics are NaN."""
+    """Statistics of some training episodes. With no episodes, they are NaN."""
 
     episodes: float = 0
     mean: float = math.nan
@@ -67,11 +30,10 @@ class Returns(NamedTuple):
 class History:
     """A stretch of a run is given as shares of its steps so far: (0.9, 1) is the last tenth."""
 
-    def __init__(
-        self, folder: Path, config: Config, summary: Mapping[str, Any], metrics: Log | None = None
-    ) -> None:
-        self.folder, self.config, self.summary = folder, config, summary
-        self.metrics = metrics or Log.read(folder / METRICS)
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+        self.config, self.summary = run.config, run.manifest
+        self.metrics = _with_steps(run.metrics)
         self.steps = int(self.metrics["step"].max(initial=0))
         self.updates = int(np.fmax.reduce(self.metrics["update"], initial=0))
 
@@ -84,11 +46,9 @@ class History:
         value = getattr(self.config.algorithm, key, None)
         return value if isinstance(value, int | float) else math.nan
 
-    def change(self, key: str, new: float) -> str:
-        """Advice on a key in the `algorithm` block."""
-        return change(f"algorithm.{key}", self.setting(key), new)
-
-    def series(self, name: str, start: float = 0, end: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    def series(
+        self, name: str, start: float = 0, end: float = 1
+    ) -> tuple[Float[np.ndarray, " point"], Float[np.ndarray, " point"]]:
         """The steps at which a metric was logged, and its values."""
         rows = self._rows(start, end) & np.isfinite(self.metrics[name])
         return self.metrics["step"][rows], self.metrics[name][rows]
@@ -162,6 +122,7 @@ class History:
         return self.is_flat or self.score - start < 0.75 * (self.all_returns.highest - start)
 
     def has_spent(self, share: float) -> bool:
+        """Whether it has run long enough to judge: this share of its budget, or 5M steps."""
         return self.is_finished or self.steps >= min(share * self.config.total_steps, 5e6)
 
     @property
@@ -177,23 +138,23 @@ class History:
 
     @cached_property
     def system(self) -> Log:
-        return Log.read(self.folder / SYSTEM)
+        return _with_steps(self._run.system)
 
     @cached_property
     def checkpoint(self) -> Mapping[str, np.ndarray]:
-        """The arrays of the latest, if there is one."""
+        """The arrays of the latest checkpoint, if there is one."""
         try:
-            latest = load_latest(self.folder)
+            latest = load_latest(self._run.path)
         except InputError as error:
             warn(f"{error} The checks that need it are left out.")
             latest = None
         return latest.arrays if latest else {}
 
-    def _rows(self, start: float, end: float) -> np.ndarray:
+    def _rows(self, start: float, end: float) -> Bool[np.ndarray, " row"]:
         steps = self.metrics["step"]
         return (steps > start * self.steps) & (steps <= end * self.steps)
 
-    def _pooled(self, rows: np.ndarray) -> Returns:
+    def _pooled(self, rows: Bool[np.ndarray, " row"]) -> Returns:
         rows = rows & (self.metrics["episode/count"] > 0)
         if not rows.any():
             return Returns()
@@ -207,3 +168,38 @@ class History:
         return Returns(
             *map(float, (counts.sum(), mean, std, lows.min(), highs.max(), shares @ lengths))
         )
+
+
+def _with_steps(log: Log) -> Log:
+    if not all(isinstance(row.get("step"), int) for row in log.rows):
+        raise InputError(f"{log.file} is damaged: a line is not a JSON object with a step.")
+    return log
+
+
+def largest_bias(run: History) -> float:
+    """Of the policy, or NaN if the network is not a new one of ours.
+
+    Biases start at 0, so this is how far training has moved it.
+    """
+    if run.config.init_from or is_users(run.config.network.kind):
+        return math.nan
+    names = (n for n in run.checkpoint if re.fullmatch(r"params/policy_\w+/.*bias", n))
+    return max(
+        (float(np.abs(run.checkpoint[name]).max(initial=0)) for name in names), default=math.nan
+    )
+
+
+def input_size(run: History) -> float:
+    """The typical size of the largest number that the network is given.
+
+    A weight's gradient is its input times its bias's gradient, and Adam keeps the mean square of
+    both. So inputs need not be logged, and training pays nothing.
+    """
+    if run.config.network.kind not in ("mlp", "gru"):
+        return math.nan
+    for name, squares in run.checkpoint.items():
+        if match := re.fullmatch(r"(optimizer/nu/\w*torso/Dense_0/)kernel", name):
+            of_biases = run.checkpoint[match[1] + "bias"].sum(dtype=float)
+            if of_biases > 1e-25:  # Below that, float32 has lost the squares.
+                return math.sqrt(squares.sum(axis=-1, dtype=float).max() / of_biases)
+    return math.nan

@@ -1,15 +1,13 @@
 """A run's scores, and what stands in for one that it lacks, so that no mean is of survivors."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from jaxrl.runs.reader import Log, finite_number
 
 LAST_EPISODES = 100
 STAND_INS = (
@@ -53,9 +51,7 @@ def lowest_return(runs: Iterable[RunScores]) -> float | None:
     return min((run.lowest for run in runs if run.lowest is not None), default=None)
 
 
-def read_scores(
-    manifest: dict[str, Any], metrics: "DataFrame", best_by: str | None = None
-) -> RunScores:
+def read_scores(manifest: dict[str, Any], metrics: Log, best_by: str | None = None) -> RunScores:
     """`best_by` is the config's, for a run whose `run.json` does not have it yet."""
     stored = manifest.get("evaluation")
     stored = stored if isinstance(stored, dict) else {}
@@ -63,12 +59,12 @@ def read_scores(
     evaluations = _finite(metrics, "eval/return_mean")
     contenders = _finite(metrics, f"eval/{best_by}/return_mean") if best_by else evaluations
 
-    final = stored_final = number(stored.get("final"))
+    final = stored_final = _score(stored.get("final"))
     if evaluations and (final is None or not finished):  # run.json lags behind the log.
         final = evaluations[-1]
     # run.json's best may have no row in the log. After a resume that changed the scenario, the
     # log's earlier rows do not compare with it.
-    best = number(stored.get("best")) if stored.get("best_by") == best_by else None
+    best = _score(stored.get("best")) if stored.get("best_by") == best_by else None
     if contenders and not (finished and best_by and best is not None):
         best = max(contenders if best is None else [best, *contenders])
 
@@ -84,29 +80,21 @@ def read_scores(
     )
 
 
-def number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+def episode_counts(metrics: Log) -> Float[np.ndarray, " row"]:
+    return np.fmax(metrics.lenient("episode/count"), 1)
 
 
-def column(table: "DataFrame", name: str) -> Float[np.ndarray, " row"]:
-    import pandas as pd
-
-    if name not in table:
-        return np.full(len(table), np.nan)
-    return pd.to_numeric(table[name], errors="coerce").to_numpy(np.float64)
+def _score(stored: Any) -> float | None:
+    return None if finite_number(stored) is None else float(stored)
 
 
-def episode_counts(metrics: "DataFrame") -> Float[np.ndarray, " row"]:
-    return np.fmax(column(metrics, "episode/count"), 1)
-
-
-def _finite(table: "DataFrame", name: str) -> list[float]:
-    values = column(table, name)
+def _finite(metrics: Log, name: str) -> list[float]:
+    values = metrics.lenient(name)
     return values[np.isfinite(values)].tolist()
 
 
-def _last_training_return(metrics: "DataFrame") -> float | None:
-    returns = column(metrics, "episode/return_mean")
+def _last_training_return(metrics: Log) -> float | None:
+    returns = metrics.lenient("episode/return_mean")
     finite = np.isfinite(returns)
     if not finite.any():
         return None
