@@ -20,7 +20,7 @@ MODULES = {
     "nvidia-ml-py": "pynvml",
     "pillow": "PIL.Image",
     "tensorboardx": "tensorboardX.proto.event_pb2",
-    "ruamel-yaml": "ruamel.yaml",
+    "pyyaml": "yaml",
     "pydantic": "pydantic.main",  # Its top level is lazy, and would import none of its own needs.
     "flax": "flax.linen",
     "matplotlib": "matplotlib.figure",

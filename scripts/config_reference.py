@@ -14,9 +14,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxrl.config.fields import Section
-from jaxrl.config.keys import sections_in
-from jaxrl.config.other_names import ROWS
 from jaxrl.config.schema import Config
+from jaxrl.config.validation import OTHER_NAMES, sections_in
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 
@@ -109,7 +108,7 @@ says that it does not apply, and trains. So it does for the intervals of an eval
 that you have switched off. A sink's keys are kept for `jaxrl sync`.
 """
 
-OTHER_NAMES = """
+OTHER_NAMES_INTRO = """
 ## Coming from Stable-Baselines3 or CleanRL
 
 If you use one of these names, the error gives ours. `seed` has the same name here. So do `gamma`,
@@ -183,9 +182,9 @@ def describe_section(section: type[Section], prefix: str, title: str) -> Iterato
 
 
 def other_names() -> Iterator[str]:
-    yield OTHER_NAMES
+    yield OTHER_NAMES_INTRO
     yield "| Stable-Baselines3 | CleanRL | jaxrl | Note |\n|---|---|---|---|"
-    for row in ROWS:
+    for row in OTHER_NAMES:
         names = (row.stable_baselines, row.cleanrl, row.ours)
         cells = [", ".join(f"`{name}`" for name in each.split()) for each in names]
         yield f"| {' | '.join([*cells, row.note])} |"

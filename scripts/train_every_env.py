@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl.config.loading import NamedConfig, parse_overrides
+from jaxrl.config.loading import NamedConfig
+from jaxrl.config.parsing import parse_overrides
 
 TASKS = {
     "gymnax": lambda: import_module("gymnax").registered_envs,

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxrl.config.fields import Role
-from jaxrl.config.loading import flatten, load_config
+from jaxrl.config.loading import load_config
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, Convention, has_role
 from jaxrl.config.secrets import is_withheld, texts_in
 from jaxrl.runs.provenance import suite_changes

@@ -32,7 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from jaxrl.config.loading import load_config, parse_overrides
+    from jaxrl.config.loading import load_config
+    from jaxrl.config.parsing import parse_overrides
     from jaxrl.studies.bench import fastest, run_trial, sized, table
 
     if not 0 < arguments.seconds < math.inf:

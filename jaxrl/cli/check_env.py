@@ -27,7 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from jaxrl.config.loading import load_config, parse_overrides
+    from jaxrl.config.loading import load_config
+    from jaxrl.config.parsing import parse_overrides
 
     overrides = parse_overrides(arguments.overrides)
     for key in overrides:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.config.loading import NamedConfig, flatten, load_config
+from jaxrl.config.loading import NamedConfig, load_config
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import EncodingConfig
 
 

@@ -34,7 +34,7 @@ def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
 def open_run(arguments: Namespace) -> tuple["Run", dict[str, Any]]:
     """The run, and the overrides."""
     from jaxrl.analysis.run import load_run
-    from jaxrl.config.loading import parse_overrides
+    from jaxrl.config.parsing import parse_overrides
 
     stored = load_run(arguments.run, allow_imports=arguments.allow_imports)
     return stored, parse_overrides(arguments.overrides)

@@ -43,7 +43,7 @@ def add_run_arguments(parser: ArgumentParser) -> None:
 
 def config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "ConfigSource":
     """`--config`, or else the config of the run to resume, or else defaults for `env.id`."""
-    from jaxrl.config.loading import flatten
+    from jaxrl.config.raw import flatten
     from jaxrl.runs.reader import CONFIG, StoredRun
     from jaxrl.runs.trust import refuse_unnamed
 

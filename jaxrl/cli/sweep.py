@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int | None:
 
 
 def _sweep(arguments: Namespace) -> int:
-    from jaxrl.config.loading import parse_grid
+    from jaxrl.config.parsing import parse_grid
     from jaxrl.studies.grid import is_range
 
     overrides, grid = {}, {}

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jaxrl.config.overrides import parse_overrides
+    from jaxrl.config.parsing import parse_overrides
     from jaxrl.runs.sync import find_runs, sync_run
 
     overrides = parse_overrides(arguments.overrides)

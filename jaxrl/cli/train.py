@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> int | None:
 
 
 def _train(arguments: Namespace) -> int | None:
-    from jaxrl.config.loading import config_name, load_config, parse_overrides
+    from jaxrl.config.loading import config_name, load_config
+    from jaxrl.config.parsing import parse_overrides
     from jaxrl.training.fit import train_one
     from jaxrl.training.plan import make_plan
 

@@ -58,8 +58,11 @@ class AlgorithmConfig(Section):
     """How many steps each observer plays for each update."""
 
     def traced(self) -> dict[str, float]:
-        numbers = {name: value for name, value in self if isinstance(value, float)}
-        return numbers | {f"anneal.{name}": end for name, end in self.anneal.items()}
+        """The hyperparameters that a compiled program takes as arguments."""
+        return self._real_keys() | {f"anneal.{name}": end for name, end in self.anneal.items()}
+
+    def _real_keys(self) -> dict[str, float]:
+        return {name: value for name, value in self if isinstance(value, float)}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -90,17 +93,17 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _anneals_real_numbers(self) -> Self:
-        numbers = {name: value for name, value in self if isinstance(value, float)}
+        starts = self._real_keys()
         for name, end in self.anneal.items():
-            if name not in numbers:
+            if name not in starts:
                 known = name in dict(self)
                 hint = "Give it one to start from." if known and self[name] is None else ""
-                hint = hint if known else did_you_mean(name, numbers)
+                hint = hint if known else did_you_mean(name, starts)
                 raise ValueError(
                     f"anneal.{name}: only a key with a real value can be annealed. {hint}"
                 )
             try:  # The end itself is never used in training, so `clip` may fall to 0.
-                near_end = end + 1e-9 * (numbers[name] - end)
+                near_end = end + 1e-9 * (starts[name] - end)
                 self.model_validate(dict(self) | {name: near_end, "anneal": {}})
             except ValidationError as error:
                 rule = error.errors()[0]["msg"].removeprefix("Value error, ")

@@ -61,7 +61,7 @@ def is_argument(path: KeyPath) -> bool:
 
 
 def unquoted(value: Any) -> Any:
-    """For where no text is wanted: the numbers and booleans that it spells. "007" is a label."""
+    """Turn text that spells a number or a boolean into one. Text such as "007" stays text."""
     if isinstance(value, dict):
         return {key: unquoted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -130,8 +130,8 @@ def without_tags(value: Any, tally: Tally | None = None) -> Any:
     ((tag, content),) = value.items()
     name, content = tag.removeprefix(TAG), without_tags(content, tally)
     if name == "range":
-        tally.add_contents(numbers := range(*content))
-        return numbers
+        tally.add_contents(span := range(*content))
+        return span
     if name == "numpy":
         return _array(content, tally)
     if name in _COLLECTIONS and isinstance(content, str):

@@ -1,4 +1,4 @@
-"""From a preset, a file or a mapping, with overrides, to a checked `Config`."""
+"""From a preset, a file or a mapping, with overrides, to a checked `Config`, and back to data."""
 
 import os
 import re
@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.algorithms import BUILT_IN, UnimportedConfig
-from jaxrl.config.arguments import as_text, unquoted
-from jaxrl.config.overrides import parse_grid, parse_overrides
-from jaxrl.config.parsing import read_file
+from jaxrl.config.arguments import as_text, unquoted, with_tags
+from jaxrl.config.earlier_releases import is_from_earlier_release
+from jaxrl.config.parsing import dump_yaml, read_file
 from jaxrl.config.presets import preset_names, preset_path
-from jaxrl.config.raw import RawConfig, flatten, gather
+from jaxrl.config.raw import RawConfig, flatten, to_raw_config
 from jaxrl.config.schema import Config, EnvConfig, Layer
-from jaxrl.config.secrets import expand_settings, interpolations
-from jaxrl.config.user_algorithms import AlgorithmName, look_up, name_class
-from jaxrl.config.validation import validate
+from jaxrl.config.secrets import expand_settings, interpolations, without_secrets
+from jaxrl.config.validation import AlgorithmName, find_algorithm, name_class, validate
 from jaxrl.support.components import (
     KEYS,
     NO_OBJECTS,
@@ -29,27 +28,14 @@ from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import say, warn
 from jaxrl.support.redaction import redact
 
-__all__ = ["ConfigSource", "config_name", "flatten", "load_config", "parse_grid", "parse_overrides"]
-
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 DEFAULT_ALGORITHM = "reinforce"
 _SUFFIXES = (".yaml", ".yml", ".json")
-# None of these takes text that looks like a number. One that a user registers may.
+# gymnax's own environments. None takes text that looks like a number, as a registered one may.
 _IN_GYMNAX = re.compile(
     r"(CartPole|Pendulum|Acrobot|MountainCar(Continuous)?)-v\d|\w+-(bsuite|misc|MinAtar)"
 )
-_FIRST_KEYS = {
-    "env": "id time_limit time_limit_is_terminal workers",
-    "algorithm": "name gamma learning_rate schedule max_grad_norm adam_epsilon rollout_steps",
-    "network": "kind hidden activation channels memory layer_norm dropout shared initial_std dtype",
-    "normalize": "observations rewards",
-    "logging": "sinks every_steps info console.interval wandb.mode mlflow.experiment",
-    "monitor": "enabled interval flush_interval",
-    "evaluation": "every_steps episodes greedy gif",
-    "checkpoint": "every_steps every_seconds keep",
-    "callbacks": "on_episode on_step",
-}
 
 
 class NamedConfig(dict[str, Any]):
@@ -63,7 +49,7 @@ class NamedConfig(dict[str, Any]):
 def load_config(
     source: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
-    given: UserObjects = NO_OBJECTS,
+    objects: UserObjects = NO_OBJECTS,
     *,
     imports: bool = True,
     upgrade: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -76,63 +62,74 @@ def load_config(
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
     raw_config = _read(source, upgrade or dict)
-    changes = gather(overrides or {}, {(): "override"})
-    if "encoding" in changes.values:
-        raise InputError(
-            "override: jaxrl writes the encoding block itself. To change it, set env.image_layout "
-            "or env.image_scale."
-        )
-    changes.values = expand_settings(changes.values)
+    changes = _read_overrides(overrides or {})
     chosen = flatten(changes.values)
-    changes.update(gather(naming(given), {}))
-    if is_own := imports and not isinstance(source, Config):
+    changes.update(to_raw_config(naming(objects)))
+    # Nothing reads a variable for a config that is only data, or again for one already loaded.
+    if reads_variables := imports and not isinstance(source, Config):
         raw_config.values = expand_settings(raw_config.values)
-    if is_earlier := upgrade is None and _is_of_earlier_release(raw_config.values):
+    if is_earlier := upgrade is None and is_from_earlier_release(raw_config.values):
         raw_config.values.pop("encoding", None)  # A new run reads its environment afresh.
+
     is_stored = is_earlier or upgrade is not None or not imports
     layers = _layers(source, raw_config.values, is_stored)
-    _refuse_replaced(
-        {k: x for k, x in flatten(raw_config.values).items() if k in layers} | chosen, given
-    )
+    written = {key: value for key, value in flatten(raw_config.values).items() if key in layers}
+    _refuse_replaced(written | chosen, objects)
     for key, value in flatten(changes.values).items():
         # An object that was passed in belongs with the config that was passed beside it.
         layers[key] = Layer.CONFIG if origin_of(str(value)) is Origin.PASSED else Layer.OVERRIDE
-    name = _algorithm_name(changes) or _algorithm_name(raw_config) or DEFAULT_ALGORITHM
-    try:
-        raw_config.algorithm = look_up(name, imports)
-    except InputError as error:
-        origin = changes if _algorithm_name(changes) else raw_config
-        raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
-    notice = _drop_other_algorithms_keys(raw_config, changes)
+
+    algorithm = _chosen_algorithm(raw_config, changes, imports)
+    notice = _drop_other_algorithms_keys(raw_config, changes, algorithm)
     raw_config.update(changes)
-    _refuse_interpolations(raw_config if is_own else changes)
-    env = raw_config.values.get("env")
-    if isinstance(env, dict) and ":" not in str(env.get("id")) and "params" in env:
-        params = as_text(env["params"])
-        if _IN_GYMNAX.fullmatch(str(env.get("id", EnvConfig().id))):
-            params = unquoted(params)
-        env |= gather({"env": {"params": params}}, raw_config.origins).values["env"]
-    config = validate(raw_config).marked(layers)
+    _refuse_interpolations(raw_config if reads_variables else changes)
+    _simplify_gymnax_params(raw_config)
+    config = validate(raw_config, algorithm).marked(layers)
     if notice:
         say(notice)
     return config
 
 
-def naming(given: UserObjects) -> dict[str, Any]:
+def naming(objects: UserObjects) -> dict[str, Any]:
     """The overrides that make a config say which objects were passed in."""
-    names: dict[str, Any] = {key: passed_name(thing) for key, thing in given.by_key().items()}
-    if given.algorithm is not None:
-        names["algorithm.name"] = name_class(given.algorithm, names["algorithm.name"])
-    if isinstance(count := getattr(given.env, "num_envs", None), int):  # A vector environment.
+    names: dict[str, Any] = {key: passed_name(thing) for key, thing in objects.by_key().items()}
+    if objects.algorithm is not None:
+        names["algorithm.name"] = name_class(objects.algorithm, names["algorithm.name"])
+    if isinstance(count := getattr(objects.env, "num_envs", None), int):  # A vector environment.
         names["num_observers"] = count
     return names
 
 
-def _refuse_replaced(chosen: Mapping[str, Any], given: UserObjects) -> None:
-    """One of ours that the user has named, beside an object that would take its place."""
+def config_name(source: ConfigSource) -> str:
+    """A name for runs of this config, safe as one component of a path."""
+    name = source.name if isinstance(source, NamedConfig) else ""
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else name
+    return re.sub(r"[^\w.-]+", "-", name)[:50].strip(".-") or "run"
+
+
+def to_plain(config: Config) -> dict[str, Any]:
+    """Nested JSON types, with a mark in place of each value that may be a secret."""
+    return without_secrets(_plain(config.model_dump()))
+
+
+def to_yaml(config: Config | dict[str, Any]) -> str:
+    """The text of a `config.yaml`. A dict must be one that `to_plain` made."""
+    return dump_yaml(config if isinstance(config, dict) else to_plain(config))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return with_tags(float(value)) if isinstance(value, float) else value  # JSON has no infinity.
+
+
+def _refuse_replaced(chosen: Mapping[str, Any], objects: UserObjects) -> None:
+    """Refuse a built-in part that the user chose, if an object would take its place."""
     for argument, default in (("network", "mlp"), ("optimizer", "adam")):
         name = str(chosen.get(key := KEYS[argument], default))
-        if getattr(given, argument) is not None and name != default and not is_users(name):
+        if getattr(objects, argument) is not None and name != default and not is_users(name):
             raise InputError(f"{key}={name} has no effect beside {argument}=. Leave one out.")
 
 
@@ -145,18 +142,8 @@ def _refuse_interpolations(raw_config: RawConfig) -> None:
         )
 
 
-def _is_of_earlier_release(values: dict[str, Any]) -> bool:
-    """A file alone has no format version, but a stored one lists every key that there was."""
-    keys = flatten(values).keys()
-    return "encoding.version" in keys or (
-        "encoding" not in values
-        and all(
-            f"{block}.{key}" in keys for block, own in _FIRST_KEYS.items() for key in own.split()
-        )
-    )
-
-
 def _layers(source: ConfigSource, values: dict[str, Any], is_stored: bool) -> dict[str, Layer]:
+    """The keys that the user wrote. Those of a preset or of a stored file are not the user's."""
     if isinstance(source, Config):
         return dict(source._layers)
     flat = flatten(values)
@@ -169,21 +156,14 @@ def _layers(source: ConfigSource, values: dict[str, Any], is_stored: bool) -> di
     return {} if is_stored or is_preset else dict.fromkeys(flat, Layer.CONFIG)
 
 
-def config_name(source: ConfigSource) -> str:
-    """A name for runs of this config, safe as one component of a path."""
-    name = source.name if isinstance(source, NamedConfig) else ""
-    name = Path(source).stem if isinstance(source, str | os.PathLike) else name
-    return re.sub(r"[^\w.-]+", "-", name)[:50].strip(".-") or "run"
-
-
 def _read(source: ConfigSource, upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> RawConfig:
     if isinstance(source, Config):
         values, section = source.model_dump(), type(source.algorithm)
         if section is not UnimportedConfig:
             values["algorithm"]["name"] = AlgorithmName(source.algorithm.name, section)
-        return gather(values, {})
+        return to_raw_config(values)
     if isinstance(source, Mapping):
-        return gather(source, {})
+        return to_raw_config(source)
     if not isinstance(source, str | os.PathLike):
         kind = type(source).__name__
         raise InputError(f"A config is a preset's name, a file or a mapping, not a {kind}.")
@@ -194,7 +174,7 @@ def _read(source: ConfigSource, upgrade: Callable[[dict[str, Any]], dict[str, An
     if raw is None:
         warn(f"{path} is empty, so it sets no keys.")
     origins = {key: f"{path}, line {line}" for key, line in lines.items()}
-    return gather(upgrade(raw or {}), origins | {(): str(path)})
+    return to_raw_config(upgrade(raw or {}), origins | {(): str(path)})
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -216,12 +196,43 @@ def _find(source: str | os.PathLike[str]) -> Path:
     raise InputError(f"No preset or file is called {name!r}. {hint} `jaxrl presets` lists presets.")
 
 
-def _algorithm_name(raw_config: RawConfig) -> Any:
-    block = raw_config.values.get("algorithm")
-    return block.get("name") if isinstance(block, dict) else None
+def _read_overrides(overrides: Mapping[str, Any]) -> RawConfig:
+    changes = to_raw_config(overrides, {(): "override"})
+    if "encoding" in changes.values:
+        raise InputError(
+            "override: jaxrl writes the encoding block itself. To change it, set env.image_layout "
+            "or env.image_scale."
+        )
+    changes.values = expand_settings(changes.values)
+    return changes
 
 
-def _drop_other_algorithms_keys(raw_config: RawConfig, changes: RawConfig) -> str:
+def _simplify_gymnax_params(raw_config: RawConfig) -> None:
+    """An environment that is named by a bare id gets plain values, with no Python types kept."""
+    env = raw_config.values.get("env")
+    if not isinstance(env, dict) or "params" not in env:
+        return
+    env_id = str(env.get("id", EnvConfig.model_fields["id"].default))
+    if not is_users(env_id):  # With a suite's prefix, an id counts as the user's.
+        params = as_text(env["params"])
+        params = unquoted(params) if _IN_GYMNAX.fullmatch(env_id) else params
+        env |= to_raw_config({"env": {"params": params}}, raw_config.origins).values["env"]
+
+
+def _chosen_algorithm(raw_config: RawConfig, changes: RawConfig, imports: bool) -> AlgorithmName:
+    for origin in (changes, raw_config):
+        block = origin.values.get("algorithm")
+        if isinstance(block, dict) and block.get("name"):
+            try:
+                return find_algorithm(block["name"], imports)
+            except InputError as error:
+                raise origin.error(("algorithm", "name"), str(error)) from error.__cause__
+    return find_algorithm(DEFAULT_ALGORITHM, imports)
+
+
+def _drop_other_algorithms_keys(
+    raw_config: RawConfig, changes: RawConfig, new: AlgorithmName
+) -> str:
     """If `changes` picks another algorithm, forget the old one's tuning and return a notice.
 
     Even a key that both have, such as the learning rate, rarely suits both. The discount stays,
@@ -230,7 +241,7 @@ def _drop_other_algorithms_keys(raw_config: RawConfig, changes: RawConfig) -> st
     block, new_block = raw_config.values.get("algorithm"), changes.values.get("algorithm")
     if not isinstance(block, dict) or not isinstance(new_block, dict) or "name" not in new_block:
         return ""
-    old, new = str(block.get("name") or DEFAULT_ALGORITHM).strip().lower(), raw_config.algorithm
+    old = str(block.get("name") or DEFAULT_ALGORITHM).strip().lower()
     if old not in BUILT_IN or issubclass(new.section, BUILT_IN[old] | UnimportedConfig):
         return ""
     # In a block that names no algorithm, nothing says that the keys were meant for another.

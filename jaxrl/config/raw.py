@@ -23,8 +23,6 @@ _INFINITIES = [arguments.with_tags(end) for end in (math.inf, -math.inf)]
 class RawConfig:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # "my.yaml, line 3" or "override"
-    algorithm: Any = None
-    """Its `AlgorithmName`, once that has been looked up."""
 
     def describe(self, path: KeyPath, problem: str) -> str:
         """Put the origin of the key, or else of the block around it, before `problem`."""
@@ -52,12 +50,13 @@ class RawConfig:
         merge(self.values, overrides.values, ())
 
 
-def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
+def to_raw_config(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str] = {}) -> RawConfig:
     """Copy `raw` into plain types with dotted keys nested. `origins` is keyed as `raw` is.
 
     The arguments of an environment keep the types and keys that Python gave them.
     """
     raw_config = RawConfig(origins={(): origins.get((), "")})
+    # The size of the config as a file spells it, and of what its ranges and arrays stand for.
     written, expanded = arguments.Tally(), arguments.Tally()
 
     def plain(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
@@ -115,7 +114,7 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
         raise unstorable(type(value).__name__, path, "Use numbers, text, lists and mappings.")
 
     def exact(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
-        """A copy, made as loading a stored config will make it."""
+        """Copy an argument by way of its tags, so that it equals what a stored config gives."""
         nonlocal expanded
         try:
             arguments.Tally().add_contents(value)
@@ -143,9 +142,9 @@ def gather(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str]) -> RawConfig:
         if not key.startswith(arguments.TAG):
             return list(str(key).split(".")) if isinstance(key, Text) else [str(key)]
         try:
-            return [
-                next(iter({arguments.untagged_key(key, expanded): None}))
-            ]  # It must be hashable.
+            untagged = arguments.untagged_key(key, expanded)
+            hash(untagged)  # A list cannot be a key.
+            return [untagged]
         except (TypeError, ValueError, LookupError, OverflowError, RecursionError):
             raise raw_config.error(path, f"{'.'.join(path)} has a key with a broken tag.") from None
 

@@ -28,7 +28,7 @@ from jaxrl.support.redaction import (
 
 LEFT_OUT = "${left_out}"
 USERS_DATA = ("env", "params")
-"""The key whose rules suit any other settings that are the user's own."""
+"""The `path` for `without_secrets` when the data is the user's own, as a `Logger`'s config is."""
 _MARK = re.compile(r"\$\{left_out(:[0-9a-f]+)?\}")
 # A second dollar sign in front keeps any `${` as text.
 _REFERENCE = re.compile(r"\$(\$)\{|\$\{env:(?:([A-Za-z_]\w*)\})?")
@@ -49,9 +49,10 @@ def reveal(value: Any, key: str) -> Any:
     if not isinstance(value, str):
         return value
     if _MARK.fullmatch(value):
-        whole = "env.wrappers" if key.startswith("env.wrappers") else key
+        override = "env.wrappers" if key.startswith("env.wrappers") else key
         raise InputError(
-            f"{key} was left out of the stored config, as it may be a secret. Give {whole} again "
+            f"{key} was left out of the stored config, as it may be a secret. Give {override} "
+            "again "
             "as an override. If you give such a value as ${env:NAME}, every later command reads it "
             "from that variable."
         )
@@ -127,8 +128,8 @@ def without_secrets(value: Any, path: KeyPath = ()) -> Any:
         ((tag, content),) = value.items()
         if tag == "py:numpy":
             content = content["values"]
-        is_whole = json.dumps(without_secrets(content, path)) == json.dumps(content)
-        return dict(value) if is_whole else _mark(path, value)
+        is_unmarked = json.dumps(without_secrets(content, path)) == json.dumps(content)
+        return dict(value) if is_unmarked else _mark(path, value)
     if isinstance(value, Mapping):
         return {key: without_secrets(item, (*path, str(key))) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxrl.config.fields import Role
-from jaxrl.config.loading import flatten
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import variables_in
 from jaxrl.core.agent import Agent

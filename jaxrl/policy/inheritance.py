@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxrl.config.arguments import as_text, with_tags
-from jaxrl.config.loading import flatten, load_config
+from jaxrl.config.loading import load_config, to_plain
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, Convention, EncodingConfig
-from jaxrl.config.writing import to_plain
 from jaxrl.policy.transfer import source_folder
 from jaxrl.runs.reader import CONFIG, StoredRun, holds_run
 from jaxrl.support.components import UserObjects, passed_name

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.config.fields import Role
+from jaxrl.config.loading import to_plain
 from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import is_withheld, reveal
-from jaxrl.config.writing import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.effects import idle_keys
 from jaxrl.core.state import Hyperparameters, State

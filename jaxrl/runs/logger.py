@@ -17,12 +17,11 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from ruamel.yaml import YAML
 
-from jaxrl.config.loading import config_name, load_config
+from jaxrl.config.loading import config_name, load_config, to_plain
+from jaxrl.config.parsing import dump_yaml
 from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import USERS_DATA, without_secrets
-from jaxrl.config.writing import to_plain
 from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.support.errors import InputError, Terminated
 from jaxrl.support.messages import say, warn
@@ -204,7 +203,7 @@ class Logger:
         return {"time": self._seconds(), "step": self._step}
 
     def _describe_run(self, folder: RunFolder, devices: Sequence[jax.Device]) -> None:
-        folder.write_config(yaml_text(self._config))
+        folder.write_config(dump_yaml(self._config))
         folder.update(
             kind="logger",
             name=folder.path.name if self._name == "run" else self._name,
@@ -366,12 +365,6 @@ def storable(value: Any) -> Any:
     if isinstance(value, int | float | None):
         return json.loads(json.dumps(value))  # Drops a subclass, which YAML would refuse.
     return scrub(str(value)) if hasattr(value, "__dict__") else str(value)
-
-
-def yaml_text(plain: Mapping[str, Any]) -> str:
-    text = io.StringIO()
-    YAML().dump(plain, text)
-    return text.getvalue()
 
 
 class StepCounter:

@@ -1,15 +1,18 @@
 """Reading what a run of format 1 stored as format 2 states it. The files are left as they are."""
 
+import json
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from jaxrl.config.arguments import is_argument, is_tagged, unquoted, with_tags
-from jaxrl.config.parsing import KeyPath
+from jaxrl.config.parsing import KeyPath, read_stored
 from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Convention
 from jaxrl.config.secrets import LEFT_OUT, USERS_DATA, without_secrets
-from jaxrl.config.writing import to_yaml
 from jaxrl.support.components import is_users
+from jaxrl.support.errors import InputError
 from jaxrl.support.files import digest
 from jaxrl.support.redaction import HIDDEN, is_secret, scrub
 
@@ -58,13 +61,19 @@ def upgraded_plain_config(config: dict[str, Any], manifest: dict[str, Any]) -> d
     return without_secrets(upgraded_config(config, manifest), path)
 
 
-def upgraded_study(study: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 kept no digest of `winner.yaml`, which was the config of one of its points."""
+def upgraded_study(study: dict[str, Any], winner: Path) -> dict[str, Any]:
+    """Format 1 kept no digest of the file `winner`, which held the config of one of its points."""
     if study["format_version"] > 1:
         return study
-    texts = [to_yaml(point["config"]) for point in study["points"] if study["search"]]
+    winners = []
+    with suppress(InputError, OSError):
+        if study["search"] and winner.is_file():
+            config, content = read_stored(winner), winner.read_bytes()
+            has_comment = content.count(b"#") > json.dumps(config).count("#")  # It is the user's.
+            if config in (point["config"] for point in study["points"]) and not has_comment:
+                winners = [digest(content)]
     points = [x | {"config": upgraded_config(x["config"], study)} for x in study["points"]]
-    return study | {"points": points, "winners": [digest(text.encode()) for text in texts]}
+    return study | {"points": points, "winners": winners}
 
 
 def _with_stated_encoding(config: dict[str, Any]) -> dict[str, Any]:

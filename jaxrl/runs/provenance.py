@@ -31,8 +31,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxrl import __version__
-from jaxrl.support.bytecode import instructions
-from jaxrl.support.components import KEYS, import_object, is_users, split_id
+from jaxrl.support.components import KEYS, import_object, instructions, is_users, split_id
 from jaxrl.support.errors import InputError
 from jaxrl.support.redaction import HIDDEN, hide_secrets, is_secret, note_held_text, redact
 
@@ -124,15 +123,17 @@ def _with_previous(words: Sequence[str]) -> list[tuple[str, str]]:
 
 def _without_secret_value(word: str) -> str:
     """Hide a setting's value wherever the stored config would."""
-    from jaxrl.config.overrides import parse_grid
-    from jaxrl.config.raw import gather
+    from jaxrl.config.parsing import parse_grid
+    from jaxrl.config.raw import to_raw_config
     from jaxrl.config.secrets import without_secrets
 
     if "=" not in word:
         return redact(word)
     with suppress(InputError, TypeError):
         ((key, values),) = parse_grid([word.removeprefix("--")]).items()
-        plain = [json.loads(json.dumps(gather({key: x}, {}).values, default=str)) for x in values]
+        plain = [
+            json.loads(json.dumps(to_raw_config({key: x}).values, default=str)) for x in values
+        ]
         if all(without_secrets(each) == each for each in plain):
             return word
     return f"{word.partition('=')[0]}={HIDDEN}"

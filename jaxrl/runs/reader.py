@@ -24,7 +24,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.parsing import read_file
+from jaxrl.config.parsing import read_stored
 from jaxrl.config.schema import Config
 from jaxrl.runs.migration import (
     upgraded_config,
@@ -106,10 +106,7 @@ class StoredRun:
     @cached_property
     def plain_config(self) -> dict[str, Any]:
         """The config as unchecked data, with no secret, for showing and sending."""
-        config, _ = read_file(self.path / CONFIG)
-        if not isinstance(config, dict):
-            raise InputError(f"{self.path / CONFIG} does not hold a config.")
-        return upgraded_plain_config(config, self.manifest)
+        return upgraded_plain_config(read_stored(self.path / CONFIG), self.manifest)
 
     @cached_property
     def metrics(self) -> "Log":
@@ -318,7 +315,7 @@ def read_study(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path / STUDY}: it is damaged.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path / STUDY}: {error}.") from None
-    return upgraded_study(manifest) | {"format_version": FORMAT_VERSION}
+    return upgraded_study(manifest, path / WINNER) | {"format_version": FORMAT_VERSION}
 
 
 def was_killed(path: Path) -> bool:

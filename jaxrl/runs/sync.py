@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
-from jaxrl.config.telemetry import LoggingConfig
+from jaxrl.config.schema import LoggingConfig
 from jaxrl.runs.folder import (
     RunFolder,
     refuse_incomplete_logs,

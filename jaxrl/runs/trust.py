@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from os import environ
 from typing import Any
 
-from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.schema import Config
-from jaxrl.config.telemetry import LoggingConfig
+from jaxrl.config.loading import load_config
+from jaxrl.config.raw import flatten
+from jaxrl.config.schema import Config, LoggingConfig
 from jaxrl.support.components import Origin, origin_of, split_id
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.registry import options_to_name

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.config.loading import ConfigSource, flatten, load_config
+from jaxrl.config.loading import ConfigSource, load_config, to_plain
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, Layer
-from jaxrl.config.writing import to_plain
 from jaxrl.support.errors import InputError
 
 MOST_RUNS = 100_000

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.config.loading import ConfigSource, flatten
+from jaxrl.config.loading import ConfigSource
+from jaxrl.config.raw import flatten
 from jaxrl.runs.reader import WINNER
 from jaxrl.studies import outcome
 from jaxrl.studies.grid import Point, checked_values, is_range, make_point

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.arguments import as_text
-from jaxrl.config.loading import load_config
+from jaxrl.config.loading import load_config, to_plain, to_yaml
 from jaxrl.config.schema import Config
-from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.runs.folder import (
     RunFolder,
     next_free_folder,

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.analysis.run import Run
-from jaxrl.config.loading import ConfigSource, config_name, flatten, naming
+from jaxrl.config.loading import ConfigSource, config_name, naming
+from jaxrl.config.raw import flatten
 from jaxrl.studies import outcome
 from jaxrl.studies.grid import Point, checked_seeds, grid_points
 from jaxrl.studies.search import Space, run_search

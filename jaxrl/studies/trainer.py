@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.analysis.run import Run
+from jaxrl.config.loading import to_plain
 from jaxrl.config.schema import Config
-from jaxrl.config.writing import to_plain
 from jaxrl.runs.folder import RunFolder, refuse_if_taken, refuse_links
 from jaxrl.runs.reader import holds_run
 from jaxrl.runs.sync import send_run

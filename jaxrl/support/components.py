@@ -1,12 +1,14 @@
-"""The parts of a run that may be the user's own code, and importing what a config names."""
+"""The parts of a run that may be the user's own code: naming, importing and inspecting them."""
 
+import dis
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from jaxrl.support.errors import InputError, did_you_mean
@@ -23,7 +25,7 @@ _PASSED = "given:"
 """Begins the name that a config stores for an object that was passed in."""
 
 users_modules: set[str] = set()
-"""Those that a config has named so far."""
+"""The modules that a config has named so far."""
 
 
 class Origin(Enum):
@@ -41,7 +43,7 @@ def split_id(env_id: str) -> tuple[str | None, str]:
 
 
 def origin_of(name: str) -> Origin:
-    """Of a name in a config. Give an `env.id` without its suite's prefix."""
+    """Where the object of this name comes from. Give an `env.id` without its suite's prefix."""
     if name.startswith(_PASSED):
         return Origin.PASSED
     return Origin.IMPORTED if ":" in name else Origin.BUILT_IN
@@ -179,3 +181,11 @@ class Components(NamedTuple):
             ),
             Component("optimizer", algorithm.optimizer, objects.optimizer),
         )
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """A function's bytecode, and then that of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from instructions(constant)

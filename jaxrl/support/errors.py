@@ -15,7 +15,7 @@ _MOST_LISTED = 6
 
 
 class _Discreet(Exception):
-    """Its message may quote the user's own, and that may quote a secret."""
+    """Hides known secrets, as its message may quote an error from the user's code."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(hide_secrets(str(message)).rstrip())

@@ -11,7 +11,7 @@ _DRAFTS = ".jaxrl-*.partial"
 
 
 def write_file(path: Path, content: bytes, durable: bool = True) -> None:
-    """A reader, even after a kill, finds the old content or the new. `durable` adds power cuts."""
+    """A reader finds the old content or the new, after a kill and, if `durable`, a power cut."""
     publish(write_draft(path.parent, lambda file: file.write(content)), path, durable)
 
 
@@ -70,7 +70,7 @@ def _discard(draft: Path) -> None:
 
 
 class Location(os.PathLike[str]):
-    """Where a folder is now, though it be moved or the working folder change, until `close`."""
+    """A folder's path, kept right until `close` if it is moved or the working folder changes."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor: int | None = None

@@ -1,4 +1,4 @@
-"""Telling text that may be a secret, and keeping it out of messages."""
+"""Recognising text that may be a secret, and keeping it out of messages."""
 
 import json
 import os
@@ -163,11 +163,11 @@ def _secret_variables() -> dict[str, str]:
 
 @lru_cache(4096)
 def _spellings(value: str) -> set[str]:
-    """As a message may quote it: trimmed, escaped, in a URL, or a line at a time."""
+    """How a message may quote it: trimmed, escaped, in a URL, or a line at a time."""
     forms = {value.strip(), *(x for x in map(str.strip, value.splitlines()) if len(x) >= 8)}
-    for whole in (value, value.strip()):
-        raw = whole.encode(errors="replace")
-        forms |= {repr(whole)[1:-1], repr(raw)[2:-1], json.dumps(whole)[1:-1]}
+    for text in (value, value.strip()):
+        raw = text.encode(errors="replace")
+        forms |= {repr(text)[1:-1], repr(raw)[2:-1], json.dumps(text)[1:-1]}
         forms |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
     return {form for form in forms if len(form) >= _SHORTEST_SECRET}
 
@@ -175,9 +175,8 @@ def _spellings(value: str) -> set[str]:
 def _replace(text: str, shown: dict[str, str]) -> str:
     shown = {form: mark for value, mark in shown.items() for form in _spellings(value)} | shown
     for value in sorted((each for each in shown if each in text), key=len, reverse=True):
-        edge = (
-            r"" if len(value) >= _SHORTEST_GUESS else r"(?<!\w)"
-        )  # Or it could be part of a word.
-        pattern = edge + re.escape(value) + (edge and r"(?!\w)")
+        pattern = re.escape(value)
+        if len(value) < _SHORTEST_GUESS:  # A short one could be part of an innocent word.
+            pattern = rf"(?<!\w){pattern}(?!\w)"
         text = re.sub(pattern, shown[value].replace("\\", r"\\"), text)
     return text

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from jaxrl.config.telemetry import MonitorConfig
+from jaxrl.config.schema import MonitorConfig
 from jaxrl.support.messages import say, warn
 from jaxrl.support.resources import host_memory
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, PyTree
 
-from jaxrl.config.loading import ConfigSource, flatten, load_config
+from jaxrl.config.loading import ConfigSource, load_config
+from jaxrl.config.raw import flatten
 from jaxrl.core.agent import Agent
 from jaxrl.core.blame import blaming_the_user
 from jaxrl.core.effects import check_reads, is_read, without_idle_keys

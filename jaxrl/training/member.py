@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxrl.algorithms.parts.replay import rewound
-from jaxrl.config.writing import to_plain
+from jaxrl.config.loading import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State, Status, from_words
 from jaxrl.core.step import NO_STRAY

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxrl.config.fields import Role
-from jaxrl.config.loading import flatten, load_config
+from jaxrl.config.loading import load_config, to_plain, to_yaml
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import is_withheld
-from jaxrl.config.user_algorithms import AlgorithmName
-from jaxrl.config.writing import to_plain, to_yaml
+from jaxrl.config.validation import AlgorithmName
 from jaxrl.core.agent import Agent
 from jaxrl.core.effects import without_idle_keys
 from jaxrl.core.state import State

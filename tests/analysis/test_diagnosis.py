@@ -16,8 +16,7 @@ import jaxrl
 from jaxrl.analysis import diagnosis
 from jaxrl.analysis.history import History, input_size
 from jaxrl.cli.main import main
-from jaxrl.config.loading import load_config
-from jaxrl.config.writing import to_yaml
+from jaxrl.config.loading import load_config, to_yaml
 from jaxrl.runs.reader import StoredRun
 from jaxrl.training import watching
 from tests.small_runs import PPO, assert_identical

@@ -9,7 +9,7 @@ import yaml
 import jaxrl
 from jaxrl.analysis.report.groups import group_runs, read_run
 from jaxrl.analysis.report.tables import problems
-from jaxrl.config.loading import flatten
+from jaxrl.config.raw import flatten
 from tests.analysis.report.made_runs import make_run
 from tests.small_runs import SMALL
 

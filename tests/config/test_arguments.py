@@ -13,9 +13,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from jaxrl.config.loading import flatten, load_config, parse_overrides
+from jaxrl.config.loading import load_config, to_plain, to_yaml
+from jaxrl.config.parsing import parse_overrides
+from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import reveal
-from jaxrl.config.writing import to_plain, to_yaml
 from jaxrl.support.errors import InputError
 
 GYMNASIUM = {"env.id": "gymnasium:Shop-v0"}

@@ -5,7 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from jaxrl.config.loading import config_name, flatten, load_config, parse_overrides
+from jaxrl.config.loading import config_name, load_config
+from jaxrl.config.parsing import parse_overrides
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config
 from jaxrl.support.errors import InputError
 
@@ -54,7 +56,6 @@ SAVED_AS = {
     "document markers": f"---\n{CLEAN}---\n",
     "merge": CLEAN.replace("{gravity: 9.5}", "{<<: {gravity: 1}, gravity: 9.5}"),
     "python tuple": CLEAN.replace("[32]", "!!python/tuple [32]"),
-    "markdown fence": f"```yaml\n{CLEAN}```\n",
     "json with comments": "// Mine: fast\n" + json.dumps(VALUES),
     "json": json.dumps(VALUES, separators=(",", ":")),
     "json with tabs": json.dumps(VALUES, indent="\t"),
@@ -227,7 +228,7 @@ def test_flatten():
 
 def test_loading_imports_nothing_heavy():
     program = (
-        "import sys, jaxrl.config.writing, jaxrl.config.loading as loading;"
+        "import sys, jaxrl.config.loading as loading;"
         "loading.load_config({}); print({'jax', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -1,6 +1,7 @@
 import pytest
 
-from jaxrl.config.loading import load_config, parse_grid, parse_overrides
+from jaxrl.config.loading import load_config
+from jaxrl.config.parsing import parse_grid, parse_overrides
 from jaxrl.support.errors import InputError
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from jaxrl.config.algorithms import BUILT_IN
-from jaxrl.config.loading import flatten, load_config
-from jaxrl.config.other_names import ROWS
-from jaxrl.config.writing import to_plain
+from jaxrl.config.loading import load_config, to_plain
+from jaxrl.config.raw import flatten
+from jaxrl.config.validation import OTHER_NAMES
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "config_reference.py"))
 
@@ -24,7 +24,11 @@ def test_every_key_has_a_row():
 
 def test_other_libraries_names_lead_to_keys_that_exist():
     page = SCRIPT["render"]().partition("## Top level")[2]
-    assert [row.ours for row in ROWS if f"| `{row.ours}` |" not in page] == ["network", "", ""]
+    assert [row.ours for row in OTHER_NAMES if f"| `{row.ours}` |" not in page] == [
+        "network",
+        "",
+        "",
+    ]
 
 
 def test_check_notices_a_stale_page(tmp_path, monkeypatch):

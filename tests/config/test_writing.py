@@ -6,8 +6,8 @@ import yaml
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from jaxrl.config.loading import load_config
-from jaxrl.config.writing import to_plain, to_yaml
+from jaxrl.config.loading import load_config, to_plain, to_yaml
+from jaxrl.config.parsing import dump_yaml, read_stored
 from jaxrl.support.errors import InputError
 from jaxrl.support.redaction import redact
 
@@ -29,6 +29,25 @@ def test_yaml_and_json_load_back_equal(tmp_path_factory, value, text, algorithm)
         path.write_text(content, encoding="utf-8")
         assert load_config(path) == config
     assert yaml.safe_load(to_yaml(config)) == to_plain(config)
+    path.write_text(to_yaml(config), encoding="utf-8")
+    assert read_stored(path) == to_plain(config)
+
+
+def test_a_stored_file_is_read_as_yaml_1_2(tmp_path):
+    """Released Loggers left such words unquoted, and wrote null as nothing."""
+    path = tmp_path / "config.yaml"
+    path.write_text("words: [no, None, inf, 1:30]\nrate: 1e-05\nn: 010\nempty:\n'<<': true\n")
+    words = ["no", "None", "inf", "1:30"]
+    assert read_stored(path) == {"words": words, "rate": 1e-5, "n": 10, "empty": None, "<<": True}
+
+
+def test_a_stored_file_may_be_large_but_not_through_aliases(tmp_path):
+    path, config = tmp_path / "config.yaml", {"ids": list(range(20_000))}
+    path.write_text(dump_yaml(config))
+    assert read_stored(path) == config
+    path.write_text(f"a: &a {[0] * 200}\nb: [{'*a, ' * 200}]")
+    with pytest.raises(InputError, match=r"line 2: .* aliases"):
+        read_stored(path)
 
 
 def test_no_secret_is_stored():

@@ -11,7 +11,8 @@ import pytest
 import jaxrl
 from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.fields import Section, alternatives
-from jaxrl.config.loading import flatten, load_config
+from jaxrl.config.loading import load_config
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config
 
 CONTINUOUS = ("reinforce", "ppo", "sac", "td3")

@@ -5,9 +5,8 @@ import math
 from pathlib import Path
 
 from jaxrl.config.arguments import as_text
-from jaxrl.config.loading import load_config
+from jaxrl.config.loading import load_config, to_yaml
 from jaxrl.config.secrets import reveal
-from jaxrl.config.writing import to_yaml
 from jaxrl.runs.migration import upgraded_config
 
 FIRST = {"format_version": 1}

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import jaxrl
-from jaxrl.config.loading import flatten
+from jaxrl.config.raw import flatten
 from tests.safety import parts
 from tests.small_runs import PPO
 

@@ -121,6 +121,16 @@ def test_a_search_goes_on_as_it_did(tmp_path):
     assert_same_episodes(folder / "trial-002/seed-0/episodes.csv", HERE / name / "resumed.csv")
 
 
+@pytest.mark.parametrize(("old", "new"), [("seed:", "# Mine.\nseed:"), ("seed: ", "seed: 9")])
+def test_a_search_keeps_a_winner_that_was_edited(tmp_path, capsys, old, new):
+    folder, _ = copy("version_1_encoding/search", tmp_path)
+    config = shutil.copy(winner := folder / "winner.yaml", tmp_path)
+    winner.write_text(winner.read_text().replace(old, new))
+    words = ["--seeds", "0", "--trials", "3", "algorithm.gamma=0.9..0.99", "--resume"]
+    assert main(["sweep", "--config", str(config), "--run-dir", str(folder), *words]) == 2
+    assert "not as jaxrl wrote it" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("folder", sorted(HERE.glob("version_*/episodes/*")), ids=name_of)
 @pytest.mark.slow
 def test_its_config_gives_the_same_episodes(folder, tmp_path):

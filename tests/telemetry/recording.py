@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import psutil
 
-from jaxrl.config.telemetry import LoggingConfig
+from jaxrl.config.schema import LoggingConfig
 from jaxrl.runs.folder import RunFolder, run_info
 from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import Logbook

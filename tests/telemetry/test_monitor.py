@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jaxrl.config.telemetry import MonitorConfig
+from jaxrl.config.schema import MonitorConfig
 from jaxrl.support.errors import TrainingError
 from jaxrl.telemetry import monitor as monitor_module
 from jaxrl.telemetry.monitor import HostSampler, Monitor

@@ -16,7 +16,7 @@ pytestmark = [
 SCRIPT = """
 import json, subprocess, time
 import jax, jax.numpy as jnp
-from jaxrl.config.telemetry import MonitorConfig
+from jaxrl.config.schema import MonitorConfig
 from jaxrl.telemetry.monitor import Monitor
 from jaxrl.telemetry.nvml import ask_cuda_driver
 

@@ -14,7 +14,7 @@ import pynvml
 import pytest
 
 import jaxrl
-from jaxrl.config.telemetry import MonitorConfig
+from jaxrl.config.schema import MonitorConfig
 from jaxrl.telemetry import nvml
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.nvml import unused_gpu_warning
@@ -314,7 +314,7 @@ def test_the_advice_comes_before_training_even_without_the_monitor(
 def test_the_binding_finds_the_library_by_itself_and_jax_stays_unloaded(library):
     script = (
         "import json, sys\n"
-        "from jaxrl.config.telemetry import MonitorConfig\n"
+        "from jaxrl.config.schema import MonitorConfig\n"
         "from jaxrl.telemetry.monitor import Monitor\n"
         "rows = []\n"
         "monitor = Monitor(MonitorConfig(), [], lambda: {'time': 0, 'step': 0}, rows.extend)\n"

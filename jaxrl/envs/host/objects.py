@@ -24,7 +24,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxrl.support.bytecode import instructions
+from jaxrl.support.components import instructions
 
 Key = tuple[str, Any]
 """How an object holds another, and under which name."""

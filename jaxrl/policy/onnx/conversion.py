@@ -11,15 +11,20 @@ from onnx import helper
 
 from jaxrl import __version__
 from jaxrl.numerics import jaxprs
-from jaxrl.policy.onnx import arithmetic, layers, layout
-from jaxrl.policy.onnx.graph import BATCH, Graph, Tensor, Unsupported, element_type, stored_dtype
+from jaxrl.policy.onnx.rules import (
+    BATCH,
+    RULES,
+    Graph,
+    Tensor,
+    Unsupported,
+    element_type,
+    stored_dtype,
+)
 from jaxrl.support.errors import InputError
 
 # Old enough for onnxruntime 1.14. The onnx package's default is newer than most runtimes read.
 _OPSET = 18
 _IR_VERSION = 8
-
-_RULES = arithmetic.RULES | layout.RULES | layers.RULES
 
 
 def to_onnx(
@@ -125,10 +130,10 @@ def _apply(graph: Graph, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         computed = primitive.bind(*operands, **parameters)
         return list(computed) if primitive.multiple_results else [computed]
     try:
-        if primitive.name not in _RULES:
+        if primitive.name not in RULES:
             raise Unsupported
         tensors = [_in_graph(graph, operand) for operand in operands]
-        names = _RULES[primitive.name](graph, _tensor("", shapes[0]), *tensors, **parameters)
+        names = RULES[primitive.name](graph, _tensor("", shapes[0]), *tensors, **parameters)
     except Unsupported as error:
         operation = f"{primitive.name!r} {error}".strip()
         scope = str(equation.source_info.name_stack)

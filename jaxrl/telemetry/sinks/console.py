@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.config.telemetry import ConsoleConfig
+from jaxrl.config.schema import ConsoleConfig
 from jaxrl.support.messages import say
 from jaxrl.telemetry.sink import LiveSink, Metrics, Record, RunInfo, SystemSample
 from jaxrl.training.journal import EvenSample

@@ -16,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from jaxrl.config.telemetry import MlflowConfig
+from jaxrl.config.schema import MlflowConfig
 from jaxrl.support.components import import_extra, missing_extra
 from jaxrl.support.errors import InputError
 from jaxrl.support.redaction import redact, scrub

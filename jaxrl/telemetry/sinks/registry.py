@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.config.raw import flatten
+from jaxrl.config.schema import LoggingConfig
 from jaxrl.config.secrets import is_reference, is_withheld, reveal, reveal_section, texts_in
-from jaxrl.config.telemetry import LoggingConfig
 from jaxrl.support.components import (
     import_object,
     is_users,

@@ -17,7 +17,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from jaxrl.config.telemetry import DashboardConfig
+from jaxrl.config.schema import DashboardConfig
 from jaxrl.support.files import Location, open_to_append, write_file
 from jaxrl.support.messages import warn
 from jaxrl.telemetry.sink import (

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from importlib.util import find_spec
 from typing import Any
 
-from jaxrl.config.telemetry import TrackioConfig
+from jaxrl.config.schema import TrackioConfig
 from jaxrl.support.components import import_extra, missing_extra
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import write_file

@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxrl.config.telemetry import WandbConfig
+from jaxrl.config.schema import WandbConfig
 from jaxrl.support.components import import_extra, missing_extra
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import write_file

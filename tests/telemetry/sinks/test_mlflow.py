@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl.cli.main import main
-from jaxrl.config.telemetry import MlflowConfig
+from jaxrl.config.schema import MlflowConfig
 from jaxrl.runs.sync import sync_run
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 import jaxrl
-from jaxrl.config.telemetry import DashboardConfig
+from jaxrl.config.schema import DashboardConfig
 from jaxrl.runs.folder import run_info
 from jaxrl.runs.reader import read_manifest
 from jaxrl.runs.sync import sync_run

@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from jaxrl.config.telemetry import TrackioConfig
+from jaxrl.config.schema import TrackioConfig
 from jaxrl.runs.sync import sync_run
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.trackio import TrackioSink

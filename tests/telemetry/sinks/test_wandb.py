@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.config.telemetry import WandbConfig
+from jaxrl.config.schema import WandbConfig
 from jaxrl.runs.reader import read_manifest
 from jaxrl.runs.sync import sync_run
 from jaxrl.support.errors import InputError
