@@ -27,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from jaxrl.config.parsing import parse_overrides
-    from jaxrl.runs.sync import find_runs, sync_run
+    from jaxrl.runs.sync import runs_to_sync, sync_run
 
     overrides = parse_overrides(arguments.overrides)
     sinks = [name.strip() for names in arguments.to for name in names.split(",")]
     refusals: dict[str, None] = {}
-    paths, sent = find_runs(arguments.run.expanduser()), 0
+    paths, sent = runs_to_sync(arguments.run.expanduser()), 0
     attempted = False
     for path in paths:
         try:

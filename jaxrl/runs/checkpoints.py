@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxrl.runs.migration import upgraded_config
+from jaxrl.runs.migration import upgraded_notes
 from jaxrl.runs.reader import FORMAT_VERSION, MANIFEST, read_manifest
 from jaxrl.support.errors import InputError
 from jaxrl.support.files import publish, write_draft
@@ -232,8 +232,7 @@ def _read(path: Path, with_buffer: bool) -> Checkpoint:
 def _notes(stored: dict[str, Any]) -> Notes:
     if not isinstance(stored["steps"], int):
         raise ValueError("its notes have no step count")
-    if stored.get("config") is not None:
-        stored["config"] = upgraded_config(stored["config"], {"format_version": 1} | stored)
+    stored = upgraded_notes(stored)
     return Notes(**{each.name: stored[each.name] for each in fields(Notes) if each.name in stored})
 
 

@@ -61,6 +61,13 @@ def upgraded_plain_config(config: dict[str, Any], manifest: dict[str, Any]) -> d
     return without_secrets(upgraded_config(config, manifest), path)
 
 
+def upgraded_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's notes. Those of format 1 do not say their format, and may have no config."""
+    if notes.get("config") is None:
+        return notes
+    return notes | {"config": upgraded_config(notes["config"], {"format_version": 1} | notes)}
+
+
 def upgraded_study(study: dict[str, Any], winner: Path) -> dict[str, Any]:
     """Format 1 kept no digest of the file `winner`, which held the config of one of its points."""
     if study["format_version"] > 1:

@@ -26,7 +26,7 @@ from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name
 
 
-def find_runs(path: Path) -> list[Path]:
+def runs_to_sync(path: Path) -> list[Path]:
     """The run at `path`, or every member of the study there."""
     if not (path / STUDY).exists():
         read_manifest(path)
@@ -40,17 +40,17 @@ def sync_run(
     path: Path, sinks: Sequence[str], overrides: Mapping[str, Any] | None = None
 ) -> list[str]:
     """Send a run to the named sinks, however long they take, and say what any of them missed."""
-    manifest = read_manifest(path)
-    config = StoredRun(path).plain_config
-    stored = manifest.get("logging") or config.get("logging") or {}  # A Logger's is in run.json.
-    return send_run(path, prepare_sinks(_options(stored, sinks, overrides or {})))
+    run = StoredRun(path)
+    config = run.plain_config
+    # A Logger keeps its options in run.json, as its config is the user's own data.
+    stored = run.manifest.get("logging") or config.get("logging") or {}
+    return send_run(run, prepare_sinks(_options(stored, sinks, overrides or {})))
 
 
-def send_run(path: Path, sinks: Sequence[Sink]) -> list[str]:
-    manifest = read_manifest(path)
-    config = StoredRun(path).plain_config
+def send_run(run: StoredRun, sinks: Sequence[Sink]) -> list[str]:
+    """The same for sinks that are already made."""
+    path, manifest, config, status = run.path, run.manifest, run.plain_config, run.status
     with ExitStack() as stack:
-        status = manifest.get("status", "failed")
         if status == "running":  # Either it is, and the lock refuses us, or it was killed.
             stack.callback(RunFolder.reopen(path).close)
             status = "interrupted"
@@ -75,15 +75,15 @@ def send_run(path: Path, sinks: Sequence[Sink]) -> list[str]:
             worker.thread.start()
         for worker in workers:
             worker.thread.join()
-    return [report for worker in workers if (report := describe_loss(worker))]
+    return [loss for worker in workers if (loss := describe_loss(worker))]
 
 
 def _options(
     stored: Mapping[str, Any], sinks: Sequence[str], overrides: Mapping[str, Any]
 ) -> LoggingConfig:
     """The run's own options for its sinks, but only the sinks that the user named."""
-    given = flatten(overrides)
-    if foreign := [key for key in given if not key.startswith("logging.")]:
+    named = flatten(overrides)
+    if foreign := [key for key in named if not key.startswith("logging.")]:
         raise InputError(f"{foreign[0]}: only logging keys apply to sync.")
     blocks = {key: dict(stored[key]) for key in (*sinks, "options") if key in stored}
     # A run made offline is now to be sent.
@@ -91,6 +91,6 @@ def _options(
     if os.environ.get("MLFLOW_TRACKING_URI"):
         blocks.get("mlflow", {}).pop("tracking_uri", None)
     own = load_config({"logging": blocks}, imports=False)
-    refuse_unnamed_options(own.logging, sinks, given)
+    refuse_unnamed_options(own.logging, sinks, named)
     logging = load_config(own, overrides).logging
     return logging.model_copy(update={"sinks": tuple(sinks)})

@@ -34,8 +34,8 @@ _FILES_FOR_EACH_SINK = 4
 class Batcher:
     """Keeps its agents, so that a later round of a search finds its program compiled."""
 
-    def __init__(self, given: UserObjects) -> None:
-        self._given = given
+    def __init__(self, objects: UserObjects) -> None:
+        self._objects = objects
         self._keys: dict[str, Hashable] = {}
         self._agents: dict[Hashable, Agent] = {}
 
@@ -43,7 +43,7 @@ class Batcher:
         """Each batch's agent, and indices into `configs`. Refuses a config that cannot train."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, config in enumerate(configs):
-            # A session has one monitor, one clock for saving and one kind of report.
+            # A session has one monitor, one clock for saving and one set of callbacks.
             shared = config.monitor, config.checkpoint.every_seconds, config.callbacks
             groups[self._key(config), repr(shared)].append(index)
             without_idle_keys(config, self.agent(config))
@@ -69,7 +69,7 @@ class Batcher:
     def _key(self, config: Config) -> Hashable:
         """Equal for configs that can share a program. Only the environment knows its part."""
         if (exact := structure(config)) not in self._keys:
-            agent = agent_for(config, self._given)
+            agent = agent_for(config, self._objects)
             env = agent.env
             # Even a traced parameter may set what is not traced, such as the actions' bounds.
             encoded = config.model_copy(update={"encoding": agent.encoding})

@@ -1,6 +1,8 @@
-"""Training a study's runs, batch after batch."""
+"""Training a study's runs batch after batch, with one display of their progress."""
 
+import math
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,15 +14,15 @@ from jaxrl.analysis.run import Run
 from jaxrl.config.loading import to_plain
 from jaxrl.config.schema import Config
 from jaxrl.runs.folder import RunFolder, refuse_if_taken, refuse_links
-from jaxrl.runs.reader import holds_run
+from jaxrl.runs.reader import StoredRun, holds_run
 from jaxrl.runs.sync import send_run
 from jaxrl.studies.grid import MOST_RUNS, Point
-from jaxrl.studies.progress import StudyProgress
 from jaxrl.studies.study import Study
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError, Terminated
 from jaxrl.support.messages import say, warn
 from jaxrl.telemetry.sink import Sink
+from jaxrl.telemetry.sinks.console import choose_display, clock
 from jaxrl.telemetry.sinks.registry import prepare_sinks, sink_name, sync_command, with_sweeps_sink
 from jaxrl.training.plan import Plan, make_plan, resolve_callbacks
 from jaxrl.training.watching import Stopwatch
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from jaxrl.training.member import Member
 
 MOST_LIVE_RUNS = 32
+_REDRAW_SECONDS = 0.4
 
 Results = list[tuple[Point, list[Run]]]
 
@@ -40,7 +43,7 @@ Results = list[tuple[Point, list[Run]]]
 class Extras:
     """What a config cannot hold."""
 
-    given: UserObjects = field(default_factory=UserObjects)
+    objects: UserObjects = field(default_factory=UserObjects)
     sinks: Sequence[Callable[[], Sink]] = ()
     on_episode: Any = None
     on_step: Any = None
@@ -104,7 +107,7 @@ class StudyTrainer:
         # Only now, so that bad input is answered without the seconds that importing JAX takes.
         from jaxrl.studies.batches import Batcher
 
-        return Batcher(self._extras.given)
+        return Batcher(self._extras.objects)
 
     def _configs(self, point: Point, seeds: Sequence[int]) -> Iterator[Config]:
         """A run that has begun keeps its encoding."""
@@ -117,7 +120,7 @@ class StudyTrainer:
     def _inherit(self, config: Config, resumed: Path | None) -> Config:
         from jaxrl.policy.inheritance import inherit_encoding
 
-        return inherit_encoding(config, self._extras.given, resumed)
+        return inherit_encoding(config, self._extras.objects, resumed)
 
     def _sinks(self, config: Config) -> list[Sink]:
         logging = config.logging.model_copy(update={"sinks": _beyond_console(config)})
@@ -137,7 +140,7 @@ class StudyTrainer:
             commands = [sync_command(self._study.path, sink_name(sink), stored) for sink in sinks]
             try:
                 signals.raise_if_received()
-                for loss in send_run(member.folder.path, sinks):
+                for loss in send_run(StoredRun(member.folder.path), sinks):
                     warn(loss)
             except InputError as error:
                 warn(str(error))
@@ -188,7 +191,7 @@ class StudyTrainer:
             study.run_name(point, config.seed),
             study.run_dir(point, config.seed),
             resume=study.resumed,
-            objects=extras.given,
+            objects=extras.objects,
             sinks=self._sinks(config) if self._is_live else (),
             config_sinks=False,
             on_episode=extras.on_episode,
@@ -218,7 +221,7 @@ class StudyTrainer:
     def _run(self, point: Point, seed: int) -> Run:
         path = self._study.run_dir(point, seed)
         assert path is not None
-        return Run(path, self._extras.given, allow_imports=True, trained_with=point.config)
+        return Run(path, self._extras.objects, allow_imports=True, trained_with=point.config)
 
     def _warn_once(self, line: str) -> None:
         self._say_once(f"warning: {line}")
@@ -235,3 +238,47 @@ def _seeded(config: Config, seed: int) -> Config:
 
 def _beyond_console(config: Config) -> tuple[str, ...]:
     return tuple(name for name in config.logging.sinks if name != "console")
+
+
+class StudyProgress:
+    """One display for a whole study, in place of a console for each run."""
+
+    def __init__(self, config: Config, runs: int) -> None:
+        self._display = choose_display() if "console" in config.logging.sinks else None
+        redraws = self._display is not None and self._display.redraws
+        self._interval = _REDRAW_SECONDS if redraws else config.logging.console.interval
+        self._runs = runs
+        self._over = self._failed = 0
+        self._shown_at = -math.inf
+        self._first: tuple[float, float] | None = None
+
+    def skip(self, runs: int) -> None:
+        """Count runs that had finished earlier."""
+        self._over += runs
+
+    def end_batch(self, members: Sequence["Member"]) -> None:
+        self._over += sum(member.status != "interrupted" for member in members)
+        self._failed += sum(member.status == "failed" for member in members)
+
+    def show(self, members: Sequence["Member"], is_last: bool = False) -> None:
+        """`members` are the batch in training."""
+        moment = time.monotonic()
+        if self._display is None or not (is_last or moment >= self._shown_at + self._interval):
+            return
+        going = [member for member in members if not member.is_over]
+        over = self._over + len(members) - len(going)
+        done = (over + sum(m.position.steps / m.config.total_steps for m in going)) / self._runs
+        parts = [f"{over:,}/{self._runs:,} runs", f"{done:.0%}"]
+        if failed := self._failed + sum(member.error is not None for member in members):
+            parts.append(f"{failed:,} failed")
+        if scores := [member.score for member in members if math.isfinite(member.score)]:
+            parts.append(f"return {min(scores):.4g} to {max(scores):.4g}")
+        began, done_then = self._first = self._first or (moment, done)
+        if done_then < done < 1 and not is_last:
+            parts.append(f"{clock((1 - done) * (moment - began) / (done - done_then))} left")
+        self._display.show("  ".join(parts), done, is_last)
+        self._shown_at = moment
+
+    def close(self) -> None:
+        if self._first is not None:
+            self.show([], is_last=True)

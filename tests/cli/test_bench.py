@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 from jaxrl.cli.main import main
-from jaxrl.studies.bench import fastest
-from jaxrl.studies.bench_trial import Trial, device_figures
+from jaxrl.studies.bench import Trial, device_figures, fastest
 
 
 @pytest.mark.slow

@@ -86,3 +86,29 @@ def test_damage_and_a_missing_folder_are_named(tmp_path):
         StoredRun(tmp_path).episodes()
     with pytest.raises(InputError, match="nowhere"):
         StoredRun(tmp_path / "nowhere").metrics.frame()
+
+
+def test_the_last_values_come_from_the_last_whole_rows_that_have_them(tmp_path):
+    rows = [{"step": 1, "rare": 5}, *({"step": n, "padding": "x" * 99} for n in range(2, 999))]
+    rows.append({"step": 999, "rare": None})
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "metrics.jsonl").write_text(text + '{"step": 1000, "rare": 6}')
+    assert StoredRun(tmp_path).last_metrics(["step", "rare", "absent"]) == {"step": 999, "rare": 5}
+
+
+def test_a_value_that_is_no_number_is_refused_or_read_as_nan(tmp_path):
+    values = [1.5, "much", [2], 10**400, None]
+    text = "".join(json.dumps({"step": 1, "loss": value}) + "\n" for value in values)
+    (tmp_path / "metrics.jsonl").write_text(text)
+    metrics = StoredRun(tmp_path).metrics
+    np.testing.assert_array_equal(metrics.lenient("loss"), [1.5, *[np.nan] * 4])
+    with pytest.raises(InputError, match="a row's loss is not a number"):
+        metrics["loss"]
+
+
+def test_a_wrong_config_is_still_plain_data_and_its_line_is_named(tmp_path):
+    (tmp_path / "config.yaml").write_text("seed: 3\ntotal_steps: many\n")
+    run = StoredRun(tmp_path)
+    assert run.plain_config == {"seed": 3, "total_steps": "many"}
+    with pytest.raises(InputError, match=r"config\.yaml, line 2: total_steps"):
+        _ = run.config

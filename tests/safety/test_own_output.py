@@ -141,4 +141,4 @@ def test_only_one_module_writes_files():
                     name == "open" and modes
                 ):
                     found.add(file.relative_to(package).as_posix())
-    assert found == {"files.py", "experiments/bench_trial.py"}  # That one sets a kernel's value.
+    assert found == {"support/files.py", "studies/bench.py"}  # That one sets a kernel's value.
