@@ -14,7 +14,7 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -24,7 +24,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.parsing import read_stored
+from jaxrl.config.parsing import read_file, read_stored
 from jaxrl.config.schema import Config
 from jaxrl.runs.migration import (
     upgraded_config,
@@ -99,14 +99,17 @@ class StoredRun:
     def config(self) -> Config:
         if self.is_from_logger:
             raise InputError(f"{self.path} was written by jaxrl.Logger: it has logs, but no agent.")
-        return load_config(
-            self.path / CONFIG, imports=False, upgrade=lambda x: upgraded_config(x, self.manifest)
-        )
+        upgrade = partial(upgraded_config, manifest=self.manifest)
+        with suppress(InputError):
+            return load_config(upgrade(self._parsed_config), imports=False)
+        # Given the file itself, the loader names the line that is wrong.
+        return load_config(self.path / CONFIG, imports=False, upgrade=upgrade)
 
     @cached_property
     def plain_config(self) -> dict[str, Any]:
         """The config as unchecked data, with no secret, for showing and sending."""
-        return upgraded_plain_config(read_stored(self.path / CONFIG), self.manifest)
+        config = json.loads(json.dumps(self._parsed_config))  # A copy, whose keys are plain text.
+        return upgraded_plain_config(config, self.manifest)
 
     @cached_property
     def metrics(self) -> "Log":
@@ -156,6 +159,15 @@ class StoredRun:
             if len(found) == len(names):
                 break
         return found
+
+    @cached_property
+    def _parsed_config(self) -> dict[str, Any]:
+        """Ours is read as `jaxrl train` would read it, because a user may have edited it."""
+        file = self.path / CONFIG
+        config = read_stored(file) if self.is_from_logger else read_file(file)[0]
+        if not isinstance(config, dict):
+            raise InputError(f"{file} does not hold a config.")
+        return config
 
     def _read_log(self, name: str) -> "Log":
         file = self.path / name
