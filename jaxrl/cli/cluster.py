@@ -42,7 +42,7 @@ def run(command: Command, arguments: Namespace) -> int | None:
 
 def _lead(command: Command, arguments: Namespace) -> int:
     signal.signal(signal.SIGTERM, raise_terminated)  # While training, it saves first.
-    from jaxrl.drivers.cluster.leader import Leader, leading
+    from jaxrl.drivers.cluster.driver import Leader, leading
 
     leader = Leader()
     try:
@@ -62,7 +62,7 @@ def _follow(rank: int) -> int:
     from jaxrl.support.signals import Signals
 
     with Signals() as signals:
-        from jaxrl.drivers.cluster.follower import FollowerProcess
+        from jaxrl.drivers.cluster.driver import FollowerProcess
 
         try:
             return _leave_together(FollowerProcess(signals).follow())

@@ -115,6 +115,8 @@ class RunFolder:
     def write_config(self, text: str) -> None:
         write_atomically(self.path / CONFIG, text)
         self._config = text
+        if self.manifest["format_version"] != FORMAT_VERSION:  # The config is now in this format.
+            self.update(format_version=FORMAT_VERSION)
 
     def make_again(self) -> None:
         """Start afresh beside a folder that has gone, in whose place may be another run."""

@@ -22,13 +22,11 @@ from jaxrl.config.loading import config_name, load_config, to_plain
 from jaxrl.config.parsing import dump_yaml
 from jaxrl.config.raw import flatten
 from jaxrl.config.secrets import USERS_DATA, without_secrets
-from jaxrl.runs.folder import RunFolder, run_info
+from jaxrl.runs.folder import RunFolder
+from jaxrl.runs.writer import RunWriter, Writers
 from jaxrl.support.errors import InputError, Terminated
 from jaxrl.support.messages import say, warn
 from jaxrl.support.redaction import scrub
-from jaxrl.telemetry.dispatcher import Dispatcher
-from jaxrl.telemetry.logbook import Logbook
-from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.sink import Sink
 from jaxrl.telemetry.sinks.registry import prepare_sinks, with_sweeps_sink
 
@@ -95,24 +93,17 @@ class Logger:
         if hasattr(self, "path"):
             raise InputError("A Logger records one run. Make a new one for the next.")
         devices = jax.local_devices()
+        self._started = time.monotonic()
         with ExitStack() as stack:
-            folder = RunFolder.create(self._run_dir, config_name(f"{self._name}.yaml"))
-            stack.callback(folder.close)
-            # The script may change its working folder.
-            self.path = folder.path.absolute()
-            self._started = time.monotonic()
+            self._writers = writers = stack.enter_context(Writers(self._seconds))
+            folder = writers.create_folder(self._run_dir, config_name(f"{self._name}.yaml"))
+            self.path = folder.path.absolute()  # The script may change its working folder.
             stack.callback(self._record_end, folder)
             self._describe_run(folder, devices)
-            self._logbook = logbook = Logbook(folder.location)
-
-            info = run_info(self.path, folder.manifest, self._config)
-            dispatcher = Dispatcher(self._sinks, info, logbook, folder.manifest["logging"])
-            dispatcher.start()
-            stack.callback(self._close_sinks, dispatcher)
-
-            self._monitor = Monitor(self._options.monitor, devices, self._stamp, logbook.add_system)
-            stack.callback(self._monitor.stop)
-            self._monitor.start()
+            self._run = RunWriter(writers, folder, self._config, self._sinks, lambda: self._step)
+            stack.callback(self._close_sinks)
+            stack.callback(writers.stop)
+            writers.start_monitor(self._options.monitor, devices)
             self._pending = PendingRows(self._write, self._steps)
             self._closing = stack.pop_all()
         return self
@@ -135,7 +126,7 @@ class Logger:
                 self._status = _status_after(error)
             finally:
                 self._pending = None
-        for line in describe_devices(self._monitor.summary(), {}):
+        for line in self._writers.describe_devices({}):
             say(line)
         say(f"The run is in {self.path}")
 
@@ -145,7 +136,7 @@ class Logger:
         The keys of nested mappings are joined with `/`.
         """
         pending = self._open_rows()
-        self._monitor.check()
+        self._writers.check()
         pending.add(make_row(metrics, step) | {"time": self._seconds()})
 
     def log_in_jit(self, metrics: Mapping[str, Any], step: ArrayLike) -> None:
@@ -165,7 +156,7 @@ class Logger:
     def log_histogram(self, name: str, values: ArrayLike, step: int) -> None:
         """Add a histogram of any array. This waits for the values."""
         self._open_rows()
-        self._logbook.add_histogram(name, self._steps.read(step), np.asarray(values))
+        self._run.logbook.add_histogram(name, self._steps.read(step), np.asarray(values))
 
     def log_image(self, name: str, frames: ArrayLike | Figure, step: int) -> None:
         """Add a uint8 picture [height, width, 3] or animation [time, height, width, 3].
@@ -174,7 +165,7 @@ class Logger:
         """
         self._open_rows()
         pixels = _draw(frames) if hasattr(frames, "savefig") else np.asarray(frames)
-        self._logbook.add_image(name, self._steps.read(step), pixels)
+        self._run.logbook.add_image(name, self._steps.read(step), pixels)
 
     def _open_rows(self) -> PendingRows:
         if self._pending is None:
@@ -194,13 +185,10 @@ class Logger:
             step = row.pop("step")
             rows[index] = {"step": step, "update": self._updates, "time": row["time"], **row}
             self._step = max(self._step, step)
-        self._logbook.add_metrics(rows)
+        self._run.logbook.add_metrics(rows)
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._started, 6)
-
-    def _stamp(self) -> Row:
-        return {"time": self._seconds(), "step": self._step}
 
     def _describe_run(self, folder: RunFolder, devices: Sequence[jax.Device]) -> None:
         folder.write_config(dump_yaml(self._config))
@@ -212,9 +200,11 @@ class Logger:
             logging=to_plain(self._options)["logging"],
         )
 
-    def _close_sinks(self, dispatcher: Dispatcher) -> None:
-        for loss in dispatcher.close(self._status, hurry=self._status == "interrupted"):
-            say(loss)
+    def _close_sinks(self) -> None:
+        self._run.finish(self._status)
+        if self._status == "interrupted":
+            self._writers.hurry()
+        self._writers.close_sinks()
 
     def _record_end(self, folder: RunFolder) -> None:
         folder.update(status=self._status, steps=self._step, seconds=self._seconds())

@@ -21,7 +21,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from importlib.metadata import PathDistribution
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -251,14 +250,13 @@ def _is_installed(file: str) -> bool:
 @cache
 def _from_source(folder: Path) -> set[Path]:
     """The files that pip installed from a folder or a repository, as users install their own."""
+    from importlib.metadata import PathDistribution
+
     markers = folder.glob("*.dist-info/direct_url.json")
-    own = [x for x in markers if b"archive_info" not in x.read_bytes() and _by_hand(x.parent)]
-    return {folder / file for x in own for file in PathDistribution(x.parent).files or ()}
-
-
-def _by_hand(record: Path) -> bool:
-    """Conda builds every package from a folder."""
-    return (PathDistribution(record).read_text("INSTALLER") or "").strip() != "conda"
+    found = [PathDistribution(x.parent) for x in markers if b"archive_info" not in x.read_bytes()]
+    # Conda builds every package from a folder.
+    own = [each for each in found if (each.read_text("INSTALLER") or "").strip() != "conda"]
+    return {folder / file for each in own for file in each.files or ()}
 
 
 def _is_users(module: ModuleType | None) -> bool:

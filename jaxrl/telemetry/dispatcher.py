@@ -110,21 +110,24 @@ class Dispatcher:
                     worker.sink.preload()
             worker.thread.start()
 
-    def finish(self, status: str, hurry: bool = False) -> None:
-        """Tell the sinks to finish, and return. `hurry` also shortens a `close` that is waiting."""
-        if hurry and self._hurried_at is None:
+    def hurry(self) -> None:
+        """Shorten the wait in `close` to half a second, even if it has begun."""
+        if self._hurried_at is None:
             self._hurried_at = time.monotonic()
+
+    def finish(self, status: str) -> None:
+        """Tell the sinks to finish, and return."""
         if self._finished_at is None:
             self._finished_at = time.monotonic()
             for worker in self._workers:
                 worker.finish(status)
 
-    def close(self, status: str, hurry: bool = False, reached: int | None = None) -> list[str]:
+    def close(self, status: str, reached: int | None = None) -> list[str]:
         """Wait for the sinks, and return a sentence for each one that missed something.
 
-        With `hurry` the wait is half a second. `reached` is the step at which the run ended.
+        `reached` is the step at which the run ended.
         """
-        self.finish(status, hurry)
+        self.finish(status)
         try:
             for worker in self._workers:
                 self._wait_for_backlog(worker)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxrl.numerics import trees
-from jaxrl.training.decoding import ChunkLog
+from jaxrl.training.journal import ChunkLog
 from jaxrl.training.plan import Callback, Callbacks
 
 _OUR_METRICS = {

@@ -1,4 +1,9 @@
-"""What one run writes to its logbook: episodes, a row for each logging window, and histograms."""
+"""From a chunk's arrays to a run's logs.
+
+`decode` finds the updates and episodes in what the device returned. The `Journal` writes the
+episodes, and sums the updates into a `Window` for each row of metrics. All of it works on whole
+columns, as a chunk may hold a hundred thousand episodes.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,14 +11,18 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
+from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.schema import Config
+from jaxrl.core.agent import Agent
+from jaxrl.drivers.chunk import Report
 from jaxrl.runs.checkpoints import Notes
-from jaxrl.telemetry.logbook import Logbook
+from jaxrl.runs.writer import RunWriter
+from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.sink import Metrics
-from jaxrl.training.decoding import ChunkLog, Position
 
 _MOST_ROWS = 1000
 _PREVIEW_SECONDS = 0.3
@@ -25,9 +34,89 @@ Extras = Mapping[int, Sequence[Mapping[str, float]]]
 """The metrics that callbacks returned, by the update's place in its chunk."""
 
 
+class Position(NamedTuple):
+    steps: int
+    updates: int
+    episodes: Int[np.ndarray, " observer"]
+    """How many each observer has finished."""
+
+
+class ChunkLog(NamedTuple):
+    """What one member did in one chunk."""
+
+    before: Position
+    after: Position
+    steps: Int[np.ndarray, " update"]
+    """The run's count after each update."""
+    score: Float[np.ndarray, " update"]
+    metrics: Float[np.ndarray, "update metric"]
+    metric_names: tuple[str, ...]
+    episodes: dict[str, np.ndarray]
+    """The columns of `episodes.csv`, in order of finishing."""
+    episode_info: dict[str, Any]
+    episode_edges: Int[np.ndarray, " update+1"]
+    """Update i ended the episodes from `episode_edges[i]` up to `episode_edges[i + 1]`."""
+    transitions: dict[str, Any] | None
+
+
+def decode(report: Report, before: Position, agent: Agent) -> ChunkLog:
+    """From padded arrays to the updates and episodes that happened.
+
+    `report` is one member's, on the host, with at least one update.
+    """
+    updates, observers = int(report.updates), len(before.episodes)
+    edges = before.steps + np.cumsum(np.append(0, report.steps[:updates]), dtype=np.int64)
+
+    count = np.asarray(report.episode_count)
+    filled = np.flatnonzero(np.arange(count.max())[:, None] < count)
+
+    def flat(log: Any) -> np.ndarray:
+        return log.reshape(-1, *log.shape[2:])
+
+    moment = flat(report.episode_update)[filled] * np.int64(agent.ticks)
+    moment += flat(report.episodes.tick)[filled]
+    in_order = filled[np.argsort(moment * observers + filled % observers)]
+    slot, observer = np.divmod(in_order, observers)
+    update = flat(report.episode_update)[in_order].astype(np.int64)
+    ending = jax.tree.map(lambda log: flat(log)[in_order], report.episodes)
+
+    if agent.plays_whole_episodes:
+        # When an episode ends, each shorter one has given all its steps, and each longer one as
+        # many steps as this one has.
+        lengths = ending.length.reshape(updates, observers).astype(np.int64)
+        into_update = (lengths.cumsum(axis=1) + lengths * np.arange(observers)[::-1]).ravel()
+    else:
+        into_update = (ending.tick + np.int64(1)) * observers
+    episodes = {
+        "step": edges[update] + into_update,
+        "update": before.updates + 1 + update,
+        "observer": observer,
+        "episode": before.episodes[observer] + slot,
+        "return": ending.total_reward,
+        "length": ending.length,
+        "terminated": ending.terminated,
+        "truncated": ~ending.terminated,
+    }
+    metrics = unpack(report.metrics)
+    return ChunkLog(
+        before,
+        Position(int(edges[-1]), before.updates + updates, before.episodes + count),
+        edges[1:],
+        np.asarray(report.score[:updates]),
+        np.array([column[:updates] for column in metrics.values()]).reshape(-1, updates).T,
+        tuple(metrics),
+        episodes,
+        ending.info,
+        np.searchsorted(update, np.arange(updates + 1)),
+        report.transitions,
+    )
+
+
 class Journal:
-    def __init__(self, logbook: Logbook, config: Config, notes: Notes) -> None:
-        self.logbook = logbook
+    """Writes one run's episodes, a row of metrics for each logging window, and histograms."""
+
+    def __init__(self, writer: RunWriter, config: Config, notes: Notes) -> None:
+        self._writer = writer
         self._config = config
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
         self._window = Window(**notes.window)
@@ -38,12 +127,8 @@ class Journal:
 
     def noted(self, notes: Notes) -> Notes:
         """With what a resumed run needs to carry on these logs."""
-        logs, crcs, unwritten = self.logbook.mark()
         return replace(
             notes,
-            logs=logs,
-            crcs=crcs,
-            unwritten=unwritten,
             rows=[dict(row) for row in self._rows],
             window=asdict(self._window),
             return_sample=vars(self._sample) | {"values": list(self._sample.values)},
@@ -63,7 +148,9 @@ class Journal:
                 < share
             )
         rows = slice(None) if kept is None else kept
-        self.logbook.add_episodes({name: column[rows] for name, column in log.episodes.items()})
+        self._writer.logbook.add_episodes(
+            {name: column[rows] for name, column in log.episodes.items()}
+        )
         before, after = log.before, log.after
         returns, sampled = log.episodes["return"], 0
         period = self._every * _WINDOWS_FOR_EACH_HISTOGRAM
@@ -105,7 +192,7 @@ class Journal:
 
     def flush(self) -> None:
         rows, self._rows = self._rows, []
-        self.logbook.add_metrics(rows)
+        self._writer.logbook.add_metrics(rows)
 
     def _preview(self, chunk: "Span", log: ChunkLog, began: float, ended: float) -> None:
         """Sum the chunks that close no window, and now and then offer them to the displays."""
@@ -114,7 +201,7 @@ class Journal:
         if ended - recent.start_time >= _PREVIEW_SECONDS:
             row = recent.row(after.steps, after.updates, ended) | self._window.latest
             del row["step"], row["time"]
-            self.logbook.preview = Metrics(after.steps, ended, row)
+            self._writer.logbook.preview = Metrics(after.steps, ended, row)
             recent = Window(after.steps, ended)
         self._recent = recent
 
@@ -124,11 +211,13 @@ class Journal:
 
     def _write_histogram(self, step: int) -> None:
         if self._sample.values:
-            self.logbook.add_histogram("episode/return", step, np.array(self._sample.values))
+            self._writer.logbook.add_histogram(
+                "episode/return", step, np.array(self._sample.values)
+            )
             self._sample = EvenSample(_RETURNS_IN_A_HISTOGRAM)
 
 
-class Ended(NamedTuple):
+class EpisodeStatistics(NamedTuple):
     """Statistics of the episodes that some updates ended."""
 
     episodes: int
@@ -146,7 +235,7 @@ class Span(NamedTuple):
     closes_window: bool
     totals: dict[str, tuple[float, int]]
     """Each metric's sum, and how many updates measured it. A NaN says that one did not."""
-    ended: Ended | None
+    ended: EpisodeStatistics | None
 
 
 @dataclass
@@ -249,7 +338,7 @@ def spans(log: ChunkLog, every: int) -> list[Span]:
 
 def _ended(
     columns: Mapping[str, np.ndarray], edges: Int[np.ndarray, " span+1"]
-) -> dict[int, Ended]:
+) -> dict[int, EpisodeStatistics]:
     """By the index of each span that ended any episode."""
     filled = np.flatnonzero(np.diff(edges))
     starts, counts = edges[filled], np.diff(edges)[filled]
@@ -264,24 +353,4 @@ def _ended(
     }
     rows = (dict(zip(totals, row, strict=True)) for row in zip(*totals.values(), strict=True))
     statistics = (column.tolist() for column in (counts, means, squares, *extremes))
-    return dict(zip(filled.tolist(), map(Ended, *statistics, rows), strict=True))
-
-
-@dataclass
-class EvenSample:
-    """Evenly spaced items of a series of unknown length, in bounded memory.
-
-    It keeps every `stride`th item, and doubles the stride rather than hold more than `most`.
-    """
-
-    most: int
-    values: list[Any] = field(default_factory=list)
-    stride: int = 1
-    seen: int = 0
-
-    def add(self, items: np.ndarray) -> None:
-        """The outcome does not depend on how the series is cut into calls."""
-        while self.seen + len(items) > self.most * self.stride:
-            self.values, self.stride = self.values[::2], self.stride * 2
-        self.values += items[-self.seen % self.stride :: self.stride].tolist()
-        self.seen += len(items)
+    return dict(zip(filled.tolist(), map(EpisodeStatistics, *statistics, rows), strict=True))

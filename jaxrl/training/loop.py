@@ -15,14 +15,14 @@ import numpy as np
 from jaxrl.core.agent import Agent
 from jaxrl.core.evaluation import Scores
 from jaxrl.core.state import from_words, to_words
+from jaxrl.drivers.checks import out_of_memory_message
 from jaxrl.drivers.chunk import Limits, Report
 from jaxrl.drivers.driver import Driver, Play
 from jaxrl.numerics import trees
-from jaxrl.runs.checkpoints import Saver
+from jaxrl.runs.writer import Writers
 from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import warn
 from jaxrl.support.signals import Abandoned, Signals
-from jaxrl.telemetry.monitor import Monitor
 from jaxrl.training.evaluations import Scored
 from jaxrl.training.member import Member
 from jaxrl.training.watching import Profiler, Stopwatch
@@ -41,41 +41,41 @@ Chunk = Future[list[Report]]
 
 @dataclass
 class Loop:
+    """Runs the driver's chunks, and gives each member its results, evaluations and saves."""
+
     agent: Agent
     driver: Driver
     members: Sequence[Member]
-    monitor: Monitor
-    saver: Saver
+    writers: Writers
     signals: Signals
     stopwatch: Stopwatch
-    after_chunk: Callable[[], None]
-    before_last_save: Callable[[Member, Any], None]
-    explain: Callable[[Exception], Exception]
-    """Words an error of the device for the user."""
+    on_progress: Callable[[Sequence[Member]], None]
     profiler: Profiler | None = None
+    _active: list[Member] = field(init=False)
+    """The members that are not concluded."""
+    _to_release: list[Member] = field(default_factory=list, init=False)
     _chunk_steps: int = field(default=1, init=False)
     _next_save: float = field(default=0.0, init=False)
     _next_forecast: float = field(default=0.0, init=False)
     _device_free: float = field(default=0.0, init=False)
 
     def run(self) -> None:
-        self._start()
-        self._schedule_save(last_took=0)
-        self._next_forecast = self.stopwatch.now() + _FORECAST_SECONDS
-        while self._active:
-            self._run_chunks()
-            if self.profiler:  # No chunk is in flight: starting or stopping a trace must race none.
-                self.profiler.between_chunks()
-            heard = self.signals.received is not None
-            self._evaluate_and_save()
-            if self.signals.received:
-                if not heard:  # The signal came meanwhile, so some members may be unsaved.
-                    self._evaluate_and_save()
-                return
-
-    @property
-    def _active(self) -> list[Member]:
-        return [member for member in self.members if not member.concluded]
+        """Until every member is concluded, or a signal has come and all are saved."""
+        self._active = list(self.members)
+        try:
+            self._start()
+            while self._active:
+                self._run_chunks()
+                if self.profiler:
+                    self.profiler.between_chunks()
+                was_signalled = self.signals.received is not None
+                self._evaluate_and_save()
+                if self.signals.received:
+                    if not was_signalled:  # It came meanwhile, so some members may be unsaved.
+                        self._evaluate_and_save()
+                    return
+        except jax.errors.JaxRuntimeError as error:
+            raise self._explained(error)  # noqa: B904 (It has its cause.)
 
     @property
     def _timed_save_due(self) -> bool:
@@ -94,10 +94,12 @@ class Loop:
     def _start(self) -> None:
         self.driver.start()
         fresh = self.driver.snapshot()
-        states = [member.starting_state(fresh.pop(0), self.agent) for member in self.members]
+        states = [member.starting_state(fresh.pop(0)) for member in self.members]
         if not all(member.starts_afresh for member in self.members):
             for member, lost in zip(self.members, self.driver.restore(states) or (), strict=False):
                 member.drop_episodes(lost)
+        self._schedule_save(last_took=0)
+        self._next_forecast = self.stopwatch.now() + _FORECAST_SECONDS
 
     def _run_chunks(self) -> None:
         self._device_free = self.stopwatch.now()
@@ -138,7 +140,17 @@ class Loop:
             if not self._active:
                 raise
             for member in self._active:
-                member.fail(self.explain(error))
+                member.fail(self._explained(error))
+
+    def _explained(self, error: Exception) -> Exception:
+        """Says what to change, if a device ran out of memory."""
+        if not (
+            isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+        ):
+            return error
+        explained = TrainingError(out_of_memory_message(self.agent))
+        explained.__cause__ = error
+        return explained
 
     def _absorb(self, result: Callable[[], list[Report]], ahead: Chunk | None) -> bool:
         """False if the chunk raised, and so the one ahead of it does not count either."""
@@ -155,31 +167,35 @@ class Loop:
             return False
         if self.profiler:
             self.profiler.chunks += 1
-        taken, began, received = _most_steps(reports), self._device_free, self.stopwatch.now()
+        steps, began, received = _most_steps(reports), self._device_free, self.stopwatch.now()
         ended = received
         if ahead and _is_ready(ahead):
             # The next chunk is done too, so the time since `began` is shared out by steps.
-            ended = began + (received - began) * taken / max(taken + _most_steps(ahead.result()), 1)
+            ended = began + (received - began) * steps / max(steps + _most_steps(ahead.result()), 1)
         self._device_free = ended
+        self._log(reports, began, ended)
+        if ahead is None or _is_ready(ahead):
+            self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
+        if steps:
+            # Short at first, so that a callback that stops training is soon obeyed.
+            growth = 2 if any(member.plan.callbacks for member in self.members) else 8
+            paced = steps * min(growth, self._chunk_seconds / max(ended - began, 1e-6))
+            self._chunk_steps = int(min(max(paced, 1), 2**30))
+        return True
+
+    def _log(self, reports: list[Report], began: float, ended: float) -> None:
         by_member = [report for part in reports for report in trees.unstack(part)]
         for member, report in zip(self.members, by_member, strict=True):
             if not member.concluded:
-                member.absorb(report, self.agent, began, ended)
+                member.absorb(report, began, ended)
             if member.take_interruption():
                 self.signals.note(signal.SIGINT)
         with self._failing_members_on_error():
-            self.monitor.check()
-            self.saver.check()
+            self.writers.check()
             self._forecast_disk()
-            self.after_chunk()
-        if ahead is None or _is_ready(ahead):
-            self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
-        if taken:
-            # Short at first, so that a callback that stops training is soon obeyed.
-            growth = 2 if any(member.plan.callbacks for member in self.members) else 8
-            paced = taken * min(growth, self._chunk_seconds / max(ended - began, 1e-6))
-            self._chunk_steps = int(min(max(paced, 1), 2**30))
-        return True
+            while self._to_release:
+                self._to_release.pop().release()
+            self.on_progress(self.members)
 
     def _forecast_disk(self) -> None:
         """Warn once if the episode logs will outgrow the disk at their present pace."""
@@ -201,7 +217,7 @@ class Loop:
         active = self._active
         due = {each: each.evaluations.training_mean for each in active if each.evaluation_due}
         for member, scored in self._evaluate(due).items():
-            member.add_evaluation(scored, self.agent)
+            member.add_evaluation(scored)
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:
@@ -213,17 +229,17 @@ class Loop:
             member.evaluations.add_peak(scored, from_words(states[member].peak.policy.steps))
         for member in saving:
             if member.is_over and not member.error and not self.signals.received:
-                self.before_last_save(member, states[member])
+                member.film(states[member])
         with self._failing_members_on_error():
-            if self.signals.received or all(member.is_over for member in active):
-                self.monitor.stop()
-            else:
-                self.monitor.flush()
+            is_last = bool(self.signals.received) or all(member.is_over for member in active)
+            self.writers.flush_samples(is_last)
         for member in saving:
             try:
-                member.save(states[member], self.saver, self.agent.has_buffer)
+                member.save(states[member])
             except TrainingError as error:  # The others may yet be saved.
                 member.fail(error)
+        self._active = [member for member in active if not member.concluded]
+        self._to_release += [member for member in saving if member.concluded]
         if saves_all:
             self._schedule_save(last_took=self.stopwatch.now() - began)
 

@@ -35,8 +35,6 @@ class Plan:
     group: str | None
     """Shared by the seeds of one setting in a study. None for a lone run."""
     profile: bool
-    source: Any = None
-    notices: Sequence[str] = ()
 
 
 def make_plan(

@@ -1,9 +1,8 @@
-"""From plans to members: claiming new run folders, and deciding whether an earlier run goes on."""
+"""Where a run starts: afresh, from another run's policy, or from its own checkpoint."""
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,21 +17,112 @@ from jaxrl.core.effects import without_idle_keys
 from jaxrl.core.state import State
 from jaxrl.drivers.layout import Layout
 from jaxrl.policy.stored_state import from_arrays
-from jaxrl.policy.transfer import load_source
+from jaxrl.policy.transfer import Source, load_source
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
-from jaxrl.runs.folder import RunFolder, refuse_changed_logs, refuse_unless_writable, run_info
+from jaxrl.runs.folder import (
+    RunFolder,
+    racing_to_start,
+    refuse_changed_logs,
+    refuse_unless_writable,
+)
 from jaxrl.runs.provenance import code_changes, code_of, suite_changes, versions
-from jaxrl.runs.reader import CONFIG, FORMAT_VERSION, StoredRun, holds_run
+from jaxrl.runs.reader import CONFIG, StoredRun, holds_run
+from jaxrl.runs.writer import Writers
 from jaxrl.support.errors import InputError
-from jaxrl.support.files import discard_drafts
 from jaxrl.support.messages import warn
 from jaxrl.support.redaction import is_secret
-from jaxrl.telemetry.dispatcher import Dispatcher
 from jaxrl.telemetry.logbook import LOGS
-from jaxrl.training.member import Member
 from jaxrl.training.plan import Plan
-from jaxrl.training.watching import Stopwatch
+
+_UNTRAINED: dict[str, Any] = {
+    "steps": 0,
+    "updates": 0,
+    "solved_at_step": None,
+    "seconds": 0.0,
+    "evaluation": {},
+    "peak": None,
+    "error": None,
+    "checkpoint_step": None,
+}
+
+
+@dataclass
+class Start:
+    """A run that has training left to do. Nothing of it has been written yet."""
+
+    plan: Plan
+    """Its config is resolved."""
+    notices: list[str]
+    """About the keys that were set aside."""
+    earlier: "ResumePoint | None"
+    source: Source | None
+    """What `init_from` names, unless the run has a checkpoint of its own."""
+    state: State | None = None
+    """The checkpoint's, after `read_state`."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.earlier.checkpoint if self.earlier else None
+
+    def read_state(self, shapes: State) -> None:
+        """Refuse a checkpoint that does not fit the program."""
+        if self.earlier and (checkpoint := self.earlier.checkpoint):
+            self.state = from_arrays(checkpoint.arrays, shapes)
+            # Otherwise the storage would be in memory twice.
+            self.earlier = replace(self.earlier, checkpoint=without_buffer(checkpoint))
+
+
+def find_start(
+    plan: Plan, agent: Agent, writers: Writers, announce: Callable[[str], None]
+) -> Start | None:
+    """None if the run has finished. A run to resume is locked, but not changed."""
+    config, notices = resolved(plan.config, agent)
+    earlier = None
+    if plan.resume and plan.run_dir is not None and holds_run(plan.run_dir):
+        earlier = find_resume_point(writers.reopen_folder(plan.run_dir), config, with_buffer=True)
+        if reason := earlier.why_finished(config):
+            announce(reason)
+            return None
+    source = None if earlier and earlier.checkpoint else load_source(config, agent)
+    return Start(replace(plan, config=config), notices, earlier, source)
+
+
+def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
+    """Fill in what only the environment knows, and set aside idle keys, with notices of those."""
+    config, notices = without_idle_keys(config, agent)
+    env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
+    return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
+
+
+def open_folder(start: Start, agent: Agent, layout: Layout, writers: Writers) -> RunFolder:
+    """Claim a new folder, or record in the earlier one what has changed, and write the config."""
+    plan, earlier = start.plan, start.earlier
+    fields = {
+        "status": "running",
+        "devices": [device.device_kind for device in layout.devices],
+        "trained_together": layout.members,
+        "group": plan.group,
+        "code": code_of(agent),
+        **({} if start.checkpoint else _UNTRAINED),
+        **({"init_from": start.source.record} if start.source else {}),
+    }
+    if earlier is None:
+        with racing_to_start(plan.run_dir, plan.resume):
+            folder = writers.create_folder(plan.run_dir, plan.name, **fields, changes=[])
+    else:
+        folder = earlier.folder
+        edits = code_changes(folder.manifest.get("code"), code_of(agent))
+        for name, (old, new) in suite_changes(folder.manifest, plan.config.env.id).items():
+            warn(f"{folder.path} was trained with {name} {old}, and the task may differ in {new}.")
+            edits[f"versions.{name}"] = old, new
+        changes = folder.manifest.get("changes", []) + [
+            {"step": earlier.steps, "key": key, "from": old, "to": new}
+            for key, (old, new) in (earlier.changes | edits).items()
+        ]
+        folder.update(**fields, versions=versions(), changes=changes)
+    folder.write_config(to_yaml(plan.config))
+    return folder
 
 
 @dataclass(frozen=True)
@@ -42,14 +132,7 @@ class ResumePoint:
     folder: RunFolder
     checkpoint: Checkpoint | None
     changes: dict[str, tuple[Any, Any]]
-    state: Any = None
-    """The checkpoint's, once it is known to fit the program."""
-
-    def fitted(self, shapes: State) -> "ResumePoint":
-        if self.checkpoint is None:
-            return self
-        state = from_arrays(self.checkpoint.arrays, shapes)
-        return replace(self, checkpoint=without_buffer(self.checkpoint), state=state)
+    """Each changed key's old and new value."""
 
     @property
     def steps(self) -> int:
@@ -110,7 +193,7 @@ def find_resume_point(folder: RunFolder, config: Config, with_buffer: bool = Fal
         return point
     refuse_unless_writable(path)
     if (checkpoint := load_latest(path, with_buffer)) is None:
-        # Without that key, only a failed run can have steps and yet no checkpoint.
+        # Where run.json does not say, a run with steps has saved them, unless it failed.
         saved = manifest.get(
             "checkpoint_step", manifest["status"] != "failed" and manifest["steps"]
         )
@@ -148,10 +231,10 @@ def _changes(stored: Config, config: Config, folder: RunFolder) -> dict[str, tup
 
 
 def _differ_only_in_secrets(key: str, old: Any, new: Any) -> bool:
-    """A secret may be replaced, but never dropped."""
+    """A secret may be added or replaced, but never dropped."""
     if key not in new:
         return any(name.startswith(f"{key}.") for name in new) and is_withheld(old[key])
-    if key not in old:  # Format 1 dropped secrets with no mark.
+    if key not in old:
         return any(is_secret(part) for part in key.split("."))
 
     def agree(one: Any, other: Any) -> bool:
@@ -164,97 +247,3 @@ def _differ_only_in_secrets(key: str, old: Any, new: Any) -> bool:
         return one == other or is_withheld(one) or is_withheld(other)
 
     return agree(old[key], new[key])
-
-
-_UNTRAINED: dict[str, Any] = {
-    "steps": 0,
-    "updates": 0,
-    "solved_at_step": None,
-    "seconds": 0.0,
-    "evaluation": {},
-    "peak": None,
-    "error": None,
-    "checkpoint_step": None,
-}
-
-
-def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
-    """Fill in what only the environment knows, and set aside idle keys, with notices of those."""
-    config, notices = without_idle_keys(config, agent)
-    env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
-    return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
-
-
-def unfinished(
-    plans: Sequence[Plan],
-    agent: Agent,
-    resume: bool,
-    announce: Callable[[str], None],
-    cleanup: ExitStack,
-) -> list[tuple[Plan, ResumePoint | None]]:
-    """The plans that have training left to do. Runs to resume are locked, but not changed."""
-    work = []
-    for plan in plans:
-        config, notices = resolved(plan.config, agent)
-        plan = replace(plan, config=config, notices=notices)
-        earlier = None
-        if resume and plan.run_dir is not None and holds_run(plan.run_dir):
-            folder = RunFolder.reopen(plan.run_dir)
-            cleanup.callback(folder.close)
-            earlier = find_resume_point(folder, plan.config, with_buffer=True)
-            if reason := earlier.why_finished(plan.config):
-                announce(reason)
-                continue
-        if earlier is None or earlier.checkpoint is None:
-            plan = replace(plan, source=load_source(plan.config, agent))
-        work.append((plan, earlier))
-    return work
-
-
-def open_member(
-    plan: Plan,
-    agent: Agent,
-    earlier: ResumePoint | None,
-    layout: Layout,
-    stopwatch: Stopwatch,
-    cleanup: ExitStack,
-) -> Member:
-    checkpoint = earlier.checkpoint if earlier else None
-    fields = {
-        "status": "running",
-        "devices": [device.device_kind for device in layout.devices],
-        "trained_together": layout.members,
-        "group": plan.group,
-        "code": code_of(agent),
-        **({} if checkpoint else _UNTRAINED),
-        **({"init_from": plan.source.record} if plan.source else {}),
-    }
-    if earlier is None:
-        folder = RunFolder.create(plan.run_dir, plan.name, **fields, changes=[])
-        cleanup.callback(folder.close)
-    else:
-        folder = earlier.folder
-        edits = code_changes(folder.manifest.get("code"), code_of(agent))
-        for name, (old, new) in suite_changes(folder.manifest, plan.config.env.id).items():
-            warn(f"{folder.path} was trained with {name} {old}, and the task may differ in {new}.")
-            edits[f"versions.{name}"] = old, new
-        fields["versions"] = versions()
-        changes = [
-            {"step": earlier.steps, "key": key, "from": old, "to": new}
-            for key, (old, new) in (earlier.changes | edits).items()
-        ]
-        folder.update(**fields, changes=folder.manifest.get("changes", []) + changes)
-        for inner in (folder.path, folder.path / checkpoints.FOLDER):
-            discard_drafts(inner)
-    folder.write_config(to_yaml(plan.config))
-    if folder.manifest["format_version"] < FORMAT_VERSION:  # Only now is the config of this one.
-        folder.update(format_version=FORMAT_VERSION)
-    member = Member(plan, folder, checkpoint, earlier.state if earlier else None, stopwatch)
-    checkpoints.set_aside_newer(folder.path, member.position.steps)
-    return member
-
-
-def dispatcher_for(member: Member, resumed: bool) -> Dispatcher:
-    info = run_info(member.folder.path, member.folder.manifest, to_plain(member.config))
-    info = replace(info, start_step=member.position.steps, resumed=resumed)
-    return Dispatcher(member.plan.sinks, info, member.journal.logbook)

@@ -1,41 +1,42 @@
-"""Training runs that share a program, from claiming their folders to closing their sinks."""
+"""`train`: runs that share a program, from checking their plans to closing their sinks.
+
+Whatever can be refused is refused before anything is written. The folders and sinks are then
+opened while the program compiles.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.core.effects import check_reads
 from jaxrl.core.reads import Stage
-from jaxrl.core.state import State
 from jaxrl.core.step import Recording
-from jaxrl.drivers.checks import check_compiled_memory, check_trainable, out_of_memory_message
-from jaxrl.drivers.cluster.leader import Leader, LeadingDriver, leader_for
+from jaxrl.drivers.checks import check_compiled_memory, check_trainable
+from jaxrl.drivers.cluster.driver import node_prefix, on_every_process, refuse_unsupported
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
 from jaxrl.drivers.programs import agent_for, program_for
-from jaxrl.policy.evaluation import check_filmable, film
-from jaxrl.policy.trained import Trained
-from jaxrl.runs.checkpoints import Saver
-from jaxrl.runs.folder import racing_to_start
+from jaxrl.envs.encoding import describe_carried, describe_encoding, describe_inputs, guesses
+from jaxrl.policy.evaluation import check_filmable
+from jaxrl.runs.writer import Writers
 from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import say, warn
-from jaxrl.support.signals import Abandoned, Signals
-from jaxrl.telemetry.dispatcher import Dispatcher
-from jaxrl.telemetry.monitor import Monitor, describe_devices
+from jaxrl.support.signals import Signals
 from jaxrl.telemetry.nvml import unused_gpu_warning
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
-from jaxrl.training.notices import budget_warning, reading_line, reading_warnings
-from jaxrl.training.plan import Plan
-from jaxrl.training.resuming import ResumePoint, dispatcher_for, open_member, unfinished
+from jaxrl.training.plan import Callbacks, Plan
+from jaxrl.training.resuming import Start, find_start, open_folder
 from jaxrl.training.watching import Profiler, Stopwatch
+
+_FEWEST_UPDATES = 10
 
 
 @dataclass(frozen=True)
@@ -78,192 +79,163 @@ def train(
     """
     stopwatch = stopwatch or Stopwatch()
     agent = agent or agent_for(plans[0].config, plans[0].objects)
-    session = Session(agent, plans, stopwatch, plans[0].resume, plans[0].profile)
-    session.announce, session.warn = listener.announce, listener.warn
-    session.on_progress, session.before_opening = listener.on_progress, listener.before_opening
-    failure = None
-    try:
-        session.train()
-    except Exception as error:
-        if len(session.members) < len(plans):
-            raise
-        failure = error
-    finally:
-        listener.on_end(session.members)
-    return TrainingResult(session.members, session.signals, session.closing_lines, failure)
+    # Our state has NaNs and infinities that mean "none yet". Harmful ones are reported anyway.
+    with Writers(stopwatch.now) as writers, jax.debug_nans(False), jax.debug_infs(False):
+        session, failure = _Session(agent, listener, stopwatch, writers), None
+        try:
+            session.train(plans)
+        except Exception as error:
+            if len(session.members) < len(plans):
+                raise
+            failure = error
+        finally:
+            listener.on_end(session.members)
+    closing_lines = writers.describe_devices(stopwatch.seconds)
+    return TrainingResult(session.members, session.signals, closing_lines, failure)
 
 
-@dataclass
-class Session:
-    """After `train`, `members` are the runs that trained, however they ended."""
+class _Session:
+    """The stages of one call of `train`."""
 
-    agent: Agent
-    plans: Sequence[Plan]
-    stopwatch: Stopwatch
-    resume: bool = False
-    profile: bool = False
-    announce: Callable[[str], None] = say
-    warn: Callable[[str], None] = warn
-    on_progress: Callable[[Sequence[Member]], None] = lambda members: None
-    before_opening: Callable[[], None] = lambda: None
-    """Called once nothing more can be refused, and before anything is written."""
-    signals: Signals = field(default_factory=Signals, init=False)
-    members: list[Member] = field(default_factory=list, init=False)
-    closing_lines: list[str] = field(default_factory=list, init=False)
-    _dispatchers: dict[Member, Dispatcher] = field(default_factory=dict, init=False)
-    _leader: Leader | None = field(default=None, init=False)
+    def __init__(
+        self, agent: Agent, listener: Listener, stopwatch: Stopwatch, writers: Writers
+    ) -> None:
+        self._agent, self._listener = agent, listener
+        self._stopwatch, self._writers = stopwatch, writers
+        self.signals = Signals()
+        self.members: list[Member] = []
 
-    def train(self) -> None:
-        """A member's own failure is left in its `error`; what stops them all is raised."""
-        callbacks, config = self.plans[0].callbacks, self.agent.config
-        # Callbacks see all of `info`, and the logs only the entries that the config names.
-        shown = tuple(self.agent.env.info_shapes) if callbacks else ()
-        info = tuple(dict.fromkeys(shown + config.logging.info))
-        self._leader = leader_for(config, callbacks.want_transitions)
-        # Our state has NaNs and infinities that mean "none yet". Harmful ones are reported anyway.
-        with ExitStack() as cleanup, jax.debug_nans(False), jax.debug_infs(False):
-            work = unfinished(self.plans, self.agent, self.resume, self.announce, cleanup)
-            if not work:
-                return
-            plans = [plan for plan, _ in work]
-            layout = self._checked_layout(plans)
-            with self.stopwatch.during("compiling"):
-                program = program_for(
-                    self.agent, layout, Recording(callbacks.want_transitions, info)
-                )
-                notices = [line for each in work for line in _notices(self.agent, *each)]
-                work = [(plan, at and at.fitted(program.member_shapes)) for plan, at in work]
-                compiling = program.executables.compile()
-                check_compiled_memory(self.agent, layout, program.executables)
-            self.before_opening()
-            cleanup.enter_context(self.signals)
-            monitor, saver = self._monitor(plans[0], layout), Saver()
+    def train(self, plans: Sequence[Plan]) -> None:
+        agent, listener = self._agent, self._listener
+        recording = _recording(agent, plans[0].callbacks)
+        refuse_unsupported(agent.config, recording)
+        starts = [
+            x for plan in plans if (x := find_start(plan, agent, self._writers, listener.announce))
+        ]
+        if not starts:
+            return
+        layout = _checked_layout(agent, [start.plan for start in starts])
+        with self._stopwatch.during("compiling"):
+            program, notices = self._trace(starts, layout, recording)
+            compiling = program.executables.compile()
+            check_compiled_memory(agent, layout, program.executables)
+        listener.before_opening()
+        with self.signals, ExitStack() as cleanup:
             try:
-                if self._leader is not None:
-                    self._leader.prepare([config, *(plan.config for plan in plans)], info)
-                budgets = [budget_warning(self.agent, p.config) for p, old in work if old is None]
-                while work:  # Letting go of each, as its state may hold a large buffer.
-                    self._open(*work.pop(0), layout, cleanup)
-                self.announce(_headline(self.agent, layout))
-                for line in dict.fromkeys([reading_line(self.agent), *notices]):
-                    self.announce(line)
-                for line in filter(None, dict.fromkeys(reading_warnings(self.agent) + budgets)):
-                    self.warn(line)
-                if advice := unused_gpu_warning(layout.local_devices):
-                    self.warn(advice)
-                monitor.start()
+                self._open(starts, layout, notices)
                 if self._wait_for(compiling):
-                    self._run(program, monitor, saver, cleanup)
+                    self._run(program, cleanup)
             except Exception as error:
                 for member in self.members:
                     if not member.concluded:
                         member.fail(error)
                 raise
             finally:
-                with self.stopwatch.during("waiting on logging"):
-                    writers = monitor.stop, saver.close
-                    close_members(self.members, self._dispatchers, writers, self.signals)
-                self.closing_lines = describe_devices(monitor.summary(), self.stopwatch.seconds)
+                with self._stopwatch.during("waiting on logging"):
+                    self._close()
 
-    def _checked_layout(self, plans: Sequence[Plan]) -> Layout:
-        config = plans[0].config
-        arrange = Layout if plans[0].group is None else study_layout
-        layout = arrange(choose_devices(config.devices), len(plans), config.num_observers)
-        check_trainable(self.agent, layout)
-        if any(plan.config.evaluation.gif for plan in plans):
-            check_filmable(self.agent)
-        return layout
+    def _trace(
+        self, starts: Sequence[Start], layout: Layout, recording: Recording
+    ) -> tuple[Program, list[str]]:
+        """The program, and notices of the keys that it does not read."""
+        agent, configs = self._agent, [start.plan.config for start in starts]
+        program = program_for(agent, layout, recording)
+        notices = [line for start in starts for line in _key_notices(agent, start)]
+        for start in starts:
+            start.read_state(program.member_shapes)
+        on_samples = self._writers.add_remote_samples
+        return on_every_process(
+            program, agent, recording, configs, self.signals, on_samples
+        ), notices
 
-    def _monitor(self, plan: Plan, layout: Layout) -> Monitor:
-        samples = SystemLog(self.members, self.stopwatch)
-
-        def hear(news: dict[str, Any]) -> None:
-            samples.write_remote(news["samples"])
-            if news["signal"] and not self.signals.received:
-                self.signals.note(news["signal"])
-
-        if self._leader is not None:
-            self._leader.on_news = hear
-        prefix = "" if self._leader is None else "node/0/"
-        config, devices = plan.config.monitor, layout.local_devices
-        return Monitor(config, devices, samples.stamp, samples.write, prefix)
-
-    def _open(
-        self, plan: Plan, earlier: ResumePoint | None, layout: Layout, cleanup: ExitStack
-    ) -> None:
-        if earlier is not None and plan.group is None:  # A study speaks once for all its runs.
-            for line in earlier.notices(plan.config):
-                self.announce(line)
-        if plan.source is not None:
-            self.announce(plan.source.notice)
-        with racing_to_start(plan.run_dir, self.resume):
-            member = open_member(plan, self.agent, earlier, layout, self.stopwatch, cleanup)
-        self.members.append(member)
-        self._dispatchers[member] = dispatcher_for(member, resumed=earlier is not None)
-        self._dispatchers[member].start()
+    def _open(self, starts: list[Start], layout: Layout, notices: Sequence[str]) -> None:
+        """Make a member of each start, and say what is about to train. It empties `starts`."""
+        agent, listener, writers = self._agent, self._listener, self._writers
+        budgets = [_budget_warning(agent, x.plan.config) for x in starts if x.earlier is None]
+        while starts:
+            start = starts.pop(0)  # Its state may hold large storage, which must not be kept.
+            if start.earlier and start.plan.group is None:  # A study speaks once for all its runs.
+                for line in start.earlier.notices(start.plan.config):
+                    listener.announce(line)
+            if start.source is not None:
+                listener.announce(start.source.notice)
+            folder = open_folder(start, agent, layout, writers)
+            self.members.append(Member(start, agent, folder, writers, self._stopwatch))
+        for line in dict.fromkeys([_headline(agent, layout), _reading_line(agent), *notices]):
+            listener.announce(line)
+        warnings = [*_reading_warnings(agent), *budgets, unused_gpu_warning(layout.local_devices)]
+        for line in filter(None, dict.fromkeys(warnings)):
+            listener.warn(line)
+        writers.start_monitor(self.members[0].config.monitor, layout.local_devices, node_prefix())
 
     def _wait_for(self, compiling: Sequence[Future[Any]]) -> bool:
         """False if a signal came first."""
-        with self.stopwatch.during("compiling"):
+        with self._stopwatch.during("compiling"):
             while wait(compiling, timeout=0.05).not_done:
                 if self.signals.received:
                     break
         return not self.signals.received
 
-    def _run(self, program: Program, monitor: Monitor, saver: Saver, cleanup: ExitStack) -> None:
-        driver: Any = program.driver([member.config for member in self.members])
+    def _run(self, program: Program, cleanup: ExitStack) -> None:
+        members = self.members
+        driver = program.driver([member.config for member in members])
         cleanup.callback(driver.close)
-        if leader := self._leader:
-            driver = LeadingDriver(driver, leader)
-        profiler = Profiler(self.members[0].folder.path) if self.profile else None
+        profiler = Profiler(members[0].folder.path) if members[0].plan.profile else None
         if profiler:
             cleanup.callback(profiler.close)
-        released: set[Member] = set()
+        loop = Loop(
+            self._agent,
+            driver,
+            members,
+            self._writers,
+            self.signals,
+            self._stopwatch,
+            self._listener.on_progress,
+            profiler,
+        )
+        with self._stopwatch.during("training"):
+            loop.run()
 
-        def after_chunk() -> None:
-            release_concluded(self._dispatchers, released)
-            self.on_progress(self.members)
-
-        def explain(error: Exception) -> Exception:
-            if not isinstance(error, jax.errors.JaxRuntimeError):
-                return error
-            if "RESOURCE_EXHAUSTED" in str(error):
-                found = TrainingError(out_of_memory_message(self.agent))
-            elif leader is not None:
-                found = leader.lost(error)
-            else:
-                return error
-            found.__cause__ = error
-            return found
-
-        parts = (monitor, saver, self.signals, self.stopwatch, after_chunk, self._film, explain)
+    def _close(self) -> None:
+        members, writers = self.members, self._writers
         try:
-            with self.stopwatch.during("training"):
-                Loop(self.agent, driver, self.members, *parts, profiler).run()
-        except jax.errors.JaxRuntimeError as error:
-            raise explain(error)  # noqa: B904 (It has its cause.)
-
-    def _film(self, member: Member, state: State) -> None:
-        if member.config.evaluation.gif:
-            numbers, steps = self.agent.hyperparameters(member.config), member.position.steps
-            trained = Trained(
-                self.agent, state.for_acting(numbers), steps, member.evaluations.selection
-            )
-            with self.stopwatch.during("evaluating"), suppress(Abandoned):
-                try:
-                    frames = np.stack(list(film(trained)))
-                except Exception as error:  # A picture is not worth the last checkpoint.
-                    warn(f"evaluation.gif: {error}")
-                else:
-                    member.journal.logbook.add_image("eval/episode", steps, frames)
+            writers.stop()
+        except TrainingError as error:
+            for member in members:
+                member.fail(error)
+        for member in members:
+            # One that finished before the others has recorded that, with its own time.
+            if member.status != "finished" or len(members) == 1:
+                member.close()
+        for member in members:
+            member.writer.finish(member.status)
+        self.signals.on_first = writers.hurry
+        if self.signals.received:
+            writers.hurry()
+        writers.close_sinks()
 
 
-def _notices(agent: Agent, plan: Plan, earlier: ResumePoint | None) -> list[str]:
+def _recording(agent: Agent, callbacks: Callbacks) -> Recording:
+    """Callbacks see all of `info`, and the logs only the entries that the config names."""
+    shown = tuple(agent.env.info_shapes) if callbacks else ()
+    info = tuple(dict.fromkeys(shown + agent.config.logging.info))
+    return Recording(callbacks.want_transitions, info)
+
+
+def _checked_layout(agent: Agent, plans: Sequence[Plan]) -> Layout:
+    config = plans[0].config
+    arrange = Layout if plans[0].group is None else study_layout
+    layout = arrange(choose_devices(config.devices), len(plans), config.num_observers)
+    check_trainable(agent, layout)
+    if any(plan.config.evaluation.gif for plan in plans):
+        check_filmable(agent)
+    return layout
+
+
+def _key_notices(agent: Agent, start: Start) -> list[str]:
     """About keys that do not apply. One that is the user's mistake is refused."""
-    first: Stage = (
-        "update" if earlier and earlier.checkpoint else "start" if plan.source else "init"
-    )
-    return [*plan.notices, *check_reads(plan.config, agent, first)]
+    first: Stage = "update" if start.checkpoint else "start" if start.source else "init"
+    return [*start.notices, *check_reads(start.plan.config, agent, first)]
 
 
 def _headline(agent: Agent, layout: Layout) -> str:
@@ -278,73 +250,32 @@ def _headline(agent: Agent, layout: Layout) -> str:
     )
 
 
-def release_concluded(dispatchers: Mapping[Member, Dispatcher], released: set[Member]) -> None:
-    """Close the sinks of members that are done, while the others train on."""
-    for member, dispatcher in dispatchers.items():
-        if member.concluded and member not in released:
-            released.add(member)
-            if member.error and not member.position.updates:  # It may have saved nothing.
-                member.close()
-            dispatcher.finish(member.status)
+def _reading_line(agent: Agent) -> str:
+    convolves = agent.config.network.kind == "cnn"
+    line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
+    line += describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
+    return line + describe_carried(agent.env) * (not agent.plays_whole_episodes)
 
 
-def close_members(
-    members: Sequence[Member],
-    dispatchers: Mapping[Member, Dispatcher],
-    writers: Iterable[Callable[[], None]],
-    signals: Signals,
-) -> None:
-    """Each of `writers` waits for a thread that writes to the members' folders."""
-    for finish in writers:
-        try:
-            finish()
-        except TrainingError as error:
-            for member in members:
-                member.fail(error)
-    for member in members:
-        # One that finished before the others has recorded that, with its own time.
-        if member.status != "finished" or len(members) == 1:
-            member.close()
-
-    def stop_waiting() -> None:
-        for member, dispatcher in dispatchers.items():
-            dispatcher.finish(member.status, hurry=True)
-
-    signals.on_first = stop_waiting
-    hurry = signals.received is not None
-    for member, dispatcher in dispatchers.items():
-        dispatcher.finish(member.status, hurry)
-    for member, dispatcher in dispatchers.items():
-        for loss in dispatcher.close(member.status, hurry, member.position.steps):
-            warn(loss)
+def _reading_warnings(agent: Agent) -> list[str]:
+    config = agent.config
+    # A stored encoding was chosen earlier, and the parameters depend on it.
+    is_new = config.encoding.is_new and not config.encoding.scales
+    doubts = guesses(agent.env.spaces, config.env, config.network.kind == "cnn") if is_new else ()
+    return [*agent.env.warnings, *doubts]
 
 
-Row = dict[str, Any]
-
-
-class SystemLog:
-    """Gives each member the monitor's samples, on its own axes of time and steps."""
-
-    def __init__(self, members: Sequence[Member], stopwatch: Stopwatch) -> None:
-        self._members, self._stopwatch = members, stopwatch
-
-    def stamp(self) -> Row:
-        steps = [member.position.steps for member in self._members]
-        return {"time": self._stopwatch.now(), "step": sum(steps), "steps": steps}
-
-    def write(self, rows: list[Row]) -> None:
-        for index, member in enumerate(self._members):
-            if not member.concluded:
-                member.journal.logbook.add_system(
-                    [
-                        {key: value for key, value in row.items() if key != "steps"}
-                        | {"time": round(member.time(row["time"]), 6), "step": row["steps"][index]}
-                        for row in rows
-                    ]
-                )
-
-    def write_remote(self, rows: list[Row]) -> None:
-        """Another process's rows, whose times count from now."""
-        if rows:
-            now = self.stamp()
-            self.write([row | now | {"time": max(now["time"] + row["time"], 0)} for row in rows])
+def _budget_warning(agent: Agent, config: Config) -> str | None:
+    each = agent.ticks * config.num_observers
+    updates = -(-config.total_steps // each)
+    if updates >= _FEWEST_UPDATES:
+        return None
+    count, keys = f"only {updates} update{'s' * (updates > 1)} of {each:,} steps", "num_observers"
+    if agent.plays_whole_episodes:
+        count += f" if episodes last their limit of {agent.ticks:,}"
+    else:
+        keys += " or algorithm.rollout_steps"
+    return (
+        f"total_steps={config.total_steps} makes {count}, which is too few to learn much. "
+        f"Raise it, or lower {keys}."
+    )

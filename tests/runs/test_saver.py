@@ -1,6 +1,6 @@
 import threading
 
-from jaxrl.runs.checkpoints import Saver
+from jaxrl.runs.writer import Saver
 
 
 def test_a_stuck_disk_holds_up_nothing_and_only_the_latest_saves_are_kept():

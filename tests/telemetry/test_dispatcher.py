@@ -142,7 +142,7 @@ def test_hurry_cuts_short_a_close_that_is_already_waiting(tmp_path):
     sink.patience_seconds = math.inf
     logbook, dispatcher = start(tmp_path, [sink])
     add_window(logbook, 1)
-    threading.Timer(0.1, dispatcher.finish, ["interrupted", True]).start()
+    threading.Timer(0.1, dispatcher.hurry).start()
     assert len(dispatcher.close("finished")) == 1
     sink.released.set()
 
@@ -155,7 +155,8 @@ def test_a_sink_still_opening_at_ctrl_c_is_reported_only_after_training(tmp_path
     add_samples(logbook, 1)
     if reached:
         add_window(logbook, 1)
-    assert len(dispatcher.close("interrupted", hurry=True, reached=reached)) == losses
+    dispatcher.hurry()
+    assert len(dispatcher.close("interrupted", reached=reached)) == losses
     sink.released.set()
 
 

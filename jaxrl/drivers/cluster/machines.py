@@ -98,14 +98,14 @@ def exchange(message: Any) -> list[Any]:
     text = json.dumps(message).encode()
     framed = len(text).to_bytes(_LENGTH_BYTES) + text
 
-    def gather(size: int) -> list[bytes]:
+    def from_all(size: int) -> list[bytes]:
         block = np.frombuffer(framed[:size].ljust(size), np.uint8)
         return [row.tobytes() for row in process_allgather(block)]
 
-    blocks = gather(_BLOCK_BYTES)
+    blocks = from_all(_BLOCK_BYTES)
     ends = [_LENGTH_BYTES + int.from_bytes(block[:_LENGTH_BYTES]) for block in blocks]
     if max(ends) > _BLOCK_BYTES:
-        blocks = gather(2 ** max(ends).bit_length())  # Few sizes, because each is compiled.
+        blocks = from_all(2 ** max(ends).bit_length())  # Few sizes, because each is compiled.
     return [json.loads(block[_LENGTH_BYTES:end]) for block, end in zip(blocks, ends, strict=True)]
 
 

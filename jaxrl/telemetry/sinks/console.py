@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxrl.config.schema import ConsoleConfig
 from jaxrl.support.messages import say
+from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.sink import LiveSink, Metrics, Record, RunInfo, SystemSample
-from jaxrl.training.journal import EvenSample
 
 _HEADLINES = {
     "episode/return_mean": "return",

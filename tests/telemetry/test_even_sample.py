@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxrl.training.journal import EvenSample
+from jaxrl.telemetry.even_sample import EvenSample
 
 
 @pytest.mark.parametrize("calls", [1, 7, 1000, 1500])
