@@ -1,1 +1,4 @@
-"""The commands, one file each. Importing them does not import JAX."""
+"""The commands.
+
+Each imports what it needs as it runs, so that help and bad input are answered without JAX.
+"""

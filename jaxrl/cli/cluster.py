@@ -2,13 +2,11 @@
 
 import os
 import signal
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
-from jaxrl.cli.status import raise_terminated, report
+from jaxrl.cli.status import leave_at_once, raise_terminated, report_error
 from jaxrl.support.messages import say
 
 Command = Callable[[Namespace], int | None]
@@ -32,10 +30,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(command: Command, arguments: Namespace) -> int | None:
     from jaxrl.drivers.cluster.machines import find_machines, join
 
-    given = arguments.coordinator, arguments.num_processes, arguments.process_id
-    if (machines := find_machines(*given, os.environ)) is None:
+    options = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if (machines := find_machines(*options, os.environ)) is None:
         return command(arguments)
-    # Before reading the config: were process 0 to refuse it now, the others would wait for it.
+    # Join before reading the config. If process 0 refused it first, the others would wait for good.
     join(machines)
     return _lead(command, arguments) if machines.rank == 0 else _follow(machines.rank)
 
@@ -49,12 +47,12 @@ def _lead(command: Command, arguments: Namespace) -> int:
         with leading(leader):
             status = command(arguments) or 0
     except BaseException as error:
-        status = report(error)  # Now: once the others know, any of them may end this process.
+        status = report_error(error)  # First, as the others may end this process once they know.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(Exception):
         leader.dismiss(status)
-    if not leader.in_step:
-        _leave_alone(status)
+    if not leader.in_step:  # A normal exit would wait for the others.
+        leave_at_once(status)
     return _leave_together(status)
 
 
@@ -67,10 +65,10 @@ def _follow(rank: int) -> int:
         try:
             return _leave_together(FollowerProcess(signals).follow())
         except KeyboardInterrupt:
-            _leave_alone(130)
+            leave_at_once(130)
         except Exception as error:
             say(f"error: process {rank} cannot go on, perhaps as another has died: {error}")
-            _leave_alone(1)
+            leave_at_once(1)
 
 
 def _leave_together(status: int) -> int:
@@ -78,11 +76,3 @@ def _leave_together(status: int) -> int:
 
     jax.distributed.shutdown()
     return status
-
-
-def _leave_alone(status: int) -> NoReturn:
-    """A normal exit would wait for the other processes. The logs are closed."""
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)

@@ -1,6 +1,7 @@
 """Notices and warnings for the person watching. They go to stderr; results go to stdout."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from jaxrl.support.redaction import hide_secrets
@@ -29,3 +30,14 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], aligns: str) -> list[str]:
+    """Lines of padded cells, without the empty columns. `aligns` has < or > for each column."""
+    columns = []
+    for align, *column in zip(aligns, header, *rows, strict=True):
+        if any(column[1:]):
+            column = list(map(printable, column))
+            width = max(map(len, column))
+            columns.append([f"{cell:{align}{width}}" for cell in column])
+    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]

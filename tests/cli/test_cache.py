@@ -14,24 +14,20 @@ from tests.cli.test_main import finish, python
 from tests.core.harness import make_agent, make_config
 
 COMPILE = """
-import warnings
-from jaxrl.cli.cache import use_self_mending_cache
-use_self_mending_cache()
+from jaxrl.cli.process import use_caches
+use_caches()
 import jax, numpy
 print(jax.jit(lambda x: 2 * x)(numpy.int32(21)))
-warnings.warn("of something else")
 """
 
 
-def test_a_damaged_entry_is_replaced(tmp_path):
+def test_a_damaged_entry_is_compiled_afresh(tmp_path):
     finish(python(tmp_path, "-c", COMPILE))
     (entry,) = (tmp_path / "cache" / "jaxrl" / "xla").iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
     status, out, err = finish(python(tmp_path, "-c", COMPILE))
     assert (status, out) == (0, "42\n")
-    assert "has a damaged entry" in err and "Error reading" not in err
-    assert "UserWarning: of something else" in err
-    assert entry.stat().st_size > 100
+    assert "Error reading persistent compilation cache entry" in err
 
 
 @pytest.mark.parametrize("is_chosen", [False, True])
@@ -97,7 +93,7 @@ def test_no_trace_is_kept_of_a_users_code(tmp_path, monkeypatch):
 
 DRAW = """
 import sys
-from jaxrl.cli.deferring import defer_unused_imports
+from jaxrl.cli.process import defer_unused_imports
 defer_unused_imports()
 import gymnax, jax
 env, params = gymnax.make("Catch-bsuite")

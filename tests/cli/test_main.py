@@ -168,6 +168,7 @@ sys.exit(status)
         ("train --config cartpole algorithm.gama=1", 2, "Did you mean 'gamma'"),
         ("train --config=cartpole --algorithm.gama=1", 2, "Did you mean 'gamma'"),
         ("train --config=cartpole --seed=1 seed=2", 2, "duplicate key seed"),
+        ("train --config cartpole --seed 1", 2, "unrecognized arguments: --seed"),
         ("report runs --seed=1", 2, "unrecognized arguments: --seed=1"),
         ("train --config cartpol", 2, "'cartpole'"),
         ("evaluate nowhere", 2, "nowhere is not a run"),
@@ -179,6 +180,11 @@ def test_help_and_mistakes_are_answered_without_jax(tmp_path, arguments, expecte
     assert words in (err if expected else out)
     assert "Traceback" not in err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dashed_setting_may_hold_a_space(capsys):
+    assert main(["train", "--config=cartpole", "--label=my run", "label=again"]) == 2
+    assert "duplicate key label" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])

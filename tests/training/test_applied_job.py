@@ -10,8 +10,8 @@ from gymnax.environments import spaces
 from numpy.testing import assert_allclose
 
 import jaxrl
-from jaxrl.cli.defaults import default_config
 from jaxrl.cli.main import main
+from jaxrl.cli.training import default_config
 from jaxrl.config.loading import config_name, load_config
 from jaxrl.runs.checkpoints import load_best
 from tests.envs.inventory import Shop

@@ -1,4 +1,4 @@
-"""`jaxrl evaluate`."""
+"""The commands that use a run's policy: `jaxrl evaluate` and `jaxrl export`."""
 
 import json
 import math
@@ -6,17 +6,18 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.cli.options import add_overrides
+from jaxrl.support.components import import_extra
+
 if TYPE_CHECKING:
     from jaxrl.analysis.run import Run
     from jaxrl.policy.evaluation import Evaluation
     from jaxrl.policy.trained import Trained
 
 
-def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
+def _add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help=f"change a key, as in {examples}"
-    )
+    add_overrides(parser, f"change a key, as in {examples}")
     parser.add_argument(
         "--checkpoint",
         type=lambda text: int(text) if text.isdecimal() else text,
@@ -31,7 +32,7 @@ def add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
     )
 
 
-def open_run(arguments: Namespace) -> tuple["Run", dict[str, Any]]:
+def _open_run(arguments: Namespace) -> tuple["Run", dict[str, Any]]:
     """The run, and the overrides."""
     from jaxrl.analysis.run import load_run
     from jaxrl.config.parsing import parse_overrides
@@ -40,8 +41,8 @@ def open_run(arguments: Namespace) -> tuple["Run", dict[str, Any]]:
     return stored, parse_overrides(arguments.overrides)
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add_policy_arguments(parser, "env.params.gravity=12, evaluation.greedy=false or seed=1")
+def add_evaluate_arguments(parser: ArgumentParser) -> None:
+    _add_policy_arguments(parser, "env.params.gravity=12, evaluation.greedy=false or seed=1")
     parser.add_argument(
         "--episodes",
         type=int,
@@ -55,14 +56,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(arguments: Namespace) -> None:
+def run_evaluate(arguments: Namespace) -> None:
     from jaxrl.analysis.run import checked_episodes
     from jaxrl.runs.outputs import check_output
 
     episodes = checked_episodes(arguments.episodes)
     if arguments.gif:
         check_output(arguments.gif)
-    stored, overrides = open_run(arguments)
+    stored, overrides = _open_run(arguments)
     trained = stored._trained(arguments.checkpoint, overrides)
 
     from jaxrl.core.evaluation import cut_notice
@@ -124,3 +125,27 @@ def _sentence(evaluation: "Evaluation") -> str:
         is_tied = len(evaluation.returns) > 1 and math.isfinite(evaluation.mean)
         interval = "(in every episode)" if is_tied else ""
     return f"{evaluation.mean:>9.5g} {interval:<22}"
+
+
+def add_export_arguments(parser: ArgumentParser) -> None:
+    _add_policy_arguments(parser, "env.id=my_module:MyEnv")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write"
+    )
+
+
+def run_export(arguments: Namespace) -> None:
+    from jaxrl.runs.outputs import check_output
+
+    check_output(arguments.output)
+    import_extra("onnx", "onnx")
+    stored, overrides = _open_run(arguments)
+    trained = stored._handed_over(arguments.checkpoint, overrides)
+
+    from jaxrl.policy.export import export_onnx
+
+    identity = {"run": stored.path.absolute().name, "run_id": stored.summary["id"]}
+    inputs, outputs = export_onnx(trained, arguments.output, identity)
+    print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")
+    if trained.selection == "sampled":
+        print("It samples its actions. For the likeliest ones, add evaluation.greedy=true.")

@@ -1,17 +1,36 @@
-"""`jaxrl check-env`."""
+"""The commands that come before training: `jaxrl presets` and `jaxrl check-env`."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import Any
 
+from jaxrl.cli.options import add_overrides
+from jaxrl.config.presets import preset_names, preset_path, preset_summary
 from jaxrl.support.errors import InputError
+from jaxrl.support.messages import table
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_presets_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", help="print this preset, to start a file of your own")
+
+
+def run_presets(arguments: Namespace) -> None:
+    if arguments.name is not None:
+        print(preset_path(arguments.name).read_text(encoding="utf-8"), end="")
+        return
+    from jaxrl.config.loading import load_config
+
+    rows = []
+    for name in preset_names():
+        config = load_config(name)
+        steps = f"{config.total_steps:,}"
+        rows.append((name, config.env.id, config.algorithm.name, steps, preset_summary(name)))
+    print(*table(["Preset", "Environment", "Algorithm", "Steps", ""], rows, "<<<><"), sep="\n")
+
+
+def add_check_env_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the environment, written as for env.id")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="change a key, as in env.time_limit=200"
-    )
+    add_overrides(parser, "change a key, as in env.time_limit=200")
     parser.add_argument(
         "--steps",
         type=int,
@@ -26,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(arguments: Namespace) -> int:
+def run_check_env(arguments: Namespace) -> int:
     from jaxrl.config.loading import load_config
     from jaxrl.config.parsing import parse_overrides
 
