@@ -61,14 +61,15 @@ def _sum_backwards(
 ) -> Float[Array, "time *observer"]:
     terms = terms.astype(jnp.result_type(terms, decay, jnp.float32))
 
-    def add(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        term, end = step
+    def add(later: Array, step: tuple[Any, ...]) -> tuple[Array, Array]:
+        term, end, own = step
         # Selecting, where multiplying by zero would let a NaN into the episode before.
-        total = term + decay * jnp.where(end, 0, later)
+        total = term + (decay if own is None else own) * jnp.where(end, 0, later)
         return total, total
 
+    by_step = decay if jnp.shape(decay) == terms.shape else None
     nothing = jnp.zeros(terms.shape[1:], terms.dtype)
-    return scan_ticks(add, nothing, (terms, ends), reverse=True)[1]
+    return scan_ticks(add, nothing, (terms, ends, by_step), reverse=True)[1]
 
 
 def _same_shape(**named: Series) -> list[Array]:

@@ -52,7 +52,7 @@ def compile_chunk(source: Any, overrides: dict[str, Any] | None = None) -> tuple
 
     from jaxrl.config.loading import load_config
     from jaxrl.core.agent import Agent
-    from jaxrl.core.step import Recording
+    from jaxrl.core.update import Recording
     from jaxrl.drivers.compiled import CompiledProgram
     from jaxrl.drivers.layout import Layout
     from jaxrl.support.components import UserObjects

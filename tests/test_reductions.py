@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 
-standardize = jax.jit(WholeBatch().standardize)
+standardize = jax.jit(DeviceAxis().standardize)
 
 
 def test_standardising_ignores_padding_and_how_observers_are_split():
@@ -13,7 +13,7 @@ def test_standardising_ignores_padding_and_how_observers_are_split():
     valid = random.random((2, 5, 3)) < 0.7
     values = np.where(valid, random.normal(3, 2, valid.shape), np.nan)
     expected = (values - np.nanmean(values)) / np.nanstd(values, ddof=1)
-    split = jax.jit(jax.vmap(WholeBatch("shard", 2).standardize, axis_name="shard"))
+    split = jax.jit(jax.vmap(DeviceAxis("shard", 2).standardize, axis_name="shard"))
     for function in (standardize, split):
         assert_allclose(np.array(function(values, valid))[valid], expected[valid], atol=1e-5)
 

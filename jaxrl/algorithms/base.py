@@ -1,5 +1,6 @@
 """The interface that every algorithm is written against: ours, and a user's own."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -8,17 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 
-from jaxrl.algorithms.parts import advantages, gradients
+from jaxrl.algorithms.parts import advantages, gradients, optimizer
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import StepLoss
 from jaxrl.algorithms.parts.learner import Learner, Packed
 from jaxrl.algorithms.parts.minibatches import Minibatches
-from jaxrl.algorithms.parts.optimizer import Metrics, Optimizer
+from jaxrl.algorithms.parts.optimizer import Metrics, OwnOptimizer
 from jaxrl.algorithms.parts.replay import ReplayBuffer
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.config.schema import Convention
 from jaxrl.networks.network import Network, Params, Reader
+from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.support.errors import InputError
 
 
 class Algorithm:
@@ -32,13 +35,19 @@ class Algorithm:
     network: Network
     noise_color = "white"
     """How the noise of continuous actions is correlated in time: `white`, `pink` or `red`."""
-    _buffer: ReplayBuffer | None = None
 
     def __init__(self, config: Any, context: Context) -> None:
         self._context = context
         self.config = config
-        self.actions: Any = context.spaces.actions
-        self.num_observers = context.config.num_observers
+        self.actions: Any = context.task.spaces.actions
+        fields = context.task.groups.only(
+            context.task.spaces.observation, context.task.groups.policy
+        )
+        self.observation_shape = jax.tree.map(lambda field: field.encoded_shape, fields)
+        """Of one observation as `encode` gives it: a tuple, or a dict of them."""
+        self.act_state = context.act_state
+        """The learner's, as it was when the rollout began."""
+        self.num_observers = context.observers
         self.progress = context.progress
         """Steps done before this update, as a share of `total_steps`."""
         self.setup()
@@ -53,7 +62,7 @@ class Algorithm:
         """The parameters of all the networks."""
         return self.network.init(key)
 
-    def start(self, learner: Learner) -> Learner:
+    def start(self, learner: Learner, key: Key[Array, ""] | None = None) -> Learner:
         """Add to a new learner whatever else the algorithm keeps between updates."""
         return learner
 
@@ -86,7 +95,7 @@ class Algorithm:
         the network is also given the column `action`. That makes it a critic, and so is a head
         with `value` in its name. Only a critic reads privileged entries.
         """
-        context, config = self._context, self._context.config
+        context, config, groups = self._context, self._context.config, self._context.task.groups
         can_share = len(heads) > 1 and (
             not takes_action or Convention.SHARED_CRITICS in config.encoding.conventions
         )
@@ -109,9 +118,11 @@ class Algorithm:
 
         by_role = cache(reader)
         readers = {
-            name: by_role(context.inputs.critic if name in critics else context.inputs.policy)
-            for name in heads
+            name: by_role(groups.critic if name in critics else groups.policy) for name in heads
         }
+        for name, head in heads.items():
+            deviations = ("log_std",) if getattr(head, "deviations", 0) else ()
+            context.heads[name] = (f"{name}_torso", f"{name}_head", *deviations)
         return Network(readers, heads, shared, config.network.initial_std)
 
     def make_buffer(
@@ -121,11 +132,32 @@ class Algorithm:
         n_step: int = 1,
         learning_starts: int = 0,
         gradient_steps: int | None = None,
+        *,
+        columns: Mapping[str, Any] = {},
+        prioritized: bool = False,
     ) -> ReplayBuffer:
-        """A replay buffer of `size` steps. By default, each step taken earns one gradient step."""
-        arguments = (size, batch_size, n_step, learning_starts, gradient_steps)
-        self._buffer = ReplayBuffer(self._context, self.config.gamma, *arguments)
-        return self._buffer
+        """A replay buffer of `size` steps. By default, each step taken earns one gradient step.
+
+        `columns` names more columns of the rollout to store, each with its shape for one step,
+        or with an example of its arrays.
+        """
+        sizes = (size, batch_size, n_step, learning_starts, gradient_steps)
+        return ReplayBuffer(self._context, self.config.gamma, *sizes, columns, prioritized)
+
+    def set_optimizer(
+        self,
+        name: str,
+        optimizer: Callable[[Any], Any] | None = None,
+        *,
+        learning_rate: ArrayLike | None = None,
+        max_grad_norm: ArrayLike | None = None,
+    ) -> None:
+        """Give a head with its torso, or a key of the parameters, an optimiser of its own."""
+        self._context.optimizers[name] = OwnOptimizer(optimizer, learning_rate, max_grad_norm)
+
+    def request_info(self, *names: str) -> None:
+        """Have these numbers of each step's `info` in the rollout, as `rollout.info[name]`."""
+        self._context.requested_info.extend(names)
 
     def make_minibatches(self, epochs: int, count: int) -> Minibatches:
         """Several passes over a rollout, each shuffled into `count` parts. Make networks first."""
@@ -134,7 +166,7 @@ class Algorithm:
 
     def encode(self, observation: PyTree[Array]) -> PyTree[Float[Array, "..."]]:
         """Raw observations as the policy takes them: float32, and normalised if the config asks."""
-        return self._encode(observation, self._context.inputs.policy)
+        return self._encode(observation, self._context.task.groups.policy)
 
     def advantages(self, rollout: Batch, critic: Callable[[Batch], Array], lam: ArrayLike) -> Batch:
         """Add the columns `value`, `advantage` (by GAE) and `target`, which is their sum.
@@ -145,7 +177,7 @@ class Algorithm:
 
     def explained_variance(self, steps: Batch) -> Float[Array, ""]:
         """How well `value` predicts `target`: 1 is perfect, and 0 no better than a constant."""
-        return advantages.explained_variance(steps, self._context.whole)
+        return advantages.explained_variance(steps, self._context.device_axis)
 
     def gradient(
         self, step_loss: StepLoss, params: Params, steps: Batch, divisor: ArrayLike | None = None
@@ -161,30 +193,36 @@ class Algorithm:
     ) -> tuple[Learner, Metrics]:
         """Clip the gradient and take one step of the optimiser, at the scheduled rate.
 
-        `skip` has a flag for some keys of the parameters. Where it is true, they stay as they are.
+        `skip` has a flag for some heads, or keys of the parameters. Those that are true stay.
         """
-        return self._optimizer().descend(learner, gradient, skip)
+        return optimizer.descend(self.config, self._context, learner, gradient, skip or {})
 
     def standardize(
         self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]
     ) -> Float[Array, "*step"]:
         """Give the real steps on all devices mean 0 and deviation 1. Equal values become zeros."""
-        return self._context.whole.standardize(values, valid)
+        return self._context.device_axis.standardize(values, valid)
 
     def sum_over_devices(self, values: PyTree[Array]) -> PyTree[Array]:
         """Each device has only its own observers' steps, so a total over all needs this."""
-        return self._context.whole.add(values)
+        return self._context.device_axis.sum(values)
 
     def _encode(self, observation: PyTree[Array], names: tuple[str, ...]) -> PyTree[Array]:
         context = self._context
-        encoded = context.normalizers.standardize(context.spaces.encode(observation))
-        return context.inputs.only(encoded, names)
+        encoded = context.normalizers.standardize(context.task.spaces.encode(observation))
+        return context.task.groups.only(encoded, names)
 
-    def _optimizer(self) -> Optimizer:
-        return Optimizer(self.config, self._context.optimizer, self.progress)
-
-    def _new_learner(self, params: Packed) -> Learner:
-        learner = self._optimizer().new_learner(params)
-        if self._buffer is not None:
-            learner = learner.replace(_buffer=self._buffer._empty(), gradient_steps=jnp.uint32(0))
-        return jax.tree.map(jnp.asarray, self.start(learner))
+    def _new_learner(self, params: Packed, key: Key[Array, ""]) -> Learner:
+        learner = optimizer.new_learner(self.config, self._context, params)
+        if buffers := self._context.buffers:
+            storage = tuple(buffer._empty() for buffer in buffers)
+            learner = learner.replace(_storage=storage, gradient_steps=jnp.uint32(0))
+        takes_key = len(inspect.signature(self.start).parameters) > 1
+        started = self.start(learner, key) if takes_key else self.start(learner)
+        started = jax.tree.map(jnp.asarray, started)
+        if any(map(trees.is_key, jax.tree.leaves(started.act_state))):
+            raise InputError(
+                "act_state holds a random key, which would be the same on every tick of a rollout. "
+                "Let the distribution that `act` returns do the drawing."
+            )
+        return started

@@ -28,7 +28,7 @@ class DQN(Algorithm):
         self.network = self.make_network(policy=(self.actions.size + config.dueling,))
         self.buffer = self.make_buffer(**config.buffer_arguments())
 
-    def start(self, learner: Learner) -> Learner:
+    def start(self, learner: Learner, key: Key[Array, ""] | None = None) -> Learner:
         return learner.replace(target_params=learner.params)
 
     def epsilon(self) -> Float[Array, ""]:

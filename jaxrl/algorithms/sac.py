@@ -37,7 +37,7 @@ class SAC(Algorithm):
             params["log_temperature"] = jnp.log(self.config.temperature)
         return params
 
-    def start(self, learner: Learner) -> Learner:
+    def start(self, learner: Learner, key: Key[Array, ""] | None = None) -> Learner:
         return learner.replace(target_params=learner.params)
 
     def act(self, params: PyTree[Array], inputs: Batch) -> Batch:

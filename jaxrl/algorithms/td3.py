@@ -33,7 +33,7 @@ class TD3(Algorithm):
         actor_key, critic_key = jax.random.split(key)
         return self.network.init(actor_key) | self.critics.init(critic_key)
 
-    def start(self, learner: Learner) -> Learner:
+    def start(self, learner: Learner, key: Key[Array, ""] | None = None) -> Learner:
         return learner.replace(target_params=learner.params)
 
     def act(self, params: PyTree[Array], inputs: Batch) -> Batch:
@@ -69,8 +69,7 @@ class TD3(Algorithm):
             steps = steps.replace(target=self.target(learner, steps, key))
             gradient, metrics = self.gradient(self.step_loss, learner.params, steps)
             waits = learner.gradient_steps % self.config.policy_delay != 0
-            skip = {"policy_torso": waits, "policy_head": waits}
-            learner, descent = self.descend(learner, gradient, skip)
+            learner, descent = self.descend(learner, gradient, skip={"policy": waits})
             return learner.move_target(~waits * self.config.tau), metrics | descent
 
         return self.buffer.train(learn, learner, rollout, key)

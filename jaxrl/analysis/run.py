@@ -28,9 +28,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from jaxrl.analysis.diagnosis import Finding
-    from jaxrl.policy.acting import Policy
     from jaxrl.policy.evaluation import Evaluation
-    from jaxrl.policy.trained import Trained
+    from jaxrl.policy.policy import Policy, Trained
 
 Which = Literal["last", "best"] | int
 
@@ -111,7 +110,7 @@ class Run:
         """The policy of the "last" checkpoint, the "best", or that of a step."""
         import numpy as np
 
-        from jaxrl.policy.acting import Policy
+        from jaxrl.policy.policy import Policy
 
         trained = self._handed_over(checkpoint, overrides or {})
         seed = trained.agent.config.seed
@@ -171,8 +170,8 @@ class Run:
         checkpoint = checkpoints.load(self._folder, which)
 
         from jaxrl.core.agent import Agent
-        from jaxrl.core.effects import without_idle_keys
-        from jaxrl.policy.trained import Trained
+        from jaxrl.core.idle_keys import without_idle_keys
+        from jaxrl.policy.policy import Trained
         from jaxrl.runs.provenance import acting_code_of, code_changes
 
         agent = Agent(config, objects)

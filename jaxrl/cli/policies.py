@@ -12,7 +12,7 @@ from jaxrl.support.components import import_extra
 if TYPE_CHECKING:
     from jaxrl.analysis.run import Run
     from jaxrl.policy.evaluation import Evaluation
-    from jaxrl.policy.trained import Trained
+    from jaxrl.policy.policy import Trained
 
 
 def _add_policy_arguments(parser: ArgumentParser, examples: str) -> None:
@@ -66,7 +66,7 @@ def run_evaluate(arguments: Namespace) -> None:
     stored, overrides = _open_run(arguments)
     trained = stored._trained(arguments.checkpoint, overrides)
 
-    from jaxrl.core.evaluation import cut_notice
+    from jaxrl.core.evaluate import cut_notice
     from jaxrl.policy.evaluation import evaluate
 
     if arguments.gif:

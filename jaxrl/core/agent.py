@@ -1,8 +1,10 @@
-"""An environment and an algorithm, fitted together from a config."""
+"""A task and an algorithm, fitted together from a config."""
 
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal
 
 import jax
@@ -12,19 +14,17 @@ from jaxtyping import Array, Bool, Float, PyTree, UInt32
 
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import Packed, pack, unpack
-from jaxrl.algorithms.registry import find_algorithm
-from jaxrl.config.loading import load_config
+from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.config.schema import Config, Convention
-from jaxrl.config.secrets import reveal, reveal_section
-from jaxrl.core.blame import blaming_the_user
-from jaxrl.core.meaning import with_meaning
-from jaxrl.core.reads import Reads, Stage
+from jaxrl.config.secrets import reveal_section
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
-from jaxrl.envs.inputs import choose_inputs, entry_name
-from jaxrl.envs.protocol import HostEnvironment, overruled_limit
-from jaxrl.envs.registry import make_env
+from jaxrl.core.tracing_errors import explaining_user_errors
+from jaxrl.envs.actions import Actions
+from jaxrl.envs.groups import entry_name
+from jaxrl.envs.protocol import Environment
 from jaxrl.envs.spaces import View
+from jaxrl.envs.task import Task
 from jaxrl.networks.contract import check_contract
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.networks.products import full_precision
@@ -32,99 +32,85 @@ from jaxrl.networks.torsos import SWITCHES, Torso
 from jaxrl.numerics import jaxprs
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose, Stream, call_with_key
-from jaxrl.support.components import Components, UserObjects
+from jaxrl.support.components import Component, Components, UserObjects
 from jaxrl.support.errors import InputError
 
 Selection = Literal["sampled", "greedy", "random"]
 """How an action is chosen."""
-
 Actor = Callable[[Batch, Float[Array, "observer noise"] | None], Batch]
 """From inputs and noise to what `Algorithm.act` returns, with the `action` that was chosen."""
+Stage = Literal["init", "start", "update"]
+"""While the parameters are drawn, while a learner is made, or at any point of training."""
+
+_CLASSES = {name.lower(): name for name in ("Reinforce", "PPO", "PQN", "DQN", "SAC", "TD3")}
 
 
 class Agent:
     """Its config is read only for what shapes the programs. The rest is in `Hyperparameters`."""
 
     @full_precision()
-    def __init__(self, config: Config, given: UserObjects) -> None:
+    def __init__(self, config: Config, objects: UserObjects) -> None:
         if jax.config.values["jax_disable_jit"]:
             raise InputError(
                 "JAX_DISABLE_JIT is set, and jaxrl trains only in compiled programs. Unset it, and "
                 "use jax.debug.print to look inside them."
             )
-        self.config, self._given = config, given
-        self.components = Components.of(config, given)
-        self.env = make_env(config.env, given.env, config.encoding)
-        self.actions = self.env.spaces.actions
-        self._class = find_algorithm(self.components.algorithm)
+        self.config, self.components = config, Components.of(config, objects)
+        self.task = Task.of(config, objects.env)
+        self._class = _find_algorithm(self.components.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")
-        self.reads = Reads(type(self._keys))
-        self.sees = choose_inputs(self.env.spaces, config.network, self.env.encoding.privileged)
+        self.reads = KeyReads(type(self._keys))
         self.used: set[str] = set()
         """The `network` keys that shape the algorithm's networks, of those that need not."""
         self._torsos: dict[Hashable, Torso] = {}
-        self._context = Context(
-            config, self.env.spaces, self.sees, self._torso, self.used, self.components.optimizer
-        )
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
-        with blaming_the_user(config):
+        with explaining_user_errors(self.components, config):
             algorithm = self.untraced_algorithm()
             self.initial_memory, self.noise_color = algorithm.initial_memory, algorithm.noise_color
             self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
             self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
-        self.has_buffer = algorithm._buffer is not None
-        if self.has_buffer and self.recurrent:
+        self.requested_info = tuple(algorithm._context.requested_info)
+        self.has_storage = bool(algorithm._context.buffers)
+        if self.has_storage and self.recurrent:
             raise InputError(
                 f"network.kind: {config.network.kind} has memory, and a replay buffer gives single "
                 "steps. Use ppo or pqn, or a network without memory on stacked observations."
             )
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
-        self.encoding = with_meaning(
-            self.env.encoding,
-            config.encoding,
-            self.env.spaces,
-            self.sees,
-            has_critic="network.critic_inputs" in self.used,
-            any_shape=self.components.network.is_users,
+        self.encoding = self.task.encoding(
+            config.encoding, "network.critic_inputs" in self.used, self.components.network.is_users
         )
-        """As a run stores it."""
-        if self.sees.unread and self.components.algorithm.is_users:
-            with blaming_the_user(config):
+        if self.task.groups.unread and self.components.algorithm.is_users:
+            with explaining_user_errors(self.components, config):
                 self._refuse_peeking()
+
+    @property
+    def env(self) -> Environment:
+        return self.task.env
+
+    @property
+    def actions(self) -> Actions:
+        return self.task.spaces.actions
 
     @cached_property
     def scenarios(self) -> dict[str, "Agent"]:
-        """For each of `evaluation.scenarios`, an agent that takes this one's parameters."""
-        evaluation, agents = self.config.evaluation, {}
-        alone = evaluation.model_copy(update={"scenarios": {}, "best_by": None})
-        for name, changes in evaluation.scenarios.items() if evaluation.episodes else ():
-            reveal(changes, f"evaluation.scenarios.{name}")  # So that an error names this key.
-            try:
-                env = load_config({"env": self.config.env}, {"env.params": changes}).env
-                update = {"env": env, "encoding": self.encoding, "evaluation": alone}
-                agents[name] = agent = Agent(self.config.model_copy(update=update), self._given)
-                if isinstance(self.env, HostEnvironment) and isinstance(agent.env, HostEnvironment):
-                    agent.env.probe = self.env.probe  # Its code is the same.
-                agent.env.check_info(self.config.logging.info)
-                if agent._interface() != self._interface():
-                    raise InputError("it changes the shapes of the observations or the actions.")
-                if not self.config.is_trained(f"evaluation.scenarios.{name}") and (
-                    key := overruled_limit(changes, env.time_limit)
-                ):
-                    raise InputError(f"its {key} has no effect, as env.time_limit is shorter.")
-            except InputError as error:
-                raise InputError(f"evaluation.scenarios.{name}: {error}") from error.__cause__
+        """This agent in each of `evaluation.scenarios`."""
+        agents = {}
+        if self.config.evaluation.episodes:
+            for name, task in self.task.scenarios(self.config, self.components.env.passed):
+                agents[name] = agent = copy.copy(self)
+                agent.task, agent.scenarios = task, {}
         return agents
 
-    def in_scenario(self, name: str, now: PolicyState) -> PolicyState:
+    def in_scenario(self, name: str, policy: PolicyState) -> PolicyState:
         """A member keeps its own values of the params that the scenario does not change."""
-        numbers, changed = now.hyperparameters, self.config.evaluation.scenarios[name]
+        own, changed = policy.hyperparameters, self.config.evaluation.scenarios[name]
         env = {
-            key: value if key in changed else numbers.env.get(key, value)
-            for key, value in self.scenarios[name].own_hyperparameters.env.items()
+            key: np.float32(value) if key in changed else own.env.get(key, np.float32(value))
+            for key, value in self.scenarios[name].env.traced_params.items()
         }
-        return now._replace(hyperparameters=numbers._replace(env=env))
+        return policy._replace(hyperparameters=own._replace(env=env))
 
     @property
     def plays_whole_episodes(self) -> bool:
@@ -138,28 +124,23 @@ class Agent:
         return ticks
 
     @property
-    def time_limit_is_terminal(self) -> bool:
-        chosen = self.config.env.time_limit_is_terminal
-        return self.env.horizon_is_task if chosen is None else chosen
-
-    @property
     def own_hyperparameters(self) -> Hyperparameters:
         return self.hyperparameters(self.config)
 
     def hyperparameters(self, config: Config) -> Hyperparameters:
         """The traced values of a config that shares this agent's structure."""
         target = np.inf if config.stop_at_return is None else config.stop_at_return
-        numbers: Any = (
+        values: Any = (
             np.array(config.seed, np.uint32),
             to_words([config.total_steps])[0],
             np.array(target, np.float32),
             {key: np.array(value, np.float32) for key, value in config.algorithm.traced().items()},
-            {key: np.array(config.env.params[key], np.float32) for key in self.env.numbers},
+            {key: np.array(config.env.params[key], np.float32) for key in self.env.traced_params},
         )
-        return Hyperparameters(*numbers)
+        return Hyperparameters(*values)
 
     def initial_normalizers(self) -> Normalizers:
-        wanted, fields = self.config.normalize, self.env.spaces.observation
+        wanted, fields = self.config.normalize, self.task.spaces.observation
         return Normalizers(
             jax.tree.map(lambda field: Moments.initial(field.encoded_shape), fields)
             if wanted.observations
@@ -167,39 +148,56 @@ class Agent:
             Moments.initial(()) if wanted.rewards else None,
         )
 
+    def untrained(self, params: Any, hyperparameters: Hyperparameters) -> PolicyState:
+        return PolicyState(params, self.initial_normalizers(), to_words([0])[0], hyperparameters)
+
+    def new_learner(self, policy: PolicyState, **context: Any) -> Learner:
+        """With the policy's parameters, and empty storage."""
+        key = Stream(policy.hyperparameters.seed, Purpose.START).ordinary_key()
+        return self.algorithm(policy, "start", **context)._new_learner(policy.params, key)
+
+    @cached_property
+    def act_state_shapes(self) -> Any:
+        def first(params: Packed, hyperparameters: Hyperparameters) -> Any:
+            # Acting needs no optimiser, so the user's own is not imported.
+            policy, adam = self.untrained(params, hyperparameters), Component("optimizer", "adam")
+            return self.new_learner(policy, optimizer=adam).act_state
+
+        if not self.components.algorithm.is_users:
+            return None
+        return jax.eval_shape(first, self.param_shapes, self.own_hyperparameters)
+
     def untraced_algorithm(self, **context: Any) -> Algorithm:
         """Making one runs its checks."""
-        return self._class(self._keys, replace(self._context, **context))
+        return self._class(self._keys, self._context(**context))
 
-    def algorithm(self, now: PolicyState, stage: Stage = "update", **context: Any) -> Algorithm:
+    def algorithm(self, policy: PolicyState, stage: Stage = "update", **context: Any) -> Algorithm:
         """The algorithm at this point of training. Its real-valued keys are traced."""
-        keys = {key: x for key, x in now.hyperparameters.algorithm.items() if "." not in key}
-        config = self.reads.watched(self._keys.model_copy(update=keys | self.annealed(now)), stage)
-        context |= {"steps": to_float(now.steps), "progress": _progress(now)}
-        return self._class(config, replace(self._context, normalizers=now.normalizers, **context))
+        config = self.reads.watched(self._keys.model_copy(update=self.traced_keys(policy)), stage)
+        context |= {"steps": to_float(policy.steps), "progress": _progress(policy)}
+        context |= {"normalizers": policy.normalizers, "act_state": policy.act_state}
+        return self._class(config, self._context(**context))
 
-    def annealed(self, now: PolicyState) -> dict[str, Float[Array, ""]]:
-        numbers = now.hyperparameters.algorithm
-        return {
-            key: numbers[key] + _progress(now) * (numbers[f"anneal.{key}"] - numbers[key])
+    def traced_keys(self, policy: PolicyState) -> dict[str, Float[Array, ""]]:
+        """The real-valued keys of the `algorithm` block, as far as they have been annealed."""
+        keys = policy.hyperparameters.algorithm
+        return {key: value for key, value in keys.items() if "." not in key} | {
+            key: keys[key] + _progress(policy) * (keys[f"anneal.{key}"] - keys[key])
             for key in self.config.algorithm.anneal
         }
 
     def inputs(
-        self,
-        view: View,
-        memory: PyTree[Array],
-        dropout: UInt32[Array, "*batch 1"] | None = None,
+        self, view: View, memory: PyTree[Array], dropout: UInt32[Array, "*batch 1"] | None = None
     ) -> Batch:
         mask = self.actions.flat_mask(view.mask)
         return Batch(observation=view.observation, mask=mask, memory=memory, dropout=dropout)
 
-    def actor(self, now: PolicyState, selection: Selection | Bool[Array, ""]) -> Actor:
+    def actor(self, policy: PolicyState, selection: Selection | Bool[Array, ""]) -> Actor:
         """Training, evaluation, workers, `run.policy` and ONNX all act through this.
 
         A traced `selection` is true for sampled actions, and false for greedy ones.
         """
-        algorithm, params = self.algorithm(now), unpack(now.params)
+        algorithm, params = self.algorithm(policy), unpack(policy.params)
 
         @full_precision()
         def act(inputs: Batch, noise: Any) -> Batch:
@@ -223,63 +221,103 @@ class Agent:
 
         return act
 
-    def _interface(self) -> Any:
-        fields = self.env.spaces.fields.items()
-        return [(name, f.shape, f.categories) for name, f in fields], self.actions.size
+    def _context(self, **changes: Any) -> Context:
+        optimizer = self.components.optimizer
+        return replace(
+            Context(self.config, self.task, self._torso, self.used, optimizer), **changes
+        )
 
-    def _initial_params(self, numbers: Hyperparameters) -> Packed:
-        now = PolicyState(None, self.initial_normalizers(), to_words([0])[0], numbers)
-        key = Stream(numbers.seed, Purpose.PARAMETERS).key()
-        return pack(call_with_key(self.algorithm(now, "init").init, key))
+    def _initial_params(self, hyperparameters: Hyperparameters) -> Packed:
+        key = Stream(hyperparameters.seed, Purpose.PARAMETERS).key()
+        algorithm = self.algorithm(self.untrained(None, hyperparameters), "init")
+        return pack(call_with_key(algorithm.init, key))
 
     def _refuse_peeking(self) -> None:
         """A user's `act` gets raw observations, so only its program shows what it reads."""
-        observation, mask = self.env.spaces.view_shapes(1)
-        leaves, structure = jax.tree.flatten(observation)
-        shapes = dict(zip(self.sees.every, leaves, strict=True))
+        view, groups = self.task.spaces.view_shapes(1), self.task.groups
+        leaves, structure = jax.tree.flatten(view.observation)
+        shapes = dict(zip(groups.every, leaves, strict=True))
 
-        def actions(unread: Any, read: Any, mask: Any, params: Any, normalizers: Any) -> Any:
+        def actions(unread: Any, read: Any, mask: Any, params: Any, act_state: Any) -> Any:
             seen = jax.tree.unflatten(structure, map((read | unread).get, shapes))
-            now = PolicyState(params, normalizers, to_words([0])[0], self.own_hyperparameters)
-            act, memory = self.actor(now, "sampled"), self.initial_memory(1)
+            policy = self.untrained(params, self.own_hyperparameters)._replace(act_state=act_state)
+            act, memory = self.actor(policy, "sampled"), self.initial_memory(1)
             for _ in range(3):  # An entry may reach the action by way of memory.
                 noise = jnp.zeros((1, self.actions.noise_size))
                 decision = act(self.inputs(View(seen, mask), memory), noise)
                 memory = decision.memory
             return decision.action
 
-        given = [{x: shapes[x] for x in names} for names in (self.sees.unread, self.sees.policy)]
-        normalizers = jax.eval_shape(self.initial_normalizers)
-        if jaxprs.depends(actions, *given, mask, self.param_shapes, normalizers):
+        parts = [{x: shapes[x] for x in names} for names in (groups.unread, groups.policy)]
+        if jaxprs.depends(actions, *parts, view.mask, self.param_shapes, self.act_state_shapes):
             raise InputError(
                 f"network.policy_inputs: {self._class.__name__}.act reads "
-                f"{' or '.join(map(entry_name, self.sees.unread))}, which the policy is not given. "
+                f"{' or '.join(map(entry_name, groups.unread))}, which the policy is not given. "
                 "If it should be, name every entry that the policy reads."
             )
 
     def _torso(self, layer_norm: bool, takes_action: bool, names: tuple[str, ...]) -> Torso:
         """Each is made once, as that traces it. `names` are those of the arrays that it reads."""
         if (key := (layer_norm, takes_action, names)) not in self._torsos:
-            config = self.config.network
+            config, encoding, spaces = self.config.network, self.config.encoding, self.task.spaces
             if config.layer_norm is None:
                 config = config.model_copy(update={"layer_norm": layer_norm})
             row = jax.tree.map(
                 lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
-                self.sees.only(self.env.spaces.observation, names),
+                self.task.groups.only(spaces.observation, names),
             )
             if takes_action:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
                 self.used.add("network.hidden")
-            axes, encoding = self.env.spaces.height_axes, self.config.encoding
             switches = (
                 {"train": True} if Convention.TRAIN_SWITCH in encoding.conventions else SWITCHES
             )
-            torso = Torso(config, self.components.network, row, takes_action, axes, switches)
-            if encoding.is_new and self.components.network.is_users:
+            component = self.components.network
+            torso = Torso(config, component, row, takes_action, spaces.height_axes, switches)
+            if encoding.is_new and component.is_users:
                 check_contract(torso)
             self._torsos[key] = torso
         return self._torsos[key]
 
 
-def _progress(now: PolicyState) -> Float[Array, ""]:
-    return jnp.minimum(to_float(now.steps) / to_float(now.hyperparameters.total_steps), 1)
+class KeyReads:
+    """Notes which of its keys an algorithm reads, and when."""
+
+    def __init__(self, section: type[AlgorithmConfig]) -> None:
+        self.noted: set[tuple[Stage, str]] = set()
+        """It is complete once an update has been traced."""
+        self._section = section
+        self._watching: dict[Stage, type] = {}
+
+    def watched(self, config: AlgorithmConfig, stage: Stage) -> AlgorithmConfig:
+        """`config` itself, which from now on notes each read."""
+        if stage not in self._watching:
+            self._watching[stage] = self._subclass(stage)
+        object.__setattr__(config, "__class__", self._watching[stage])
+        return config
+
+    def stages_of(self, key: str) -> set[Stage]:
+        return {stage for stage, name in self.noted if name == key}
+
+    def _subclass(self, stage: Stage) -> type:
+        keys, noted = frozenset(self._section.model_fields), self.noted
+
+        def note(config: Any, name: str) -> Any:
+            if name in keys:
+                noted.add((stage, name))
+            elif name == "__dict__":  # As by `dict(config)`, a copy or a dump.
+                noted.update((stage, key) for key in keys)
+            return object.__getattribute__(config, name)
+
+        members = {"__getattribute__": note, "__module__": self._section.__module__}
+        return type(self._section.__name__, (self._section,), members)
+
+
+def _find_algorithm(component: Component) -> type[Algorithm]:
+    if component.is_users:
+        return component.object
+    return getattr(import_module(f"jaxrl.algorithms.{component.name}"), _CLASSES[component.name])
+
+
+def _progress(policy: PolicyState) -> Float[Array, ""]:
+    return jnp.minimum(to_float(policy.steps) / to_float(policy.hyperparameters.total_steps), 1)

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl.algorithms.parts.learner import Learner
-from jaxrl.core.peak import Peak, Snapshot
-from jaxrl.core.stopping import StopScore
+from jaxrl.core.stopping import Peak, Snapshot, StopScore
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Normalizers
 
@@ -74,13 +73,14 @@ class EpisodeSums(NamedTuple):
 
     total_reward: Float[Array, " observer"]
     length: Int[Array, " observer"]
-    discounted: Float[Array, " observer"]
+    discounted: Float[Array, " column"]
     remainder: Float[Array, " observer"]
     """What rounding has left out of `total_reward`."""
 
     @classmethod
-    def initial(cls, observers: int) -> "EpisodeSums":
-        return cls(*(jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4", "f4")))
+    def initial(cls, observers: int, agents: int = 1) -> "EpisodeSums":
+        total, length, remainder = (jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4"))
+        return cls(total, length, jnp.zeros(observers * agents, "f4"), remainder)
 
 
 class Unfinished(NamedTuple):
@@ -106,23 +106,35 @@ class PolicyState(NamedTuple):
     normalizers: Normalizers
     steps: StepCount
     hyperparameters: Hyperparameters
+    act_state: PyTree[Array] = None
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, hyperparameters: Hyperparameters) -> "PolicyState":
+        params, normalizers, steps, _, act_state = snapshot
+        return cls(params, normalizers, steps, hyperparameters, act_state)
 
 
 class State(NamedTuple):
     learner: Learner
+    """Without its storage."""
     normalizers: Normalizers
     progress: Progress
     unfinished: Unfinished
     """Each device holds the part for its own observers."""
     peak: Peak
+    storage: Any = None
+    """Too large to copy, and no part of a policy. It is split over the devices by observer."""
 
     def snapshot(self) -> Snapshot:
-        progress = self.progress
-        return Snapshot(self.learner._params, self.normalizers, progress.steps, progress.updates)
+        learner, (steps, updates, *_) = self.learner, self.progress
+        return Snapshot(learner._params, self.normalizers, steps, updates, learner.act_state)
 
-    def with_buffer(self, buffer: Any) -> "State":
-        return self._replace(learner=self.learner.replace(_buffer=buffer))
+    def with_storage(self, storage: Any) -> "State":
+        return self._replace(storage=storage)
+
+    def with_learner(self, learner: Learner) -> "State":
+        """`learner` is as an algorithm has it, with its storage inside."""
+        return self._replace(learner=learner.replace(_storage=None), storage=learner._storage)
 
     def for_acting(self, hyperparameters: Hyperparameters) -> PolicyState:
-        params = self.learner._params
-        return PolicyState(params, self.normalizers, self.progress.steps, hyperparameters)
+        return PolicyState.of(self.snapshot(), hyperparameters)

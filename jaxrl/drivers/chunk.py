@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.algorithms.parts.learner import Packed, pack
 from jaxrl.core.state import Hyperparameters, Progress, State, Status, StepCount, is_below
-from jaxrl.core.step import Core, Endings, UpdateResult
+from jaxrl.core.update import Core, Endings, UpdateResult
 from jaxrl.numerics import trees
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 
 MOST_UPDATES = 512
 _EPISODE_SLOTS = 2**17
@@ -30,7 +30,7 @@ _most: Any = np.int32(2**30), np.full(2, 2**32 - 1, np.uint32)
 NO_LIMITS = Limits(*_most)
 
 
-class Report(NamedTuple):
+class ChunkResult(NamedTuple):
     """Only the first `updates` rows, and an observer's first `episode_count` episodes, are set."""
 
     updates: Int[Array, ""]
@@ -42,7 +42,7 @@ class Report(NamedTuple):
     episode_update: Int[Array, "slot observer"]
     episodes: Endings
     transitions: dict[str, Any] | None
-    strays: dict[str, Int[Array, ""]]
+    invalid_categories: dict[str, Int[Array, ""]]
 
 
 def run_chunk(
@@ -50,38 +50,38 @@ def run_chunk(
     members: int,
     each: Callable[..., Any],
     state: State,
-    numbers: Hyperparameters,
+    hyperparameters: Hyperparameters,
     limits: Limits,
-) -> tuple[State, Report]:
+) -> tuple[State, ChunkResult]:
     """Update until `may_go_on` says to stop. `each` maps a function over the members given.
 
     The loop has one predicate for all of them. With one each, `vmap` would select between the
     old and the new value of everything in the loop, on every turn.
     """
-    step = jax.jit(each(core.step))  # Traced once, for its shapes and for the loop.
-    result = jax.eval_shape(step, state, numbers)[1]
+    step = jax.jit(each(core.update))  # Traced once, for its shapes and for the loop.
+    result = jax.eval_shape(step, state, hyperparameters)[1]
 
-    def start(result: UpdateResult, status: Array) -> Report:
-        return empty_report(result, status, members, core.whole.shards)
+    def start(result: UpdateResult, status: Array) -> ChunkResult:
+        return empty_report(result, status, members, core.device_axis.size)
 
-    def going(state: State, report: Report) -> Array:
-        def own(progress: Progress, report: Report, limits: Limits, ended: Array) -> Array:
-            return may_go_on(progress, report, limits, len(ended), core.whole)
+    def going(state: State, report: ChunkResult) -> Array:
+        def own(progress: Progress, report: ChunkResult, limits: Limits, ended: Array) -> Array:
+            return may_go_on(progress, report, limits, len(ended), core.device_axis)
 
         return each(own)(state.progress, report, limits, jnp.zeros_like(result.ended))
 
-    def advance(loop: tuple[State, Report, Array]) -> tuple[State, Report, Array]:
+    def advance(loop: tuple[State, ChunkResult, Array]) -> tuple[State, ChunkResult, Array]:
         before, report, active = loop
-        state, result = step(before, numbers)
+        state, result = step(before, hyperparameters)
         state = each(keep_sound)(before, state)
         if active.size > 1:
-            kept = trees.select(active, state.with_buffer(None), before.with_buffer(None))
-            state = kept.with_buffer(state.learner._buffer)
+            kept = trees.select(active, state.with_storage(None), before.with_storage(None))
+            state = kept.with_storage(state.storage)
         report = each(add_update)(report, state.progress, result, active)
         return state, report, going(state, report)
 
     def goes_on(active: Array) -> Array:
-        if not core.agent.has_buffer:
+        if not core.agent.has_storage:
             return active.any()
         # A buffer is too large to put back, so all wait for a member that has more to do later.
         is_over = ~limits.pause_at.any(axis=-1)
@@ -96,13 +96,13 @@ def keep_sound(before: State, after: State) -> State:
     """Undo an update that failed, but for its status. `replay.rewound` sees to the buffer."""
     status = after.progress.status
     unchanged: Any = None
-    old, new = (each.with_buffer(None)._replace(peak=unchanged) for each in (before, after))
-    kept = trees.select(status <= Status.SOLVED, new, old).with_buffer(after.learner._buffer)
+    old, new = (each.with_storage(None)._replace(peak=unchanged) for each in (before, after))
+    kept = trees.select(status <= Status.SOLVED, new, old).with_storage(after.storage)
     return kept._replace(progress=kept.progress._replace(status=status), peak=after.peak)
 
 
 def may_go_on(
-    progress: Progress, report: Report, limits: Limits, rows: int, whole: WholeBatch
+    progress: Progress, report: ChunkResult, limits: Limits, rows: int, device_axis: DeviceAxis
 ) -> Bool[Array, ""]:
     """An update may end `rows` episodes of one observer, so the report must have room for them."""
     return (
@@ -110,11 +110,11 @@ def may_go_on(
         & is_below(progress.steps, limits.pause_at)
         & (report.steps.sum() < limits.chunk_steps)
         & (report.updates < len(report.steps))
-        & (whole.max(report.episode_count) + rows <= len(report.episode_update))
+        & (device_axis.max(report.episode_count) + rows <= len(report.episode_update))
     )
 
 
-def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int) -> Report:
+def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int) -> ChunkResult:
     rows, observers = shapes.ended.shape
     updates = MOST_UPDATES
     if shapes.transitions is not None:
@@ -125,7 +125,7 @@ def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int)
     episodes = jax.tree.map(
         lambda leaf: jnp.zeros((slots, *leaf.shape[1:]), leaf.dtype), shapes.endings
     )
-    return Report(
+    return ChunkResult(
         updates=jnp.int32(0),
         status=status,
         steps=jnp.zeros(updates, jnp.int32),
@@ -135,11 +135,13 @@ def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int)
         episode_update=jnp.zeros((slots, observers), jnp.int32),
         episodes=episodes,
         transitions=trees.zeros(updates, shapes.transitions),
-        strays=dict.fromkeys(shapes.strays, jnp.int32(0)),
+        invalid_categories=dict.fromkeys(shapes.invalid_categories, jnp.int32(0)),
     )
 
 
-def add_update(report: Report, progress: Progress, result: UpdateResult, active: Any) -> Report:
+def add_update(
+    report: ChunkResult, progress: Progress, result: UpdateResult, active: Any
+) -> ChunkResult:
     """Append an update. Of one that met a non-finite value, only the status is kept."""
     index, sound = report.updates, active & (progress.status <= Status.SOLVED)
     ended = result.ended & sound
@@ -150,7 +152,7 @@ def add_update(report: Report, progress: Progress, result: UpdateResult, active:
     def append(log: Array, entries: Array) -> Array:
         return log.at[slot, column].set(entries, mode="drop", wrap_negative_indices=False)
 
-    return Report(
+    return ChunkResult(
         updates=index + sound,
         status=progress.status,
         steps=trees.put_row(report.steps, index, result.steps * sound),
@@ -160,5 +162,7 @@ def add_update(report: Report, progress: Progress, result: UpdateResult, active:
         episode_update=append(report.episode_update, index),
         episodes=jax.tree.map(append, report.episodes, result.endings),
         transitions=trees.put_row(report.transitions, index, result.transitions),
-        strays=trees.select(jnp.asarray(active), result.strays, report.strays),
+        invalid_categories=trees.select(
+            jnp.asarray(active), result.invalid_categories, report.invalid_categories
+        ),
     )

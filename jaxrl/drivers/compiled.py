@@ -11,15 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import Scores, play_evaluation
-from jaxrl.core.peak import Snapshot
-from jaxrl.core.rollout import VectorEnv
+from jaxrl.core.collect import Collector
+from jaxrl.core.evaluate import Scores, play_evaluation
 from jaxrl.core.state import Hyperparameters, PolicyState, State
-from jaxrl.core.step import Core, Recording
-from jaxrl.drivers.chunk import NO_LIMITS, Limits, Report, run_chunk
+from jaxrl.core.stopping import Snapshot
+from jaxrl.core.update import Core, Recording
+from jaxrl.drivers.chunk import NO_LIMITS, ChunkResult, Limits, run_chunk
 from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.layout import SHARED, Layout
 from jaxrl.drivers.trace_cache import TraceCache
@@ -29,24 +28,18 @@ from jaxrl.numerics.streams import Purpose, Stream
 # Where the observer axis is in each part.
 _axes: Any = SHARED, 0, 1, 2
 _NONE, _FIRST, _SECOND, _THIRD = _axes
-_STATE = State(
-    Learner(_NONE, _NONE, _NONE, _NONE, _buffer=_FIRST, gradient_steps=_NONE),
-    _NONE,
-    _NONE,
-    unfinished=_FIRST,
-    peak=_NONE,
-)
-_NO_BUFFER = _STATE.with_buffer(None)
-_REPORT = Report(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD, _NONE)
+_STATE = State(_NONE, _NONE, _NONE, unfinished=_FIRST, peak=_NONE, storage=_FIRST)
+_NO_STORAGE = _STATE.with_storage(None)
+_REPORT = ChunkResult(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD, _NONE)
 
 
 class CompiledProgram:
     def __init__(
         self, agent: Agent, layout: Layout, recording: Recording, cache: TraceCache | None = None
     ) -> None:
-        members, layout = layout.members, layout.for_one_call(agent.has_buffer)
+        members, layout = layout.members, layout.for_one_call(agent.has_storage)
         self.agent, self.layout = agent, layout
-        core = Core(agent, layout.tuning, layout.whole, recording)
+        core = Core(agent, layout.tuning, layout.device_axis, recording)
 
         traced: dict[str, Any] = {}
         self.executables = Executables(traced, agent, layout)
@@ -65,27 +58,27 @@ class CompiledProgram:
         def for_members(one: Any) -> Any:
             return trees.shapes_of(trees.stack([one] * layout.members))
 
-        def start(each: Any, numbers: Hyperparameters) -> State:
-            return each(core.init)(numbers)
+        def start(each: Any, hyperparameters: Hyperparameters) -> State:
+            return each(core.init)(hyperparameters)
 
-        def chunk(each: Any, buffer: Any, state: State, *rest: Any) -> tuple[State, Report]:
-            return run_chunk(core, members, each, state.with_buffer(buffer), *rest)
+        def chunk(each: Any, buffer: Any, state: State, *rest: Any) -> tuple[State, ChunkResult]:
+            return run_chunk(core, members, each, state.with_storage(buffer), *rest)
 
-        numbers = for_members(agent.own_hyperparameters)
-        self.state_shapes = state = trace("start", start, (numbers,), (SHARED,), _STATE)
+        hyperparameters = for_members(agent.own_hyperparameters)
+        self.state_shapes = state = trace("start", start, (hyperparameters,), (SHARED,), _STATE)
         self.member_shapes = jax.eval_shape(
             lambda x: trees.take(trees.without_keys(x), 0), trees.shapes_of(state)
         )
         if agent.config.evaluation.episodes:
             policy = trees.shapes_of(state.peak.policy)
-            given, takes = (policy, numbers, for_members(np.int32(Play.NOT))), (SHARED,) * 3
+            given, takes = (policy, hyperparameters, for_members(np.int32(Play.NOT))), (SHARED,) * 3
             trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
         # Only the buffer is given up, so that the rest outlasts a chunk that raises.
         trace(
             "chunk",
             chunk,
-            (state.learner._buffer, state.with_buffer(None), numbers, for_members(NO_LIMITS)),
-            (_FIRST, _NO_BUFFER, SHARED, SHARED),
+            (state.storage, state.with_storage(None), hyperparameters, for_members(NO_LIMITS)),
+            (_FIRST, _NO_STORAGE, SHARED, SHARED),
             (_STATE, _REPORT),
             donate_argnums=0,
             out_shardings=(layout.shardings(_STATE), layout.everywhere),
@@ -96,14 +89,16 @@ class CompiledProgram:
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)
 
-    def _evaluate(self, each: Any, policy: Snapshot, numbers: Any, orders: Array) -> Scores:
+    def _evaluate(self, each: Any, policy: Snapshot, hyperparameters: Any, orders: Array) -> Scores:
         agent, info = self.agent, self.agent.config.logging.info
         episodes = agent.config.evaluation.episodes
 
         def score(agent: Agent, now: Any, update: Array, samples: Array) -> Scores:
-            numbers = now.hyperparameters
-            envs = VectorEnv(agent, numbers.env, jnp.arange(episodes), self.layout.tuning, info)
-            stream = Stream(numbers.seed, Purpose.EVALUATION, update)
+            hyperparameters = now.hyperparameters
+            envs = Collector(
+                agent, hyperparameters.env, jnp.arange(episodes), self.layout.tuning, info
+            )
+            stream = Stream(hyperparameters.seed, Purpose.EVALUATION, update)
             scores = play_evaluation(envs, agent.actor(now, samples), stream)
             return scores._replace(
                 scenarios={
@@ -117,7 +112,7 @@ class CompiledProgram:
             scoring = partial(score, agent, now, update, order == int(Play.SAMPLED))
             return jax.lax.cond(order != int(Play.NOT), scoring, nothing)
 
-        return each(play)(PolicyState(*policy[:3], numbers), policy.updates, orders)
+        return each(play)(PolicyState.of(policy, hyperparameters), policy.updates, orders)
 
 
 class CompiledDriver:
@@ -129,19 +124,21 @@ class CompiledDriver:
             program.layout,
             program.state_shapes,
         )
-        numbers = [program.agent.hyperparameters(config) for config in configs]
+        hyperparameters = [program.agent.hyperparameters(config) for config in configs]
         width = self._layout.members
         self._calls = [slice(first, first + width) for first in range(0, len(configs), width)]
-        self._numbers = [self._layout.place(trees.stack(numbers[call])) for call in self._calls]
+        self._hyperparameters = [
+            self._layout.place(trees.stack(hyperparameters[call])) for call in self._calls
+        ]
         self._before: deque[list[State]] = deque(maxlen=2)
         """Without buffers, the states that the chunks in flight began from."""
 
     def start(self) -> None:
-        self.states: list[State] = list(map(self._run["start"], self._numbers))
+        self.states: list[State] = list(map(self._run["start"], self._hyperparameters))
 
-    def chunk(self, limits: Limits) -> list[Report]:
-        self._before.append(rest := [state.with_buffer(None) for state in self.states])
-        buffers = [state.learner._buffer for state in self.states]
+    def chunk(self, limits: Limits) -> list[ChunkResult]:
+        self._before.append(rest := [state.with_storage(None) for state in self.states])
+        buffers = [state.storage for state in self.states]
         results = self._run_each("chunk", limits, buffers, rest)
         self.states = [state for state, _ in results]
         return [report for _, report in results]
@@ -171,8 +168,10 @@ class CompiledDriver:
 
     def _run_each(self, name: str, by_member: Any, *by_call: Sequence[Any]) -> list[Any]:
         return [
-            self._run[name](*own, numbers, self._layout.place(trees.take(by_member, call)))
-            for *own, numbers, call in zip(*by_call, self._numbers, self._calls, strict=True)
+            self._run[name](*own, hyperparameters, self._layout.place(trees.take(by_member, call)))
+            for *own, hyperparameters, call in zip(
+                *by_call, self._hyperparameters, self._calls, strict=True
+            )
         ]
 
     def close(self) -> None:

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Int
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import Scores
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import State
-from jaxrl.drivers.chunk import Limits, Report
+from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.layout import Layout
 
 
@@ -33,7 +33,7 @@ class Driver(Protocol):
 
     def start(self) -> None: ...
 
-    def chunk(self, limits: Limits) -> list[Report]:
+    def chunk(self, limits: Limits) -> list[ChunkResult]:
         """The reports, each of one or more members in order, may still be being computed."""
 
     def go_back(self, updates: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 from jaxrl.core.state import State
 from jaxrl.core.tuning import FEW_OBSERVERS, LIGHT, Tuning, tuning_for
 from jaxrl.numerics import trees
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 from jaxrl.support.errors import InputError
 
 SHARED = -1
@@ -61,8 +61,8 @@ class Layout:
             raise InputError(
                 f"num_observers: {observers} cannot be shared equally by {len(devices)} devices."
             )
-        self.whole = WholeBatch() if self._splits_members else WholeBatch(_AXIS, len(devices))
-        self.observers_here = observers // self.whole.shards
+        self.device_axis = DeviceAxis() if self._splits_members else DeviceAxis(_AXIS, len(devices))
+        self.observers_here = observers // self.device_axis.size
         self.members_here = members // len(devices) if self._splits_members else members
         self._mesh = Mesh(np.array(devices), (_AXIS,)) if len(devices) > 1 else None
 
@@ -73,7 +73,7 @@ class Layout:
         """
         if self.tuning.vectorize_members or not has_buffers:
             return self
-        observers = self.observers_here * self.whole.shards
+        observers = self.observers_here * self.device_axis.size
         return Layout(self.devices, self.members // self.members_here, observers, self.tuning)
 
     def spread(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
@@ -158,8 +158,8 @@ class Layout:
 
     def fetch_state(self, state: State) -> State:
         """A copy, except for the replay buffer, which would double the memory."""
-        rest = self.fetch(trees.without_keys(state.with_buffer(None)))
-        return rest.with_buffer(self.fetch(state.learner._buffer, copy=False))
+        rest = self.fetch(trees.without_keys(state.with_storage(None)))
+        return rest.with_storage(self.fetch(state.storage, copy=False))
 
     def _spec(self, observer_axis: int) -> PartitionSpec:
         if self._splits_members:

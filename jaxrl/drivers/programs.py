@@ -12,8 +12,8 @@ from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import variables_in
 from jaxrl.core.agent import Agent
-from jaxrl.core.blame import blaming_the_user, uses_own_code
-from jaxrl.core.step import Recording
+from jaxrl.core.tracing_errors import explaining_user_errors
+from jaxrl.core.update import Recording
 from jaxrl.drivers import trace_cache
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Program
@@ -22,7 +22,7 @@ from jaxrl.drivers.layout import Layout
 from jaxrl.drivers.trace_cache import TraceCache
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.networks.products import full_precision
-from jaxrl.support.components import UserObjects, users_modules
+from jaxrl.support.components import UserObjects, is_users, users_modules
 
 T = TypeVar("T")
 
@@ -43,15 +43,23 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
     return text + json.dumps(variables_in(text))
 
 
+def _may_change(config: Config) -> bool:
+    """Whether code that is not ours or gymnax's plays a part, which may have been edited."""
+    names = config.env.id, config.network.kind, config.algorithm.name, config.algorithm.optimizer
+    return any(map(is_users, names))
+
+
 def agent_for(config: Config, given: UserObjects) -> Agent:
-    if uses_own_code(config):
-        return Agent(config, given)  # The user's code may have changed since.
+    if _may_change(config):
+        return Agent(config, given)
     return _reused(structure(config), lambda: Agent(config, given))
 
 
 def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
+    recording = recording.for_agent(agent)
+
     def trace() -> Program:
-        with blaming_the_user(agent.config), full_precision():
+        with explaining_user_errors(agent.components, agent.config), full_precision():
             if isinstance(agent.env, HostEnvironment):
                 return HostProgram(agent, layout, recording)
             return CompiledProgram(agent, layout, recording, _cache(agent, layout, recording))
@@ -61,11 +69,16 @@ def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
 
 def _cache(agent: Agent, layout: Layout, recording: Recording) -> TraceCache | None:
     """A user's code may read anything at all while it is traced, so it is traced every time."""
-    if trace_cache.folder is None or uses_own_code(agent.config) or users_modules:
+    if trace_cache.folder is None or _may_change(agent.config) or users_modules:
         return None
     if [device.platform for device in layout.devices] != ["cpu"]:
         return None
-    work = structure(agent.config, agent.env.numbers), layout.members, layout.tuning, recording
+    work = (
+        structure(agent.config, agent.env.traced_params),
+        layout.members,
+        layout.tuning,
+        recording,
+    )
     settings = sorted(jax.config.values.items())
     return TraceCache(trace_cache.folder, repr((*work, settings)), agent.reads.noted)
 

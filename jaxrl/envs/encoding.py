@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
-from jaxrl.envs.inputs import Inputs, entry_name, privileged_entries
+from jaxrl.envs.groups import ObservationGroups, entry_name, privileged_entries
 from jaxrl.envs.protocol import Environment
 from jaxrl.envs.spaces import Field, Spaces
 from jaxrl.support.errors import InputError
@@ -92,7 +92,7 @@ def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False)
     return f"Observation: {'; '.join(parts)}.{normalized}{masked}"
 
 
-def describe_inputs(inputs: Inputs, has_critic: bool) -> str:
+def describe_inputs(inputs: ObservationGroups, has_critic: bool) -> str:
     """Who sees what, unless every network reads everything."""
     policy, critic = (_listed(list(map(entry_name, x))) for x in (inputs.policy, inputs.critic))
     if not has_critic or inputs.critic == inputs.policy:

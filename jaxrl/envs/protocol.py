@@ -1,4 +1,4 @@
-"""The one interface that every suite of environments is adapted to."""
+"""The one protocol that every suite of environments implements."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,8 +14,9 @@ from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.spaces import Spaces, View
 from jaxrl.support.errors import InputError, did_you_mean
 
-Numbers = Mapping[str, Any]
-"""Real-valued `env.params`, traced so that changing them compiles nothing."""
+TracedParams = Mapping[str, Any]
+"""Real-valued `env.params`, so that changing them compiles nothing. Each is one number, or one for
+each observer."""
 LIMIT_KEYS = (
     *("max_steps_in_episode", "max_timesteps", "max_episode_steps"),
     *("episode_length", "max_steps", "time_limit"),
@@ -23,16 +24,18 @@ LIMIT_KEYS = (
 """What the suites call an environment's own time limit."""
 
 
-class Outcome(NamedTuple):
+class TimeStep(NamedTuple):
+    """What came of one step of every observer."""
+
     state: PyTree[Array]
     view: View
     """Where the step led: at an episode's end, its final observation."""
-    reward: Float[Array, ""]
-    terminated: Bool[Array, ""]
-    truncated: Bool[Array, ""]
+    reward: Float[Array, "observer *agent"]
+    terminated: Bool[Array, " observer"]
+    truncated: Bool[Array, " observer"]
     """Never set together with `terminated`."""
     info: dict[str, Any]
-    restart: tuple[Bool[Array, ""], View] | None = None
+    restart: tuple[Bool[Array, " observer"], View] | None = None
     """If the state is carried across episodes: whether it has begun another, and what it shows."""
 
 
@@ -44,7 +47,9 @@ class Environment(ABC):
     limit: int | None
     """No episode is longer than this."""
     info_shapes: dict[str, Any]
-    numbers: Numbers
+    traced_params: TracedParams
+    has_gaps = False
+    """A reset takes a tick of its own, which is no step. A rollout marks it as not `valid`."""
     horizon_is_task: bool = False
     """Nothing follows the time limit, so bootstrapping past it would invent value."""
     carried: tuple[str, ...] = ()
@@ -91,22 +96,27 @@ class Environment(ABC):
 
 
 class JaxEnvironment(Environment):
-    """One observer as pure functions. The core vectorises them and starts new episodes."""
+    """All the observers as pure functions. The core starts their new episodes.
+
+    With `spaces.agents`, views, actions and rewards have an agent axis after the observer axis.
+    """
 
     @abstractmethod
-    def reset(self, key: Key[Array, ""], numbers: Numbers) -> tuple[PyTree[Array], View]:
-        """Return the state and the view that an episode starts from."""
+    def reset(
+        self, keys: Key[Array, " observer"], traced: TracedParams
+    ) -> tuple[PyTree[Array], View]:
+        """The states and the views that episodes start from."""
 
     @abstractmethod
     def step(
         self,
-        key: Key[Array, ""],
+        keys: Key[Array, " observer"],
         state: PyTree[Array],
-        action: Array,
-        length: Int[Array, ""],
-        numbers: Numbers,
-    ) -> Outcome:
-        """Take the episode's step number `length`, counted from 1. Never reset."""
+        action: PyTree[Array],
+        length: Int[Array, " observer"],
+        traced: TracedParams,
+    ) -> TimeStep:
+        """Take each episode's step number `length`, counted from 1. Never reset."""
 
 
 class HostEnvironment(Environment):

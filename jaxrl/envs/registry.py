@@ -16,8 +16,8 @@ from jaxrl.envs.host import making
 from jaxrl.envs.host.copying import pickled_instance
 from jaxrl.envs.host.making import Maker, named_arguments
 from jaxrl.envs.host.probe import SHORT, Effort
-from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
-from jaxrl.envs.jax.gymnax.params import Found, field_names
+from jaxrl.envs.jax.gymnax import GymnaxEnvironment
+from jaxrl.envs.jax.params import Found, field_names
 from jaxrl.envs.protocol import Environment
 from jaxrl.support.components import (
     SUITES,
@@ -73,14 +73,14 @@ def adapt(
 
         env = GymnasiumEnvironment(found, config, encoding, effort)
     else:
-        env = GymnaxEnvironment(found, config, encoding)
+        env = (found.adapter or GymnaxEnvironment)(found, config, encoding)
     env.encoding = choose_encoding(env, config, encoding)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env
 
 
 def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
-    """How to make a Gymnasium environment, or else one with gymnax's interface."""
+    """How to make a Gymnasium environment, or else a JAX one."""
     if (component := Component("env", config.id, given)).origin is Origin.PASSED:
         given = component.object
     config = config.model_copy(update={"params": reveal(config.params, "env.params")})

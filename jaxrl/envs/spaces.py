@@ -22,6 +22,8 @@ class View(NamedTuple):
     observation: PyTree[Array]
     mask: PyTree[Bool[Array, "..."]] = None
     """True where an action is allowed, laid out as the environment gives it."""
+    acts: Bool[Array, "observer agent"] | None = None
+    """Of several agents, those whose action counts. None means all."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Spaces:
     """The entry of the observation that holds the mask, if one does."""
     left_out: tuple[str, ...] = ()
     """Entries of a dict observation that the network does not get."""
+    agents: tuple[str, ...] = ()
+    """The names along the agent axis, if there is one. Each has these spaces."""
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 from jaxrl.numerics.sums import scan_ticks
 
 LIMIT = 10.0
@@ -28,10 +28,10 @@ class Moments(NamedTuple):
         self,
         values: Float[Array, "time observer *feature"],
         valid: Bool[Array, "time observer"],
-        whole: WholeBatch,
+        device_axis: DeviceAxis,
     ) -> "Moments":
         """Merge in a batch by Chan's formula."""
-        count, mean, variance = whole.moments(values, valid)
+        count, mean, variance = device_axis.moments(values, valid)
         share = count / (self.seen + count)
         shift = mean - self.mean
         merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2

@@ -33,20 +33,22 @@ jax.tree_util.register_pytree_node(
 
 
 @dataclass(frozen=True)
-class WholeBatch:
-    axis: str | None = None
-    """The mesh axis that the observers are split along, if they are."""
-    shards: int = 1
+class DeviceAxis:
+    """The devices that the observers are split over. Its statistics are of all their steps."""
 
-    def shard_index(self) -> Int[Array, ""]:
-        return jnp.int32(0) if self.axis is None else jax.lax.axis_index(self.axis)
+    name: str | None = None
+    """Of the mesh axis. None if one device has every observer."""
+    size: int = 1
 
-    def add(self, local: Tree) -> Tree:
+    def index(self) -> Int[Array, ""]:
+        return jnp.int32(0) if self.name is None else jax.lax.axis_index(self.name)
+
+    def sum(self, local: Tree) -> Tree:
         """Sum each device's own total."""
-        return local if self.axis is None else jax.lax.psum(local, self.axis)
+        return local if self.name is None else jax.lax.psum(local, self.name)
 
     def max(self, values: Array) -> Array:
-        return values.max() if self.axis is None else jax.lax.pmax(values.max(), self.axis)
+        return values.max() if self.name is None else jax.lax.pmax(values.max(), self.name)
 
     def moments(
         self, values: Float[Array, "*step_then_feature"], valid: Bool[Array, "*step"]
@@ -55,11 +57,12 @@ class WholeBatch:
         steps = tuple(range(valid.ndim))
 
         def total(terms: Array) -> Any:
-            return self.add(select(valid, terms, jnp.zeros_like(terms)).sum(steps))
+            return self.sum(select(valid, terms, jnp.zeros_like(terms)).sum(steps))
 
-        count = self.add(valid.sum()).astype(jnp.float32)
-        mean = total(values) / count
-        return count, mean, total((values - jnp.expand_dims(mean, steps)) ** 2) / count
+        count = self.sum(valid.sum()).astype(jnp.float32)
+        divisor = jnp.maximum(count, 1)
+        mean = total(values) / divisor
+        return count, mean, total((values - jnp.expand_dims(mean, steps)) ** 2) / divisor
 
     def standardize(
         self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]

@@ -40,8 +40,16 @@ def traced_alike(function: Callable[..., Any], *shapes: Any) -> Any:
         return text, [np.asarray(constant).tobytes() for constant in without_keys(program.consts)]
 
     # A new function each time, or JAX would recall the first trace.
-    first, second = (jax.make_jaxpr(lambda *given: function(*given))(*shapes) for _ in range(2))
+    first, second = (jax.make_jaxpr(lambda *inputs: function(*inputs))(*shapes) for _ in range(2))
     return first if contents(first) == contents(second) else None
+
+
+def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a short trial. Compiling takes far longer than the call, so nothing is optimised."""
+    quickly: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version__.startswith("0.10."):  # XLA refuses an option that it does not know.
+        quickly["xla_cpu_use_fusion_emitters"] = False
+    return jax.device_get(jax.jit(function, compiler_options=quickly)(*arguments))
 
 
 def operands(equation: JaxprEqn) -> list[Any]:
@@ -49,7 +57,7 @@ def operands(equation: JaxprEqn) -> list[Any]:
 
 
 def called(equation: JaxprEqn) -> Any:
-    """The program that an equation only calls, or None. Of forms by device, the one for any."""
+    """The program that an equation merely calls, or None. Of one per device, the default."""
     if _is_by_device(equation):
         return equation.params["branches"][equation.params["branches_platforms"].index(None)]
     if equation.primitive.name not in _CALLS:

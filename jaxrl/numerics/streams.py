@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     EVALUATION = 2
     LEARNING = 3
     FIRST_EPISODES = 4
+    START = 5
 
 
 class Draw(IntEnum):
@@ -59,6 +60,11 @@ class Stream(NamedTuple):
         bits = self.bits(Draw.ACTION, jnp.zeros(1, "i4"), jnp.reshape(shard, 1), 1)
         # The barrier is what stops XLA from copying the cipher into each user of the key.
         return library_keys(lax.optimization_barrier(bits[0, 0]))
+
+    def ordinary_key(self, shard: ArrayLike = 0) -> Key[Array, ""]:
+        """One of JAX's default kind, for a user's code. Its `short_key` is `key`."""
+        bits = self.bits(Draw.ACTION, jnp.zeros(1, "i4"), jnp.reshape(shard, 1), 2)
+        return env_keys(lax.optimization_barrier(bits[0, 0]))
 
 
 def _high_word(x: UInt32[Array, "*shape"], *, factor: int) -> UInt32[Array, "*shape"]:
@@ -121,6 +127,11 @@ def to_uniform(bits: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
 def library_keys(bits: UInt32[Array, "*batch 1"]) -> Key[Array, "*batch"]:
     """The kind of key that is quickest to compile and to draw from."""
     return jax.random.wrap_key_data(bits, impl=_PHILOX_KEYS)
+
+
+def short_key(key: Array) -> Key[Array, ""]:
+    """A library key from one of any kind."""
+    return library_keys(jax.random.key_data(key)[:1])
 
 
 def call_with_key(function: Callable[[Key[Array, ""]], Any], key: Key[Array, ""]) -> Any:

@@ -78,19 +78,19 @@ def unstack(tree: Tree) -> list[Tree]:
 
 def without_keys(tree: Tree) -> Tree:
     """Turn PRNG keys into plain integers, which NumPy and a checkpoint can hold."""
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
 
 
 def with_keys(tree: Tree, like: Any) -> Tree:
     """Undo `without_keys`. `like` has the dtypes from before."""
 
     def wrap(leaf: Array, before: Any) -> Array:
-        return jax.random.wrap_key_data(leaf, dtype=before.dtype) if _is_key(before) else leaf
+        return jax.random.wrap_key_data(leaf, dtype=before.dtype) if is_key(before) else leaf
 
     return jax.tree.map(wrap, tree, like)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 

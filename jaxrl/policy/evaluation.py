@@ -1,31 +1,39 @@
-"""Playing a stored policy: scoring it, and filming an episode."""
+"""Playing a trained policy, or a user's rule in its place: scoring it, and filming an episode."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.evaluation import Scores, cut_episodes, evaluation_tick, play_evaluation
-from jaxrl.core.rollout import VectorEnv
+from jaxrl.core.collect import Collector
+from jaxrl.core.evaluate import Scores, cut_episodes, play_evaluation, score_in_waves
+from jaxrl.core.state import Observers, PolicyState
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host import actors as host
 from jaxrl.drivers.layout import default_device
+from jaxrl.envs.actions import checked_action
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose, Stream
-from jaxrl.policy.rules import Rule, score_rule
-from jaxrl.policy.trained import Trained
+from jaxrl.policy.policy import Trained
+from jaxrl.support.errors import InputError
 
 # No update has this number, so these episodes never helped to choose the best checkpoint.
 _AFTER_TRAINING = np.uint32(2**32 - 1)
+MOST_FRAMES = 1000
+
+Rule = Callable[[Any], Any]
+"""From one raw observation to an action."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,10 +70,6 @@ class Evaluation:
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}{cut})"
 
 
-def _stream(trained: Trained) -> Stream:
-    return Stream(trained.agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
-
-
 def _logged_info(agent: Agent) -> tuple[str, ...]:
     """An override may have put another environment in place of the one that was trained on."""
     names = agent.config.logging.info
@@ -75,24 +79,30 @@ def _logged_info(agent: Agent) -> tuple[str, ...]:
     return tuple(name for name, entry in entries.items() if getattr(entry, "size", None) == 1)
 
 
-def _envs(trained: Trained, episodes: int) -> VectorEnv:
+def _collector(trained: Trained, episodes: Int[Array, " episode"]) -> tuple[Collector, Stream]:
     agent, tuning = trained.agent, tuning_for(default_device().platform)
-    numbers = trained.state.hyperparameters.env
-    return VectorEnv(agent, numbers, jnp.arange(episodes), tuning, _logged_info(agent))
+    params = trained.state.hyperparameters.env
+    stream = Stream(agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
+    return Collector(agent, params, episodes, tuning, _logged_info(agent)), stream
 
 
 def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evaluation:
-    agent = trained.agent
+    agent, update = trained.agent, int(_AFTER_TRAINING)
     check_evaluation(agent, episodes)
+    on_host = isinstance(agent.env, HostEnvironment)
     if callable(policy):
-        scores = score_rule(agent, policy, _AFTER_TRAINING, episodes, _logged_info(agent))
-    elif isinstance(agent.env, HostEnvironment):
-        scores = host.score_policy(agent, trained.state, policy, int(_AFTER_TRAINING), episodes)
+        rule = partial(_checked_choice, agent, policy)
+        if on_host:
+            scores = host.score_rule(agent, rule, update, episodes)
+        else:
+            scores = _score_rule(trained, rule, episodes)
+    elif on_host:
+        scores = host.score_policy(agent, trained.state, policy, update, episodes)
     else:
 
-        def play(state: Any) -> Scores:
-            actor = agent.actor(state, policy)
-            return play_evaluation(_envs(trained, episodes), actor, _stream(trained))
+        def play(state: PolicyState) -> Scores:
+            collector, stream = _collector(trained, jnp.arange(episodes))
+            return play_evaluation(collector, agent.actor(state, policy), stream)
 
         scores = jax.jit(play)(trained.state)
     returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
@@ -101,7 +111,44 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     return Evaluation(returns, lengths, entries, cut_episodes(scores, agent.env.limit))
 
 
-MOST_FRAMES = 1000
+def _checked_choice(agent: Agent, rule: Rule, observation: Any) -> Any:
+    action = rule(observation)
+    try:
+        return checked_action(agent.actions, action)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"policy: it returned {action!r:.80}, and the {error}.") from None
+
+
+def _score_rule(trained: Trained, rule: Rule, episodes: int) -> Scores:
+    """On the episodes that a policy is scored on. One at a time, as it may remember its episode."""
+    agent, shapes = trained.agent, trained.agent.actions.env_shapes()
+
+    @jax.jit
+    def start(episode: Int[Array, "1"]) -> Observers:
+        collector, stream = _collector(trained, episode)
+        return collector.start(stream)
+
+    @jax.jit
+    def step(episode: Int[Array, "1"], tick: Array, observers: Observers, action: Any) -> Any:
+        collector, stream = _collector(trained, episode)
+        action = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype)[None], action, shapes)
+        observers, step = collector.take_action(
+            observers, action, collector.tick_draws(stream, tick)
+        )
+        return observers, (step.reward, step.info, step.terminated | step.truncated)
+
+    def ticks(episode: np.ndarray, limit: int) -> Iterator[tuple[Any, ...]]:
+        observers = start(episode)
+        for tick in range(limit):
+            action = rule(jax.tree.map(lambda leaf: np.array(leaf)[0], observers.view.observation))
+            observers, outcome = step(episode, np.int32(tick), observers, action)
+            reward, info, done = jax.device_get(outcome)
+            yield np.ones(1, bool), reward, info
+            if done[0]:
+                return
+
+    waves = (partial(ticks, episode) for episode in np.arange(episodes, dtype=np.int32)[:, None])
+    return score_in_waves(waves, agent.env.limit, _logged_info(agent))
 
 
 def check_filmable(agent: Agent) -> None:
@@ -124,7 +171,7 @@ def frame_rate(agent: Agent) -> float:
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     """The frames of the first episode that `evaluate` plays, up to `MOST_FRAMES` of them."""
     from jaxrl.envs.drawing import painter_for
-    from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
+    from jaxrl.envs.jax.gymnax import GymnaxEnvironment
 
     agent, env = trained.agent, trained.agent.env
     if isinstance(env, HostEnvironment):
@@ -133,14 +180,18 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
         return
     assert isinstance(env, GymnaxEnvironment)
     paint, params = painter_for(agent.config.env.id), env.params(trained.state.hyperparameters.env)
-    envs, stream = _envs(trained, 1), _stream(trained)
+    collector, stream = _collector(trained, jnp.arange(1))
     actor = agent.actor(trained.state, trained.selection)
-    advance = jax.jit(lambda index, now: evaluation_tick(envs, actor, stream, index, now))
-    observers, done = jax.jit(lambda: envs.start(stream))(), False
-    for index in range(MOST_FRAMES):
+
+    @jax.jit
+    def advance(tick: Int[Array, ""], observers: Observers) -> tuple[Observers, Batch]:
+        return collector.advance(actor, observers, collector.tick_draws(stream, tick))
+
+    observers, done = jax.jit(lambda: collector.start(stream))(), False
+    for tick in range(MOST_FRAMES):
         seen = trees.take(jax.device_get(observers), 0)
         yield paint(seen.env_state, params, seen.view.observation)
         if done:
             return
-        observers, step = advance(jnp.int32(index), observers)
+        observers, step = advance(jnp.int32(tick), observers)
         done = bool(step.terminated[0] | step.truncated[0])

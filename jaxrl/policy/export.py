@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrl.config.schema import is_within
-from jaxrl.envs.composite import as_member
+from jaxrl.envs.actions import as_member
 from jaxrl.envs.spaces import View, as_mask, entry
 from jaxrl.numerics import trees
-from jaxrl.policy.acting import act, with_blanks
 from jaxrl.policy.onnx import to_onnx
-from jaxrl.policy.trained import Trained
+from jaxrl.policy.policy import Trained, act, with_blanks
 from jaxrl.runs.outputs import write_output
 
 
@@ -24,15 +23,17 @@ def export_onnx(
 ) -> tuple[list[str], list[str]]:
     """Write the file, and return the names of its inputs and outputs. `run` is metadata."""
     agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
-    whole, mask = spaces.view_shapes(1)
+    whole, mask, _ = spaces.view_shapes(1)
     memory = jax.device_get(agent.initial_memory(1))
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
     first = memory["policy"] if by_head else memory
     key = spaces.mask_key
     mask_is_inside = key is not None and entry(whole, key) is not None
-    inside = [x for x in agent.sees.every if is_within(x, f"observation.{key}")]
-    observation = agent.sees.only(whole, {*agent.sees.policy, *(inside if mask_is_inside else ())})
+    inside = [x for x in agent.task.groups.every if is_within(x, f"observation.{key}")]
+    observation = agent.task.groups.only(
+        whole, {*agent.task.groups.policy, *(inside if mask_is_inside else ())}
+    )
     state = trees.shapes_of(first)
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
     inputs, structure = _named(parts), jax.tree.structure(parts)
@@ -44,7 +45,7 @@ def export_onnx(
         allowed = (
             as_mask(entry(given["observation"], key), jnp) if mask_is_inside else given["mask"]
         )
-        seen = with_blanks(agent, [arrays[name] for name in agent.sees.policy])
+        seen = with_blanks(agent, [arrays[name] for name in agent.task.groups.policy])
         before = _swapped(given["state"], first)
         before = dict.fromkeys(memory, before) if by_head else before
         noise = jnp.concatenate([arrays[kind] for kind in draws], axis=1) if draws else None

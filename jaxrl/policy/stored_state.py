@@ -9,9 +9,8 @@ import optax
 
 from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpack
 from jaxrl.algorithms.parts.replay import Rings, filled_part
-from jaxrl.core.peak import Peak, Snapshot
 from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
-from jaxrl.core.stopping import Cohorts, StopScore
+from jaxrl.core.stopping import Cohorts, Peak, Snapshot, StopScore
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.numerics.trees import Tree
@@ -26,6 +25,7 @@ _LEARNER = {
     "_params": "params",
     "_optimizer": "optimizer",
     "extra": "extra",
+    "act_state": "act_state",
     "_target": "target_params",
     "gradient_steps": "gradient_steps",
 }
@@ -52,6 +52,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "normalizers": "normalizers",
         "steps": "steps",
         "updates": "updates",
+        "act_state": "act_state",
     },
     Unfinished: {"observers": "observers", "sums": "tally"},
     Observers: {
@@ -60,7 +61,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "memory": "memory",
         "length": "length",
     },
-    View: {"observation": "observation", "mask": "mask"},
+    View: {"observation": "observation", "mask": "mask", "acts": "acts"},
     EpisodeSums: {
         "total_reward": "total_reward",
         "length": "length",
@@ -73,6 +74,9 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "added": "added",
         "held": "held",
         "newest_frame": "newest_frame",
+        "left_out": "left_out",
+        "before": "before",
+        "priorities": "priorities",
     },
     optax.ScaleByAdamState: {"count": "count", "mu": "mu", "nu": "nu"},
 }
@@ -81,8 +85,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
 def to_arrays(state: State) -> dict[str, np.ndarray]:
     parts = {stored: getattr(state.learner, field) for field, stored in _LEARNER.items()}
     parts |= {"normalizers": state.normalizers, "progress": state.progress, "peak": state.peak}
-    if state.learner._buffer is not None:
-        parts[BUFFER] = filled_part(state.learner._buffer)
+    parts |= {_buffer_name(at): filled_part(rings) for at, rings in enumerate(state.storage or ())}
     return {
         name: np.asarray(leaf)
         for prefix, part in (parts | {"rollout": state.unfinished}).items()
@@ -93,6 +96,7 @@ def to_arrays(state: State) -> dict[str, np.ndarray]:
 def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
     """All that a checkpoint needs for acting."""
     parts = {"params": _unpacked(policy.params), "normalizers": policy.normalizers}
+    parts["act_state"] = policy.act_state
     parts["progress"] = {"steps": policy.steps, "updates": policy.updates}
     return {
         k: np.asarray(x) for at, part in parts.items() for k, x in _named_leaves(at, part).items()
@@ -107,15 +111,12 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()
     }
-    if (rings := fresh.learner._buffer) is not None and f"{BUFFER}/added" not in arrays:
+    storage = None
+    if fresh.storage and f"{BUFFER}/added" not in arrays:
         warn("The replay buffer was lost when the run failed, so it starts empty.")
-    elif rings is not None:
-        whole = {
-            name: _padded(arrays[name], like)
-            for name, like in _named_leaves(BUFFER, rings).items()
-            if name in arrays
-        }
-        learner["_buffer"] = read_part(whole, BUFFER, rings)
+    elif fresh.storage:
+        buffers = enumerate(fresh.storage)
+        storage = tuple(_read_rings(arrays, _buffer_name(at), like) for at, like in buffers)
     normalizers = read_part(arrays, "normalizers", fresh.normalizers)
     progress = read_part(arrays, "progress", fresh.progress)
     try:
@@ -124,7 +125,16 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
         warn("The checkpoint's unfinished episodes do not fit this environment; they start again.")
         unfinished = None
     peak = read_part(arrays, "peak", fresh.peak)
-    return State(Learner(**learner), normalizers, progress, unfinished, peak)
+    return State(Learner(**learner), normalizers, progress, unfinished, peak, storage)
+
+
+def _buffer_name(index: int) -> str:
+    return f"{BUFFER}/{index}" if index else BUFFER
+
+
+def _read_rings(arrays: Arrays, prefix: str, like: Rings) -> Rings:
+    wanted = _named_leaves(prefix, like).items()
+    return read_part({x: _padded(arrays[x], own) for x, own in wanted if x in arrays}, prefix, like)
 
 
 def _read_unfinished(arrays: Arrays, fresh: Unfinished) -> Unfinished:
@@ -144,6 +154,8 @@ def _from_format_1(arrays: Arrays, fresh: State) -> Arrays:
         del found[f"{standing}/counts"]
     newer = _named_leaves(standing, fresh.progress.stop_score)
     newer["rollout/tally/remainder"] = fresh.unfinished.sums.remainder
+    for rings in (fresh.storage or ())[:1]:
+        newer |= _named_leaves(BUFFER, {"left_out": rings.left_out, "before": rings.before})
     zeros = {name: np.zeros(like.shape, like.dtype) for name, like in newer.items()}
     found = (
         zeros | found | {"peak/score": np.array(-np.inf, "f4"), "peak/episodes": np.array(0, "i4")}

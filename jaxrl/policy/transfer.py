@@ -1,5 +1,6 @@
-"""Starting a run from another run's parameters and normalisers: `init_from`."""
+"""What a run takes over: its own encoding on resuming, or another run's parameters."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,20 +8,22 @@ import jax
 import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.config.arguments import as_text, with_tags
 from jaxrl.config.fields import Role
-from jaxrl.config.loading import to_plain
+from jaxrl.config.loading import load_config, to_plain
 from jaxrl.config.raw import flatten
-from jaxrl.config.schema import Config, has_role
+from jaxrl.config.schema import Config, Convention, EncodingConfig, has_role
 from jaxrl.config.secrets import is_withheld, reveal
 from jaxrl.core.agent import Agent
-from jaxrl.core.effects import idle_keys
+from jaxrl.core.idle_keys import idle_keys
 from jaxrl.core.state import Hyperparameters, State
 from jaxrl.envs.actions import Box
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import load_latest
 from jaxrl.runs.provenance import code_changes, code_of
-from jaxrl.runs.reader import StoredRun, read_manifest
+from jaxrl.runs.reader import CONFIG, StoredRun, holds_run, read_manifest
+from jaxrl.support.components import UserObjects, passed_name
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 
@@ -35,19 +38,21 @@ class Source(NamedTuple):
 
     params: dict[str, Any]
     normalizers: Normalizers
+    act_state: Any
     record: dict[str, Any]
     """For `run.json`."""
     notice: str
 
-    def applied(self, agent: Agent, state: State, numbers: Hyperparameters) -> State:
+    def applied(self, agent: Agent, state: State, hyperparameters: Hyperparameters) -> State:
         """The state of a new run, with a learner made afresh from the source's parameters."""
         pairs = zip(self.normalizers, state.normalizers, strict=True)
         normalizers = Normalizers(*(own if theirs is None else theirs for theirs, own in pairs))
         params = pack(state.learner.params | self.params)
-        now = state.for_acting(numbers)._replace(params=params, normalizers=normalizers)
-        return state._replace(
-            learner=agent.algorithm(now, "start")._new_learner(params), normalizers=normalizers
-        )
+        now = state.for_acting(hyperparameters)._replace(params=params, normalizers=normalizers)
+        learner = agent.new_learner(now)
+        if self.act_state is not None:
+            learner = learner.replace(act_state=self.act_state)
+        return state.with_learner(learner)._replace(normalizers=normalizers)
 
 
 def load_source(config: Config, agent: Agent) -> Source | None:
@@ -112,7 +117,7 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     manifest = read_manifest(path)
     if "code.network" in code_changes(manifest.get("code"), code_of(agent)):
         warn(f"init_from: the torso's code is not that of {path}, so it may compute otherwise.")
-    if not theirs.encoding.inputs and len(agent.sees.every) > 1:
+    if not theirs.encoding.inputs and len(agent.task.groups.every) > 1:
         notice += " It did not record its observation's names, so keep them as they were."
     named = to_plain(config)["init_from"]
     record = {
@@ -120,7 +125,10 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
         "id": manifest["id"],
         "step": steps,
     }
-    return Source(params, normalizers, record, notice)
+    act_state = None
+    if any(name.partition("/")[0] == "act_state" for name in arrays):  # Its policy depends on it.
+        act_state = read_part(arrays, "act_state", agent.act_state_shapes)
+    return Source(params, normalizers, act_state, record, notice)
 
 
 def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> None:
@@ -134,3 +142,68 @@ def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> No
             f"are {box.low.flat[at]:g} to {box.high.flat[at]:g}, so {config.algorithm.name} could "
             "not reach them all. Train both runs with bounds that cover both."
         )
+
+
+_INPUTS = ("policy_inputs", "critic_inputs")
+_CHOSEN_IF_NULL = {"network": ("channels", "initial_std"), "evaluation": ("greedy",)}
+"""Null leaves these to jaxrl, and a stored run may have been given a value of its own."""
+_FOR_INPUTS = (Convention.BYTE_IMAGES, Convention.INT32_OBSERVATIONS)
+
+
+def inherit_encoding(config: Config, given: UserObjects, resumed: Path | None) -> Config:
+    """The config to train with. `resumed` is a folder that may hold its run."""
+    if resumed is not None and holds_run(resumed) and (resumed / CONFIG).exists():
+        stored = StoredRun(resumed).config
+        return _marking_trained(_as_stored(config, given, stored), stored, "")
+    if config.init_from is not None:
+        try:
+            source = StoredRun(source_folder(config)).config
+            return _marking_trained(_as_source(config, source), source, "network.", "algorithm.")
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from None
+    return config.model_copy(update={"encoding": EncodingConfig()})
+
+
+def _marking_trained(config: Config, earlier: Config, *blocks: str) -> Config:
+    ours, theirs = (flatten(to_plain(each)) for each in (config, earlier))
+    same = (key for key in ours.keys() & theirs.keys() if ours[key] == theirs[key])
+    return config.marked(trained=[key for key in same if key.startswith(blocks)])
+
+
+def _as_stored(config: Config, given: UserObjects, stored: Config) -> Config:
+    """A stored run may spell the same environment otherwise."""
+    if stored.env.id == passed_name(given.env, outermost=True):
+        config = config.changed("env", id=stored.env.id)
+    with suppress(InputError):  # A tuple, for one, may have been stored and passed on as a list.
+        untyped = load_config({"env.params": as_text(config.env.params)}).env.params
+        if with_tags(untyped) == with_tags(stored.env.params):
+            config = config.changed("env", params=stored.env.params)
+    config = config.model_copy(update={"encoding": stored.encoding})
+    ours, theirs = (to_plain(each)["env"] for each in (config, stored))
+    is_other = any(ours[key] != theirs[key] for key in ("id", "params", "wrappers"))
+    if is_other or any(config.network[key] != stored.network[key] for key in _INPUTS):
+        # Resuming refuses that change by its key, which says more than what follows from it.
+        config = config.changed("encoding", inputs=(), critic_inputs=(), actions=())
+    for block, keys in _CHOSEN_IF_NULL.items():
+        unset = (key for key in keys if not config.layer(f"{block}.{key}"))
+        kept = {key: stored[block][key] for key in unset if config[block][key] is None}
+        config = config.changed(block, **kept)
+    return config
+
+
+def _as_source(config: Config, source: Config) -> Config:
+    for key in ("image_layout", "image_scale"):
+        if config.env[key] not in (None, source.env[key]):
+            raise InputError(
+                f"env.{key} would give the parameters other inputs than they were trained on. "
+                "Leave it out, and the source's reading is kept."
+            )
+    theirs, network = source.encoding, config.network
+    keys = (*_INPUTS, "channels") if not (network.kernels or network.strides) else _INPUTS
+    config = config.changed("network", **{x: source.network[x] for x in keys if network[x] is None})
+    return config.model_copy(update={"encoding": theirs}).changed(
+        "encoding",
+        carried=None,
+        privileged=None if theirs.inputs else (),  # With no record of its inputs, it read them all.
+        conventions=tuple(each for each in theirs.conventions if each in _FOR_INPUTS),
+    )

@@ -9,17 +9,19 @@ import jax
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.core.effects import without_idle_keys
-from jaxrl.core.step import Recording
+from jaxrl.core.idle_keys import without_idle_keys
+from jaxrl.core.update import Recording
 from jaxrl.drivers.checks import (
     SPARE_FILES,
     check_compiled_memory,
     check_trainable,
+    device_needs,
     free_bytes,
+    host_needs,
     plainly_fits,
+    worker_processes,
 )
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
-from jaxrl.drivers.memory import device_needs, host_needs, worker_processes
 from jaxrl.drivers.programs import agent_for, program_for, structure
 from jaxrl.policy.evaluation import check_filmable
 from jaxrl.support.components import UserObjects
@@ -73,7 +75,7 @@ class Batcher:
             env = agent.env
             # Even a traced parameter may set what is not traced, such as the actions' bounds.
             encoded = config.model_copy(update={"encoding": agent.encoding})
-            self._keys[exact] = structure(encoded, env.numbers), repr(env.spaces), env.limit
+            self._keys[exact] = structure(encoded, env.traced_params), repr(env.spaces), env.limit
             self._agents.setdefault(self._keys[exact], agent)
         return self._keys[exact]
 

@@ -118,7 +118,7 @@ class StudyTrainer:
             yield _seeded(self._inherit(point.config, path) if has_begun else new(), seed)
 
     def _inherit(self, config: Config, resumed: Path | None) -> Config:
-        from jaxrl.policy.inheritance import inherit_encoding
+        from jaxrl.policy.transfer import inherit_encoding
 
         return inherit_encoding(config, self._extras.objects, resumed)
 

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxrl.config.schema import EvaluationConfig
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.evaluation import Scores, cut_episodes
+from jaxrl.core.evaluate import Scores, cut_episodes
 from jaxrl.runs.checkpoints import Notes
 
 _SHARE_OF_STEPS = 0.04

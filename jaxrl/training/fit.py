@@ -66,7 +66,7 @@ def train_one(plan: Plan, quiet: bool = False) -> Run:
     """Train a lone run, say how it ended, and raise whatever stopped it."""
     stopwatch = Stopwatch()
     # Only now, so that bad input is answered without the seconds that importing JAX takes.
-    from jaxrl.policy.inheritance import inherit_encoding
+    from jaxrl.policy.transfer import inherit_encoding
     from jaxrl.training.session import Listener, train
 
     config = inherit_encoding(plan.config, plan.objects, plan.run_dir if plan.resume else None)
@@ -93,7 +93,7 @@ def train_one(plan: Plan, quiet: bool = False) -> Run:
 
 
 def _result(member: "Member") -> list[str]:
-    from jaxrl.core.evaluation import cut_notice
+    from jaxrl.core.evaluate import cut_notice
 
     config, path = member.config, member.folder.path
     effort = f"{member.position.steps:,} steps and {member.time():.1f} s"

@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.drivers.chunk import Report
+from jaxrl.drivers.chunk import ChunkResult
 from jaxrl.runs.checkpoints import Notes
 from jaxrl.runs.writer import RunWriter
 from jaxrl.telemetry.even_sample import EvenSample
@@ -59,7 +59,7 @@ class ChunkLog(NamedTuple):
     transitions: dict[str, Any] | None
 
 
-def decode(report: Report, before: Position, agent: Agent) -> ChunkLog:
+def decode(report: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
     """From padded arrays to the updates and episodes that happened.
 
     `report` is one member's, on the host, with at least one update.

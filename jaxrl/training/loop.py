@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import Scores
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import from_words, to_words
 from jaxrl.drivers.checks import out_of_memory_message
-from jaxrl.drivers.chunk import Limits, Report
+from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.driver import Driver, Play
 from jaxrl.numerics import trees
 from jaxrl.runs.writer import Writers
@@ -36,7 +36,7 @@ _FORECAST_SECONDS = 3.0
 _SHARE_FOR_SAVING = 0.04
 """Training waits while a replay buffer is written, so a large one is saved less often."""
 
-Chunk = Future[list[Report]]
+Chunk = Future[list[ChunkResult]]
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Loop:
 
     def _schedule_save(self, last_took: float) -> None:
         period = self.members[0].config.checkpoint.every_seconds or math.inf
-        shortest = last_took / _SHARE_FOR_SAVING if self.agent.has_buffer else 0
+        shortest = last_took / _SHARE_FOR_SAVING if self.agent.has_storage else 0
         self._next_save = self.stopwatch.now() + max(period, shortest)
 
     def _start(self) -> None:
@@ -116,7 +116,7 @@ class Loop:
 
     def _must_pause(self) -> bool:
         # Members with buffers that share a call cannot go on while one of them waits.
-        active, enough = self._active, any if self.agent.has_buffer else all
+        active, enough = self._active, any if self.agent.has_storage else all
         return (
             self.signals.received is not None
             or self._timed_save_due
@@ -152,7 +152,7 @@ class Loop:
         explained.__cause__ = error
         return explained
 
-    def _absorb(self, result: Callable[[], list[Report]], ahead: Chunk | None) -> bool:
+    def _absorb(self, result: Callable[[], list[ChunkResult]], ahead: Chunk | None) -> bool:
         """False if the chunk raised, and so the one ahead of it does not count either."""
         reports = []
         with self._failing_members_on_error():
@@ -183,7 +183,7 @@ class Loop:
             self._chunk_steps = int(min(max(paced, 1), 2**30))
         return True
 
-    def _log(self, reports: list[Report], began: float, ended: float) -> None:
+    def _log(self, reports: list[ChunkResult], began: float, ended: float) -> None:
         by_member = [report for part in reports for report in trees.unstack(part)]
         for member, report in zip(self.members, by_member, strict=True):
             if not member.concluded:
@@ -261,7 +261,7 @@ class Loop:
         return {}
 
 
-def _most_steps(reports: list[Report]) -> int:
+def _most_steps(reports: list[ChunkResult]) -> int:
     return max(int(np.asarray(report.steps).sum(axis=1).max()) for report in reports)
 
 

@@ -11,19 +11,17 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxrl.config.loading import ConfigSource, load_config
 from jaxrl.config.raw import flatten
-from jaxrl.core.agent import Agent
-from jaxrl.core.blame import blaming_the_user
-from jaxrl.core.effects import check_reads, is_read, without_idle_keys
-from jaxrl.core.reads import Stage
+from jaxrl.core.agent import Agent, Stage
+from jaxrl.core.idle_keys import check_reads, is_read, without_idle_keys
 from jaxrl.core.state import Hyperparameters, State, to_float
-from jaxrl.core.step import Core, Recording, UpdateResult
+from jaxrl.core.tracing_errors import explaining_user_errors
+from jaxrl.core.update import Core, Recording, UpdateResult
 from jaxrl.drivers.checks import check_trainable
 from jaxrl.drivers.layout import Layout, default_device
 from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.numerics import trees
-from jaxrl.policy.acting import act, checked_view
-from jaxrl.policy.inheritance import inherit_encoding
-from jaxrl.policy.transfer import load_source
+from jaxrl.policy.policy import act, checked_view
+from jaxrl.policy.transfer import inherit_encoding, load_source
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import say, warn
@@ -67,11 +65,11 @@ class Trainer:
         notices = without_idle_keys(config, agent)[1]
         check_trainable(agent, layout)
         self._agent, self._source = agent, load_source(config, agent)
-        tuning, recording = layout.tuning, Recording(info=config.logging.info)
+        tuning, recording = layout.tuning, Recording(info=config.logging.info).for_agent(agent)
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
         self._compiled_act = jax.jit(self._act)
-        with blaming_the_user(config):
+        with explaining_user_errors(agent.components, config):
             jax.eval_shape(
                 self._compiled_step, jax.eval_shape(self._compiled_init, agent.own_hyperparameters)
             )
@@ -81,9 +79,12 @@ class Trainer:
 
     def init(self, seed: ArrayLike, overrides: Mapping[str, Any] | None = None) -> TrainerState:
         """The state of a new run. The seed, and overrides of real-valued keys, may be traced."""
-        numbers, changes = self._agent.own_hyperparameters, flatten(overrides or {})
-        traced = {f"algorithm.{key}": (numbers.algorithm, key) for key in numbers.algorithm}
-        traced |= {f"env.params.{key}": (numbers.env, key) for key in numbers.env}
+        hyperparameters, changes = self._agent.own_hyperparameters, flatten(overrides or {})
+        traced = {
+            f"algorithm.{key}": (hyperparameters.algorithm, key)
+            for key in hyperparameters.algorithm
+        }
+        traced |= {f"env.params.{key}": (hyperparameters.env, key) for key in hyperparameters.env}
         for key, value in (changes | {"seed": seed}).items():
             if key != "seed" and key not in traced:
                 raise InputError(
@@ -106,7 +107,9 @@ class Trainer:
         for key, value in changes.items():
             block, name = traced[key]
             block[name] = jnp.asarray(value, jnp.float32)
-        return _unchecked(self._compiled_init, numbers._replace(seed=jnp.asarray(seed, jnp.uint32)))
+        return _unchecked(
+            self._compiled_init, hyperparameters._replace(seed=jnp.asarray(seed, jnp.uint32))
+        )
 
     def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
         """One update, whatever the budget and the stop rule say."""
@@ -137,28 +140,30 @@ class Trainer:
         """The networks' parameters, as the optimiser sees them."""
         return state.state.learner.params
 
-    def _init(self, numbers: Hyperparameters) -> TrainerState:
-        state = self._core.init(numbers)
+    def _init(self, hyperparameters: Hyperparameters) -> TrainerState:
+        state = self._core.init(hyperparameters)
         if self._source is not None:
-            state = self._source.applied(self._agent, state, numbers)
-        return TrainerState(state, numbers)
+            state = self._source.applied(self._agent, state, hyperparameters)
+        return TrainerState(state, hyperparameters)
 
     def _step(self, before: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
-        state, result = self._core.step(*before)
+        state, result = self._core.update(*before)
         axes = {"step": to_float(state.progress.steps), "update": state.progress.updates}
         metrics = {f"train/{name}": value for name, value in result.metrics.items()}
-        return before._replace(state=state), axes | metrics | _episode_metrics(result)
+        return before._replace(state=state), axes | metrics | _episode_metrics(
+            result, self._agent.config.logging.info
+        )
 
     def _act(self, given: Any) -> Any:
         now, memory, view = given
         return act(self._agent, now, memory, view, None)
 
 
-def _episode_metrics(result: UpdateResult) -> dict[str, Array]:
+def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, Array]:
     ended, endings = result.ended, result.endings
     count, returns = ended.sum(dtype=jnp.int32), endings.total_reward
     means = {"return": returns, "length": endings.length}
-    means |= {f"info/{name}": column for name, column in endings.info.items()}
+    means |= {f"info/{name}": endings.info[name] for name in info}
     metrics = {f"{name}_mean": jnp.mean(x, where=ended, dtype="f4") for name, x in means.items()}
     metrics |= {
         "return_std": returns.std(where=ended),

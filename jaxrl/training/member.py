@@ -12,12 +12,12 @@ from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.config.loading import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State, Status, from_words
-from jaxrl.core.step import NO_STRAY
-from jaxrl.drivers.chunk import Report
+from jaxrl.core.update import ALL_VALID
+from jaxrl.drivers.chunk import ChunkResult
 from jaxrl.numerics import trees
 from jaxrl.policy.evaluation import film
+from jaxrl.policy.policy import Trained
 from jaxrl.policy.stored_state import policy_arrays, to_arrays
-from jaxrl.policy.trained import Trained
 from jaxrl.runs.checkpoints import Checkpoint, Notes
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.writer import RunWriter, Writers
@@ -90,8 +90,8 @@ class Member:
             state, self._stored_state = self._stored_state, None
             if state.unfinished is None:
                 state = state._replace(unfinished=fresh.unfinished)
-            if state.learner._buffer is None:
-                state = state.with_buffer(fresh.learner._buffer)
+            if state.storage is None:
+                state = state.with_storage(fresh.storage)
             if self._was_solved:
                 self.solved_at_step = self.position.steps
             else:
@@ -155,7 +155,7 @@ class Member:
     def _next_save(self) -> int:
         return _next_multiple(self._saved_at, self.config.checkpoint.every_steps)
 
-    def absorb(self, report: Report, began: float, ended: float) -> None:
+    def absorb(self, report: ChunkResult, began: float, ended: float) -> None:
         """Log a chunk that ran between these readings of the stopwatch."""
         if report.updates:
             log = decode(report, self.position, self._agent)
@@ -192,10 +192,10 @@ class Member:
             self._stopwatch.callback_seconds += self._stopwatch.now() - called
         return extras
 
-    def _divergence(self, status: Status, report: Report) -> TrainingError:
+    def _divergence(self, status: Status, report: ChunkResult) -> TrainingError:
         met = f"a NaN or an infinity in the {status.name.lower()}"
-        for name, stray in report.strays.items() if status == Status.CATEGORY else ():
-            if stray != NO_STRAY and (known := self._agent.env.spaces.fields[name].categories):
+        for name, stray in report.invalid_categories.items() if status == Status.CATEGORY else ():
+            if stray != ALL_VALID and (known := self._agent.env.spaces.fields[name].categories):
                 space = f"its Discrete space of {known[0]} to {known[-1]}"
                 met = f"the {name} {stray}, which is outside {space}"
         return TrainingError(f"Update {self.position.updates + 1:,} met {met}.")
@@ -266,13 +266,13 @@ class Member:
         elif unwritten := writer.logbook.error:
             self.fail(unwritten)
             writer.concluded = True
-        buffer = state.learner._buffer
+        buffer = state.storage
         if self.diverged:  # It is saved as it was before that update.
-            state = _running(state).with_buffer(buffer and rewound(buffer, self._agent.ticks))
+            state = _running(state).with_storage(buffer and rewound(buffer))
         earlier_peak, peak = self._peak, state.peak
         if np.isfinite(peak.score):
             self._peak = {"step": from_words(peak.policy.steps), "return": float(peak.score)}
-        notes = replace(self._notes(), lost_buffer=self._agent.has_buffer and buffer is None)
+        notes = replace(self._notes(), lost_buffer=self._agent.has_storage and buffer is None)
         checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
 
         # Until some policy has been evaluated, the best is the one at the peak of training.

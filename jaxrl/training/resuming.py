@@ -13,7 +13,7 @@ from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import is_withheld
 from jaxrl.config.validation import AlgorithmName
 from jaxrl.core.agent import Agent
-from jaxrl.core.effects import without_idle_keys
+from jaxrl.core.idle_keys import without_idle_keys
 from jaxrl.core.state import State
 from jaxrl.drivers.layout import Layout
 from jaxrl.policy.stored_state import from_arrays
@@ -91,7 +91,9 @@ def find_start(
 def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     """Fill in what only the environment knows, and set aside idle keys, with notices of those."""
     config, notices = without_idle_keys(config, agent)
-    env = config.env.model_copy(update={"time_limit_is_terminal": agent.time_limit_is_terminal})
+    env = config.env.model_copy(
+        update={"time_limit_is_terminal": agent.task.time_limit_is_terminal}
+    )
     return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
 
 

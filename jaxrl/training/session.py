@@ -14,10 +14,9 @@ from typing import Any
 import jax
 
 from jaxrl.config.schema import Config
-from jaxrl.core.agent import Agent
-from jaxrl.core.effects import check_reads
-from jaxrl.core.reads import Stage
-from jaxrl.core.step import Recording
+from jaxrl.core.agent import Agent, Stage
+from jaxrl.core.idle_keys import check_reads
+from jaxrl.core.update import Recording
 from jaxrl.drivers.checks import check_compiled_memory, check_trainable
 from jaxrl.drivers.cluster.driver import node_prefix, on_every_process, refuse_unsupported
 from jaxrl.drivers.driver import Program
@@ -253,7 +252,7 @@ def _headline(agent: Agent, layout: Layout) -> str:
 def _reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
     line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
-    line += describe_inputs(agent.sees, "network.critic_inputs" in agent.used)
+    line += describe_inputs(agent.task.groups, "network.critic_inputs" in agent.used)
     return line + describe_carried(agent.env) * (not agent.plays_whole_episodes)
 
 

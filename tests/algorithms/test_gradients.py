@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from jaxrl import Batch
 from jaxrl.algorithms.parts.advantages import explained_variance
 from jaxrl.algorithms.parts.gradients import mean_gradient
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 from tests.algorithms.batches import context, episodes
 
 ROWS = 23
@@ -70,6 +70,6 @@ def test_explained_variance(values, targets, expected):
     batch = episodes(
         [0], [0], [0], value=np.array([values], "f4"), target=np.array([targets], "f4")
     )
-    assert jax.jit(explained_variance, static_argnums=1)(batch, WholeBatch()) == pytest.approx(
+    assert jax.jit(explained_variance, static_argnums=1)(batch, DeviceAxis()) == pytest.approx(
         expected
     )

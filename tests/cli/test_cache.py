@@ -7,7 +7,7 @@ import jax
 import psutil
 import pytest
 
-from jaxrl.core.step import Recording
+from jaxrl.core.update import Recording
 from jaxrl.drivers import programs, trace_cache
 from jaxrl.drivers.layout import Layout
 from tests.cli.test_main import finish, python

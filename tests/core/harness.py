@@ -9,7 +9,7 @@ from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import to_words
-from jaxrl.core.step import Recording
+from jaxrl.core.update import Recording
 from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Play

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl.core import stopping
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 
-after_update = jax.jit(stopping.after_update, static_argnums=5)
+after_update = jax.jit(stopping.score_after_update, static_argnums=5)
 
 
 def standings(rule, updates, whole_episodes=True):
@@ -16,7 +16,7 @@ def standings(rule, updates, whole_episodes=True):
     standing = stopping.initial_score(rule, shape[1], whole_episodes)
     for returns in np.array(updates, "f4"):
         given = returns, np.ones(shape, "i4"), ~np.isnan(returns), np.zeros(shape[1], "i4")
-        standing, _ = after_update(standing, *given, WholeBatch())
+        standing, _ = after_update(standing, *given, DeviceAxis())
         yield standing
 
 
@@ -40,7 +40,7 @@ def test_the_mean_is_over_all_the_episodes_that_began_in_some_span(ticks, chance
             lengths = np.where(done, 0, lengths)
         so_far, dones = map(np.array, zip(*rows, strict=True))
         standing, _ = after_update(
-            standing, np.float32(so_far), so_far, dones, lengths, WholeBatch()
+            standing, np.float32(so_far), so_far, dones, lengths, DeviceAxis()
         )
     # The updates in which only episodes that have since ended began.
     complete = (update * ticks - lengths.max()) // ticks

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from jaxrl.core.rows import scan_rows
+from jaxrl.core.collect import scan_rows
 from jaxrl.core.tuning import ACCELERATOR
 from jaxrl.numerics import jaxprs
 from tests.core.harness import Training, limits, make_program, ruler_training
@@ -78,8 +78,8 @@ def test_the_buffer_alone_is_donated():
     driver = Training(make_program(keys)).driver
     (before,) = driver.states
     jax.block_until_ready(driver.chunk(limits(100)))
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.learner._buffer))
-    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(before.with_buffer(None)))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.storage))
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(before.with_storage(None)))
 
 
 def test_steady_training_neither_transfers_implicitly_nor_compiles(whole_episodes, caplog):

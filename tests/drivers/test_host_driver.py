@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.core import state as counter
-from jaxrl.core.step import Recording
+from jaxrl.core.update import Recording
 from jaxrl.drivers import programs
 from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.layout import Layout

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.envs.composite import describe_actions
+from jaxrl.envs.actions import describe_actions
 from jaxrl.envs.spaces import as_mask
 from tests.envs.composite_envs import BEST_ORDER, BOARD, ORDER_MASK
 from tests.small_runs import SMALL, exported

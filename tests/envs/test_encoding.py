@@ -13,7 +13,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.encoding import describe_encoding, guesses
 from jaxrl.envs.registry import make_env
-from jaxrl.policy.inheritance import inherit_encoding
+from jaxrl.policy.transfer import inherit_encoding
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError
 from tests.envs.jax_envs import Corridor

@@ -7,7 +7,7 @@ from flax import struct
 from numpy.testing import assert_allclose
 
 from jaxrl.config.schema import EnvConfig
-from jaxrl.envs.jax.gymnax.params import Found, checked_overrides
+from jaxrl.envs.jax.params import Found, checked_overrides
 from jaxrl.envs.registry import make_env
 from jaxrl.support.errors import InputError
 from tests.envs.jax_envs import Corridor, Params
@@ -26,7 +26,7 @@ def test_cartpoles_masses_take_effect_as_in_gymnasium(params):
         state, view = env.reset(key, numbers)
         return view, env.step(key, state, np.int32(1), np.int32(1), numbers).view
 
-    before, after = push(env.numbers)
+    before, after = push(env.traced_params)
     reference = gymnasium.make("CartPole-v1").unwrapped
     vars(reference).update(params, state=np.array(before.observation))
     reference.total_mass = reference.masscart + reference.masspole
@@ -74,12 +74,12 @@ def test_wrong_values_are_refused(params, message):
 
 def test_numbers_are_read_as_people_write_them():
     env = make("CartPole-v1", gravity="1e1", force_mag=5, max_steps_in_episode=1e2)
-    assert (env.numbers, env.limit) == ({"gravity": 10, "force_mag": 5}, 100)
+    assert (env.traced_params, env.limit) == ({"gravity": 10, "force_mag": 5}, 100)
 
 
 def test_a_parameter_that_bounds_the_actions_is_not_shared_across_a_sweep():
     env = make("Pendulum-v1", max_torque=3.0, g=5.0)
-    assert env.numbers == {"g": 5.0}
+    assert env.traced_params == {"g": 5.0}
     assert env.spaces.actions.high.tolist() == [3.0]
 
 
@@ -102,9 +102,9 @@ class Shop(Corridor):
 
 def test_parameters_that_are_read_in_python_can_be_changed():
     env = make_env(EnvConfig(params={"demand": 9, "prices": [5, 4], "goal": 2}), Shop)
-    state, _ = env.reset(key := jax.random.key(0), env.numbers)
-    assert env.step(key, state, np.int32(0), np.int32(1), env.numbers).reward == 3 * 5
-    assert env.numbers == {"goal": 2}
+    state, _ = env.reset(key := jax.random.key(0), env.traced_params)
+    assert env.step(key, state, np.int32(0), np.int32(1), env.traced_params).reward == 3 * 5
+    assert env.traced_params == {"goal": 2}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,10 @@ def test_a_field_goes_to_the_parameters_and_the_rest_to_a_users_function():
     for given in (Wide, lambda **keywords: Wide(**keywords)):
         params = {"goal": 2.5} | ({"width": 5} if given is Wide else {})
         env = make_env(EnvConfig(params=params), given)
-        assert (env.numbers, env.spaces.actions.size) == ({"goal": 2.5}, params.get("width", 2))
+        assert (env.traced_params, env.spaces.actions.size) == (
+            {"goal": 2.5},
+            params.get("width", 2),
+        )
 
 
 def test_only_a_field_that_holds_a_number_reads_quoted_text_as_one():

@@ -30,7 +30,7 @@ def test_the_whole_program_traces(env_id):
     before, (after, _) = (program.executables.traced[name].out_info for name in ("start", "chunk"))
     assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, before, after))
     assert program.agent.env.limit == gymnax.make(env_id)[1].max_steps_in_episode
-    assert program.agent.time_limit_is_terminal == (env_id in HORIZON_IS_TASK)
+    assert program.agent.task.time_limit_is_terminal == (env_id in HORIZON_IS_TASK)
 
 
 def test_a_scalar_observation_is_a_category():

@@ -2,8 +2,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from jaxrl.envs.actions import Discrete
-from jaxrl.envs.composite import describe_actions
+from jaxrl.envs.actions import Discrete, describe_actions
 from jaxrl.envs.spaces import Spaces, describe_observation
 
 

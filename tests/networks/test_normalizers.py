@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from jaxrl.networks.normalizers import Moments, discounted_so_far
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import DeviceAxis
 
-including = jax.jit(lambda moments, values, valid: moments.including(values, valid, WholeBatch()))
+including = jax.jit(lambda moments, values, valid: moments.including(values, valid, DeviceAxis()))
 
 
 @given(st.lists(st.tuples(st.integers(-1000, 1000), st.integers(1, 12)), min_size=1, max_size=8))

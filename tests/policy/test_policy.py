@@ -15,9 +15,8 @@ from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
 from jaxrl.core.state import PolicyState
-from jaxrl.policy.acting import Policy
 from jaxrl.policy.export import export_onnx
-from jaxrl.policy.trained import Trained
+from jaxrl.policy.policy import Policy, Trained
 from jaxrl.runs import checkpoints
 from tests.core.harness import make_agent
 from tests.envs.jax_envs import Counting

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.core import peak
 from tests.safety.parts import Lever, Scripted, spoilt
 from tests.small_runs import PPO, SMALL, arrays, assert_identical
 from tests.training import scripted

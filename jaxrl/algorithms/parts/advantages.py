@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.numerics import trees
-from jaxrl.numerics.batch import Batch, WholeBatch
+from jaxrl.numerics.batch import Batch, DeviceAxis
 from jaxrl.returns import gae
 
 Critic = Callable[[Batch], Float[Array, " step"]]
@@ -19,6 +19,9 @@ def with_advantages(
 ) -> Batch:
     inputs = Batch(**{name: getattr(rollout, name) for name in vars(rollout.next)})
     value = rollout.value if "value" in rollout else _values(inputs, rollout.valid, critic, context)
+    if "acts" in rollout:  # What an agent gets while it waits belongs, whole, to its last action.
+        value = jnp.where(rollout.valid, value, 0)
+        lam = jnp.where(jnp.roll(rollout.valid, -1, axis=0), lam, 1)
     is_last = (jnp.arange(len(value)) == len(value) - 1)[:, None]
     cut_short = (rollout.truncated | is_last) & rollout.valid & ~rollout.terminated
     # A step's next value is the next row's value, except after a time limit and in the last row.
@@ -39,9 +42,9 @@ def with_advantages(
     return rollout.replace(value=value, advantage=advantage, target=value + advantage)
 
 
-def explained_variance(steps: Batch, whole: WholeBatch) -> Float[Array, ""]:
-    *_, variance = whole.moments(steps.target, steps.valid)
-    *_, unexplained = whole.moments(steps.target - steps.value, steps.valid)
+def explained_variance(steps: Batch, device_axis: DeviceAxis) -> Float[Array, ""]:
+    *_, variance = device_axis.moments(steps.target, steps.valid)
+    *_, unexplained = device_axis.moments(steps.target - steps.value, steps.valid)
     return jnp.where(variance > 0, 1 - unexplained / variance, 0)
 
 

@@ -1,4 +1,4 @@
-"""What the core tells an algorithm and its parts about the run."""
+"""What the core tells an algorithm and its parts about the run, and what they declare in turn."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxrl.config.schema import Config
-from jaxrl.envs.inputs import Inputs
-from jaxrl.envs.spaces import Spaces
+from jaxrl.envs.task import Task
 from jaxrl.networks.normalizers import Normalizers
 from jaxrl.networks.torsos import Torso
-from jaxrl.numerics.batch import WholeBatch
+from jaxrl.numerics.batch import Batch, DeviceAxis
 from jaxrl.numerics.sums import counting_dtype
 from jaxrl.support.components import Component
 
@@ -20,29 +19,49 @@ from jaxrl.support.components import Component
 @dataclass(frozen=True)
 class Context:
     config: Config
-    spaces: Spaces
-    inputs: Inputs
+    task: Task
     torso: Callable[..., Torso]
     used: set[str]
     """The `network` keys that have had an effect on a network, beyond its torso."""
     optimizer: Component
     normalizers: Normalizers = field(default_factory=Normalizers)
+    act_state: Any = None
     steps: Any = 0.0
     """Taken before this update, as a float."""
     progress: Any = 0.0
-    whole: WholeBatch = field(default_factory=WholeBatch)
+    rollout: Any = None
+    """As `update` gets it. The parts can thus tell which of its columns have been changed."""
+    device_axis: DeviceAxis = field(default_factory=DeviceAxis)
     block: int = 2**20
     """How many steps to send through a network at a time."""
     branches: bool = True
     """Whether a loop whose length depends on the data is cheap."""
 
+    # What `setup` declares.
+    buffers: list[Any] = field(default_factory=list)
+    minibatches: list[Any] = field(default_factory=list)
+    requested_info: list[str] = field(default_factory=list)
+    heads: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each head, the keys of the parameters that are its own."""
+    optimizers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def observers(self) -> int:
+        """To an algorithm, each of several agents is an observer."""
+        return self.config.num_observers * (len(self.task.spaces.agents) or 1)
+
     @property
     def observers_here(self) -> int:
-        return self.config.num_observers // self.whole.shards
+        return self.observers // self.device_axis.size
 
     @property
     def has_padding(self) -> bool:
         return self.config.algorithm.rollout_steps is None
+
+    def is_all_real(self, rollout: Batch) -> bool:
+        """Whether every step is known to be `valid` before the program runs."""
+        is_as_played = rollout.valid is self.rollout.valid and "acts" not in rollout
+        return is_as_played and not (self.has_padding or self.task.env.has_gaps)
 
     def rows_used(self, valid: Bool[Array, " step"]) -> Int[Array, ""] | int:
         """All rows from this one on are padding."""

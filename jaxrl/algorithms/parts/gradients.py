@@ -48,7 +48,8 @@ def mean_gradient(
         found = totals(steps), steps.valid.sum(dtype=jnp.int32)
     else:
         found = _sum_blocks(totals, steps, context)
-    (gradient, terms), count = context.whole.add(found)
+    (gradient, terms), count = context.device_axis.sum(found)
+    count = jnp.maximum(count, 1)  # With no real step, the gradient is zero.
     divisor = count if divisor is None else divisor
     means = terms / jnp.array([divisor if name == "loss" else count for name in names], jnp.float32)
     return jax.tree.map(lambda x: x / divisor, gradient), dict(zip(names, means, strict=True))
@@ -91,7 +92,7 @@ def _sum_sequences(totals: Callable[[Batch], Any], steps: Batch, context: Contex
     lengths = [rows // part for part in (36, 6) if rows // part >= _SHORTEST_SEQUENCE]
     if not (lengths and context.has_padding and context.branches):
         return totals(steps)
-    used = context.whole.max(jnp.asarray(context.rows_used(steps.valid.any(axis=1))))
+    used = context.device_axis.max(jnp.asarray(context.rows_used(steps.valid.any(axis=1))))
     cuts = [lambda n=n: totals(trees.take(steps, slice(n))) for n in (*lengths, rows)]
     return jax.lax.switch(sum(jnp.int32(used > n) for n in lengths), cuts)
 

@@ -61,9 +61,11 @@ class Learner:
     _optimizer: Any
     extra: Any = None
     """Any other arrays. They must be the same on every device."""
+    act_state: Any = None
+    """Those that `act` reads, as `self.act_state`. They are handed over with the policy."""
     _target: Packed | None = None
-    _buffer: Any = None
-    """The replay buffer's contents, of which each device holds its own observers' part."""
+    _storage: Any = None
+    """The buffers' contents, of which each device holds its own observers' part."""
     gradient_steps: Any = None
     """With a replay buffer: how many batches have been sampled, the present one included."""
 

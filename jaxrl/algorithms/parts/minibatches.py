@@ -14,6 +14,7 @@ from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.streams import short_key
 from jaxrl.support.errors import InputError
 
 _ROUNDS = 6
@@ -25,6 +26,7 @@ class Minibatches:
 
     def __init__(self, epochs: int, count: int, context: Context, has_memory: bool) -> None:
         self._epochs, self._count = epochs, count
+        context.minibatches.append(self)
         rows = context.observers_here * (context.config.algorithm.rollout_steps or 1)
         what = "steps (num_observers * algorithm.rollout_steps)"
         if has_memory:
@@ -49,7 +51,7 @@ class Minibatches:
         The metric `epochs` then says how many passes were made.
         """
         steps, turns = flattened(rollout), self._epochs * self._count
-        minibatch, each_turn = self._shuffle(steps, key)
+        minibatch, each_turn = self._shuffle(steps, short_key(key))
 
         def take_turn(learner: Learner, turn: Any) -> tuple[Learner, Packed]:
             learner, metrics = learn(learner, minibatch(turn))
@@ -82,9 +84,11 @@ class Minibatches:
         size, in_sequences = steps.valid.shape[-1], steps.valid.ndim > 1
         orders = jax.vmap(lambda key: shuffled(key, size))(jax.random.split(key, self._epochs))
         orders = orders.reshape(self._epochs * self._count, -1)
-        return lambda rows: trees.gather(
-            steps, (slice(None), rows) if in_sequences else rows
-        ), orders
+
+        def minibatch(rows: Int[Array, " row"]) -> Batch:
+            return trees.gather(steps, (slice(None), rows) if in_sequences else rows)
+
+        return minibatch, orders
 
 
 def shuffled(key: Key[Array, ""], size: int) -> Int[Array, " size"]:

@@ -1,7 +1,7 @@
-"""One step down a gradient: clipping, the learning rate's schedule, and the optimiser."""
+"""One step down a gradient: clipping, the learning rate's schedule, and the optimisers."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,107 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Params
-from jaxrl.numerics import jaxprs
-from jaxrl.support.components import Component, shown_name
-from jaxrl.support.errors import InputError, describe_error
+from jaxrl.numerics import jaxprs, trees
+from jaxrl.support.components import shown_name
+from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
 Metrics = dict[str, Float[Array, ""]]
+_REST = "rest"
+"""The name of the optimiser for the parameters that were not given one of their own."""
 _NO_RATE = np.ones((), np.float32)
+
+
+class OwnOptimizer(NamedTuple):
+    """What `Algorithm.set_optimizer` was told. None leaves a setting as the config has it."""
+
+    make: Any = None
+    learning_rate: Any = None
+    max_grad_norm: Any = None
+
+
+def new_learner(config: AlgorithmConfig, context: Context, params: Packed) -> Learner:
+    if not context.optimizers:
+        return _shared_optimizer(config, context).new_learner(params)
+    tree = unpack(params)
+    states = {
+        name: optimizer.new_learner(pack({key: tree[key] for key in keys}))._optimizer
+        for name, keys, optimizer in _parts(config, context, tree)
+    }
+    return Learner(params, states)
+
+
+def descend(
+    config: AlgorithmConfig,
+    context: Context,
+    learner: Learner,
+    gradient: Params,
+    skip: Mapping[str, Any],
+) -> tuple[Learner, Metrics]:
+    params = learner.params
+    skip = {key: flag for name, flag in skip.items() for key in _keys_of(name, context, params)}
+    if not context.optimizers:
+        return _shared_optimizer(config, context).descend(learner, gradient, skip)
+    metrics: Metrics = {}
+    states, norms = {}, []
+    for name, keys, optimizer in _parts(config, context, params):
+        before = Learner(pack({key: params[key] for key in keys}), learner._optimizer[name])
+        skipped = {key: skip[key] for key in keys if key in skip}
+        after, own = optimizer.descend(before, {key: gradient[key] for key in keys}, skipped)
+        if len(skipped) == len(keys):  # Its count of steps waits too.
+            after = trees.select(jnp.array(list(skipped.values())).all(), before, after)
+        params, states[name] = params | after.params, after._optimizer
+        norms.append(own["gradient_norm"])
+        metrics |= {key if name == _REST else f"{name}_{key}": x for key, x in own.items()}
+    metrics["gradient_norm"] = jnp.linalg.norm(jnp.array(norms))
+    return learner.replace(params=params, _optimizer=states), metrics
+
+
+def _shared_optimizer(config: AlgorithmConfig, context: Context) -> "Optimizer":
+    return Optimizer(config, OwnOptimizer(context.optimizer.object), context.progress)
+
+
+def _parts(
+    config: AlgorithmConfig, context: Context, params: Params
+) -> Iterator[tuple[str, list[str], "Optimizer"]]:
+    """Each optimiser, with its name and the keys of the parameters that it moves."""
+    rest = list(params)
+    for name, own in context.optimizers.items():
+        keys = _keys_of(name, context, params)
+        if name == _REST or not set(keys) <= set(rest):
+            raise InputError(f"set_optimizer: the parameters of {name!r} have one already.")
+        rest = [key for key in rest if key not in keys]
+        label = f"set_optimizer: that of {name!r}" if own.make else None
+        own = own._replace(make=own.make or context.optimizer.object)
+        yield name, keys, Optimizer(config, own, context.progress, label)
+    if rest:
+        yield _REST, rest, _shared_optimizer(config, context)
+
+
+def _keys_of(name: str, context: Context, params: Params) -> list[str]:
+    """`name` is that of a head, or a key of the parameters."""
+    if keys := [key for key in (name, *context.heads.get(name, ())) if key in params]:
+        return keys
+    hint = did_you_mean(name, [*context.heads, *params])
+    raise InputError(f"The parameters have no head or key called {name!r}. {hint}")
 
 
 class Optimizer:
     """Ours treat every number alike, and so work on packed parameters. A user's gets the tree."""
 
     def __init__(
-        self, config: AlgorithmConfig, component: Component, progress: Float[Array, ""]
+        self,
+        config: AlgorithmConfig,
+        own: OwnOptimizer,
+        progress: Float[Array, ""],
+        label: str | None = None,
     ) -> None:
-        self._config, self._progress = config, progress
-        self._make = component.object
+        self._config, self._settings, self._progress = config, own, progress
+        self._make = own.make
+        self._label = label or f"algorithm.optimizer: {shown_name(config.optimizer)}"
 
     def new_learner(self, params: Packed) -> Learner:
         if self._make is None:
@@ -55,17 +137,17 @@ class Optimizer:
         config, params = self._config, learner._params
         if skip:  # What is skipped must not count towards the norm either.
             gradient = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, gradient), gradient)
-        slopes, norm = clipped(pack(gradient), config.max_grad_norm)
+        slopes, norm = clipped(pack(gradient), self._setting("max_grad_norm"))
         if self._make is None:
-            rate, is_used = learning_rate(config, self._progress), True
+            rate, is_used = self._rate(), True
             direction, state = self._direction().update(slopes, learner._optimizer)
             if config.optimizer != "adam":
                 direction = optax.tree.add_scale(direction, config.weight_decay, params)
             params = optax.tree.add_scale(params, -rate, direction)
         else:
-            given = unpack(slopes), learner._optimizer, learner.params
-            rate, is_used = self._rate_if_used(self._own_step, *given)
-            change, state = self._own_step(rate, *given)
+            arguments = unpack(slopes), learner._optimizer, learner.params
+            rate, is_used = self._rate_if_used(self._own_step, *arguments)
+            change, state = self._own_step(rate, *arguments)
             params = pack(optax.apply_updates(learner.params, change))
         if skip:
             before = learner._params, learner._optimizer
@@ -73,16 +155,23 @@ class Optimizer:
         metrics = {"gradient_norm": norm} | ({"learning_rate": rate} if is_used else {})
         return learner.replace(_params=params, _optimizer=state), metrics
 
+    def _setting(self, key: str) -> Any:
+        own = getattr(self._settings, key)
+        return self._config[key] if own is None else own
+
+    def _rate(self) -> Float[Array, ""]:
+        return scheduled(self._setting("learning_rate"), self._config.schedule, self._progress)
+
     def _direction(self) -> optax.GradientTransformation:
         if (name := self._config.optimizer) == "sgd":
             return optax.identity()
         scale = optax.scale_by_rms if name == "rmsprop" else optax.scale_by_adam
         return scale(eps=self._config.adam_epsilon)
 
-    def _rate_if_used(self, function: Callable[..., Any], *given: Any) -> tuple[Any, bool]:
+    def _rate_if_used(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, bool]:
         """An optimiser may have a rate of its own. Ours is then neither read nor logged."""
-        is_used = jaxprs.depends(function, _NO_RATE, *given)
-        return learning_rate(self._config, self._progress) if is_used else _NO_RATE, is_used
+        is_used = jaxprs.depends(function, _NO_RATE, *arguments)
+        return self._rate() if is_used else _NO_RATE, is_used
 
     def _own_step(self, rate: Any, gradient: Params, state: Any, params: Params) -> Any:
         def is_injected(node: Any) -> bool:
@@ -120,8 +209,7 @@ class Optimizer:
         return made
 
     def _refusal(self, problem: str) -> InputError:
-        name = shown_name(self._config.optimizer)
-        return InputError(f"algorithm.optimizer: {name} {problem}.")
+        return InputError(f"{self._label} {problem}.")
 
 
 def _unless_skipped(skip: Mapping[str, Any], old: Any, new: Any) -> Any:
@@ -139,13 +227,13 @@ def _unless_skipped(skip: Mapping[str, Any], old: Any, new: Any) -> Any:
     return jax.tree.map_with_path(choose, old, new, is_leaf=is_packed)
 
 
-def learning_rate(config: AlgorithmConfig, progress: Float[Array, ""]) -> Float[Array, ""]:
+def scheduled(rate: Any, schedule: str, progress: Float[Array, ""]) -> Float[Array, ""]:
     remaining: Any = {
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2,
-    }[config.schedule]
-    return jnp.asarray(config.learning_rate * remaining, jnp.float32)
+    }[schedule]
+    return jnp.asarray(rate * remaining, jnp.float32)
 
 
 def clipped(gradient: Any, limit: float | None) -> tuple[Any, Float[Array, ""]]:

@@ -19,10 +19,10 @@ import numpy as np
 from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
-from jaxrl.core.evaluation import Scores
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import State
-from jaxrl.core.step import Recording
-from jaxrl.drivers.chunk import Limits, Report
+from jaxrl.core.update import Recording
+from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.cluster.machines import broadcast, exchange
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Driver, Program
@@ -173,7 +173,7 @@ class ClusterDriver:
             self._driver.start()
             jax.block_until_ready(self._driver.states)
 
-    def chunk(self, limits: Limits) -> list[Report]:
+    def chunk(self, limits: Limits) -> list[ChunkResult]:
         with self._leader.announced("chunk", limits=[part.tolist() for part in limits]):
             return jax.block_until_ready(self._driver.chunk(limits))
 

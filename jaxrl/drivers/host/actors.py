@@ -16,8 +16,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, PyTree, UInt8, UInt32
 
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.evaluation import Scores
-from jaxrl.core.rollout import draw_ticks
+from jaxrl.core.collect import draw_ticks
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import PolicyState
 from jaxrl.drivers.host.collect import (
     Address,

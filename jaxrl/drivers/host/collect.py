@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxrl.core.agent import Actor, Agent
-from jaxrl.core.evaluation import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
-from jaxrl.core.rollout import to_steps, until_done, zero_padding
+from jaxrl.core.collect import to_steps, until_done, zero_padding
+from jaxrl.core.evaluate import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
 from jaxrl.envs.host.pool import Pool
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch

@@ -12,13 +12,13 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.evaluation import Scores
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import Hyperparameters, PolicyState, State, Unfinished
-from jaxrl.core.step import Core, Recording
+from jaxrl.core.update import Core, Recording
 from jaxrl.drivers.chunk import (
     NO_LIMITS,
+    ChunkResult,
     Limits,
-    Report,
     add_update,
     empty_report,
     keep_sound,
@@ -72,15 +72,17 @@ class HostProgram:
             actor = agent.actor(state.for_acting(numbers), "greedy")
             return core.learn(state, numbers, with_decisions(agent, actor, *played))
 
-        def begin(progress: Any, limits: Limits) -> tuple[Report, Array]:
+        def begin(progress: Any, limits: Limits) -> tuple[ChunkResult, Array]:
             report = empty_report(result, progress.status, layout.members, 1)
-            return report, may_go_on(progress, report, limits, len(result.ended), core.whole)
+            return report, may_go_on(progress, report, limits, len(result.ended), core.device_axis)
 
-        def update(state: State, report: Report, numbers: Any, limits: Limits, played: Any) -> Any:
+        def update(
+            state: State, report: ChunkResult, numbers: Any, limits: Limits, played: Any
+        ) -> Any:
             after, result = learn(state, numbers, played)
             state = keep_sound(state, after)
             report = add_update(report, state.progress, result, True)
-            going = may_go_on(state.progress, report, limits, len(result.ended), core.whole)
+            going = may_go_on(state.progress, report, limits, len(result.ended), core.device_axis)
             return state, report, going
 
         numbers, limits = agent.own_hyperparameters, NO_LIMITS
@@ -146,12 +148,12 @@ class HostDriver:
         for member in self._members:
             member.state = self._run["start"](member.numbers)
 
-    def chunk(self, limits: Limits) -> list[Report]:
+    def chunk(self, limits: Limits) -> list[ChunkResult]:
         """Updates that came before a failure are reported, and the next call raises it."""
         if self._failure:
             raise self._failure
         for member in self._members:
-            member.before = self._program.layout.fetch_state(member.state.with_buffer(None))
+            member.before = self._program.layout.fetch_state(member.state.with_storage(None))
             if member.trail:
                 member.trail.forget_before(member.updates)
         reports = [self._train(*each) for each in enumerate(trees.unstack(limits))]
@@ -159,7 +161,7 @@ class HostDriver:
 
     def go_back(self, updates: Sequence[int]) -> None:
         for member in self._members:
-            like = self._program.state_shapes.with_buffer(None)
+            like = self._program.state_shapes.with_storage(None)
             member.state = trees.with_keys(self._place(member.before), like)
 
     def evaluate(self, orders: Int[np.ndarray, " member"], peak: bool = False) -> Scores:
@@ -173,7 +175,7 @@ class HostDriver:
                 return Scores.zeros(episodes, info, agent.scenarios)
             selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
             policy = member.state.peak.policy if peak else member.state.snapshot()
-            now = PolicyState(policy.params, policy.normalizers, policy.steps, member.numbers)
+            now = PolicyState.of(policy, member.numbers)
             what = (now, selection, member.seed, int(np.array(policy.updates)))
             others = {name: self._score(other, *what) for name, other in agent.scenarios.items()}
             return self._score(agent, *what)._replace(scenarios=others)
@@ -272,7 +274,7 @@ class HostDriver:
             member.trail.mark(update, records, memory, self._pool.new_anchors(index))
         return failed
 
-    def _train(self, index: int, limits: Limits) -> Report:
+    def _train(self, index: int, limits: Limits) -> ChunkResult:
         member, limits = self._members[index], self._place(limits)
         deadline = time.monotonic() + _LONGEST_CHUNK / len(self._members)
         report, going = self._run["begin"](member.state.progress, limits)

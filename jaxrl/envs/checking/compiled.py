@@ -11,14 +11,12 @@ from jaxtyping import Array
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
 from jaxrl.envs.checking.tracing import check_tracing
-from jaxrl.envs.jax.gymnax.adapter import GymnaxEnvironment
-from jaxrl.envs.jax.gymnax.calls import builtin_name
-from jaxrl.envs.jax.gymnax.params import Found
-from jaxrl.envs.jax.gymnax.random_play import random_action
+from jaxrl.envs.jax.gymnax import builtin_name
+from jaxrl.envs.jax.observer import ObserverEnvironment, random_action
+from jaxrl.envs.jax.params import Found
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import View
 from jaxrl.numerics import trees
-from jaxrl.support.components import split_id
 from jaxrl.support.errors import InputError
 
 _EPISODES = 32
@@ -26,9 +24,9 @@ _EPISODES = 32
 
 def check_compiled(found: Found, config: EnvConfig, expected: Expected) -> Iterator[Finding]:
     raw, params = found.env, found.defaults
-    built_in = split_id(config.id)[0] is not None or builtin_name(raw) is not None
+    built_in = found.adapter is not None or builtin_name(raw) is not None
     # Our adapters allow for what their suites do, such as a dtype that widens after the reset.
-    traced = [] if split_id(config.id)[0] else list(check_tracing(raw, params))
+    traced = [] if found.adapter else list(check_tracing(raw, params))
     yield from traced
     if any(finding.is_fault for finding in traced):
         return
@@ -50,7 +48,7 @@ def check_compiled(found: Found, config: EnvConfig, expected: Expected) -> Itera
         )
 
 
-def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
+def _play(env: ObserverEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     def flag(first: Array, now: Array, length: Array) -> Array:
         return jnp.where((first < 0) & now, length, first)
 
@@ -66,7 +64,7 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
         key, state, view, seen = loop
         key, action_key, step_key = jax.random.split(key, 3)
         length, action = seen["lengths"] + 1, random_action(env.spaces.actions, action_key, view)
-        outcome = env.step(step_key, state, action, length, env.numbers)
+        outcome = env.step_one(step_key, state, action, length, env.traced_params)
         pairs = jax.tree.map(jnp.not_equal, view.observation, outcome.view.observation)
         changed = jnp.array([pair.any() for pair in jax.tree.leaves(pairs)]).any()
         seen = seen | {
@@ -80,7 +78,7 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
 
     def episode(bits: Array) -> Any:
         reset_key, key = jax.random.split(jax.random.wrap_key_data(bits, impl="threefry2x32"))
-        state, view = env.reset(reset_key, env.numbers)
+        state, view = env.reset_one(reset_key, env.traced_params)
         seen = {"lengths": jnp.int32(0)}
         seen |= dict.fromkeys(("ended", "rewarded", "observation_changed"), jnp.asarray(False))
         seen |= dict.fromkeys(("bad_observation", "bad_reward", "bad_mask"), jnp.int32(-1))
@@ -96,6 +94,6 @@ def _play(env: GymnaxEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
     starts, time, seen = jax.device_get(jax.jit(lambda bits: jax.lax.map(episode, bits))(bits))
     differ = any(len({row.tobytes() for row in leaf}) > 1 for leaf in jax.tree.leaves(starts))
     # Behind an auto-reset, the last state is already the next episode's.
-    timed = env.calls.bare and isinstance(time, np.ndarray)
+    timed = getattr(env, "bare", False) and isinstance(time, np.ndarray)
     clock_stands = timed and (time == starts[0].time).all() and seen["lengths"].max() > 1
     return RandomPlay(env.limit, differ, **seen), bool(clock_stands)

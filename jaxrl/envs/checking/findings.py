@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 
 from jaxrl.config.schema import EnvConfig, NetworkConfig
 from jaxrl.envs.encoding import describe_carried, describe_encoding, describe_inputs, guesses
-from jaxrl.envs.inputs import choose_inputs
+from jaxrl.envs.groups import choose_groups
 from jaxrl.envs.protocol import Environment
 from jaxrl.support.errors import describe_error
 
@@ -84,7 +84,7 @@ def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Findi
 
 def notes(env: Environment, config: EnvConfig) -> Iterator[Finding]:
     """What training with a CNN would say at its start."""
-    inputs = choose_inputs(env.spaces, NetworkConfig(), env.encoding.privileged)
+    inputs = choose_groups(env.spaces, NetworkConfig(), env.encoding.privileged)
     reading = describe_encoding(env.spaces, True) + describe_inputs(inputs, has_critic=True)
     reading += describe_carried(env)
     lines = [reading, *env.warnings, *guesses(env.spaces, config, True)]

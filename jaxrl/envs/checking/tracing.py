@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import errors
 
+from jaxrl.envs.actions import describe_actions
 from jaxrl.envs.checking.findings import Finding, raised
-from jaxrl.envs.composite import describe_actions
-from jaxrl.envs.jax.gymnax.calls import declared_observation_space, has_plain_auto_reset
+from jaxrl.envs.jax.gymnax import declared_observation_space, has_plain_auto_reset
 from jaxrl.envs.protocol import any_key
 from jaxrl.support.errors import where
 

@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
-from jaxrl.envs.composite import describe_actions, refuse_doubtful_order
+from jaxrl.envs.actions import describe_actions, refuse_doubtful_order
 from jaxrl.envs.host.copying import Instance
 from jaxrl.envs.host.making import Maker, first_env
 from jaxrl.envs.host.objects import layers
@@ -61,7 +61,12 @@ class GymnasiumEnvironment(HostEnvironment):
     ) -> None:
         conventions = encoding.conventions
         maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
-        self.numbers, self.warnings, self._workers, self._maker = {}, [], config.workers, maker
+        self.traced_params, self.warnings, self._workers, self._maker = (
+            {},
+            [],
+            config.workers,
+            maker,
+        )
         with contextlib.ExitStack() as on_error:
             env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
             limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))

@@ -1,1 +1,1 @@
-"""An adapter for each suite of environments."""
+"""Environments that compile: one file for each suite, and what they share."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,42 +12,47 @@ import numpy as np
 from jaxtyping import Array, Key
 
 from jaxrl.envs.actions import Box
-from jaxrl.envs.jax.gymnax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.jax.observer import ObserverEnvironment
+from jaxrl.envs.jax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.protocol import TimeStep, TracedParams
+from jaxrl.envs.spaces import View
 from jaxrl.support.components import missing_extra
 from jaxrl.support.errors import InputError, did_you_mean
 
 _EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 
 
-class Physics:
-    """An environment of Brax or MuJoCo Playground, with gymnax's interface."""
+class BraxEnvironment(ObserverEnvironment):
+    """MuJoCo Playground's environments have the same interface."""
 
-    def __init__(self, env: Any, repeats: int = 1) -> None:
-        self._physics, self._repeats = env, repeats
+    def __init__(self, *arguments: Any, repeats: int) -> None:
+        self._repeats = repeats
+        super().__init__(*arguments)
 
-    def reset_env(self, key: Key[Array, ""], params: Limit) -> tuple[Any, Any]:
-        state = self._physics.reset(key)
-        return state.obs, state
+    def _reset(self, key: Key[Array, ""], traced: TracedParams) -> tuple[Any, View]:
+        state = self._env.reset(key)
+        return state, self._view(state.obs)
 
-    def step_env(
-        self, key: Key[Array, ""], state: Any, action: Array, params: Limit
-    ) -> tuple[Any, ...]:
+    def _step(
+        self, key: Key[Array, ""], state: Any, action: Any, length: Array, traced: TracedParams
+    ) -> TimeStep:
         def repeat(_: Array, loop: tuple[Any, Array]) -> tuple[Any, Array]:
-            state = self._physics.step(loop[0], action)
+            state = self._env.step(loop[0], action)
             return state, loop[1] + state.reward
 
-        state = self._physics.step(state, action)
+        state = self._env.step(state, action)
         reward = state.reward
         if self._repeats > 1:
-            state, later = jax.lax.fori_loop(
-                1, self._repeats, repeat, (state, jnp.zeros_like(reward))
-            )
+            first = state, jnp.zeros_like(reward)
+            state, later = jax.lax.fori_loop(1, self._repeats, repeat, first)
             reward += later
         # `info["time_out"]` is no guide: the inverted pendulum sets it when the pole falls.
-        return state.obs, state, reward, state.done, False, dict(state.metrics)
+        truncated = jnp.asarray(False)
+        view = self._view(state.obs)
+        return TimeStep(state, view, reward, state.done, truncated, dict(state.metrics))
 
-    def action_space(self, params: Limit) -> Any:
-        bound = np.ones(self._physics.action_size, np.float32)
+    def _action_space(self) -> Box:
+        bound = np.ones(self._env.action_size, np.float32)
         return Box(-bound, bound)
 
 
@@ -74,7 +80,9 @@ def with_repeats(env: Any, episode_length: Any, action_repeat: Any) -> Found:
     """As in Brax's EpisodeWrapper, `episode_length` counts each repeat of an action."""
     length = checked_count(episode_length, "episode_length")
     repeats = checked_count(action_repeat, "action_repeat")
-    return Found(Physics(env, repeats), Limit(math.ceil(length / repeats)))
+    return Found(
+        env, Limit(math.ceil(length / repeats)), adapter=partial(BraxEnvironment, repeats=repeats)
+    )
 
 
 def refuse_training_wrappers(env: Any, maker: str) -> None:

@@ -10,51 +10,49 @@ from gymnasium import spaces
 from jaxtyping import Array, Key
 
 from jaxrl.envs.jax.brax import refuse_training_wrappers
-from jaxrl.envs.jax.gymnax.params import Found, Limit, checked_count, refusing_params
-from jaxrl.envs.spaces import Field, entry
+from jaxrl.envs.jax.observer import ObserverEnvironment
+from jaxrl.envs.jax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.protocol import TimeStep, TracedParams
+from jaxrl.envs.spaces import Field, View, entry
 from jaxrl.support.components import import_extra
 from jaxrl.support.errors import InputError, did_you_mean
 
 _LARGEST_COUNT = 2**16
 
 
-class _Task:
-    """A Jumanji environment with gymnax's interface."""
+class JumanjiEnvironment(ObserverEnvironment):
+    def _reset(self, key: Key[Array, ""], traced: TracedParams) -> tuple[Any, View]:
+        state, timestep = self._env.reset(jax.random.key_data(key))
+        return state, self._view(timestep.observation)
 
-    def __init__(self, env: Any) -> None:
-        self._jumanji = env
-        self._endless = _without_time_limit(env) if hasattr(env, "time_limit") else None
-
-    def reset_env(self, key: Key[Array, ""], params: Limit) -> tuple[Any, Any]:
-        state, timestep = self._jumanji.reset(jax.random.key_data(key))
-        return timestep.observation, state
-
-    def step_env(
-        self, key: Key[Array, ""], state: Any, action: Array, params: Limit
-    ) -> tuple[Any, ...]:
+    def _step(
+        self, key: Key[Array, ""], state: Any, action: Any, length: Array, traced: TracedParams
+    ) -> TimeStep:
         # Most tasks report their limit as termination. The same step without it tells which it
         # was, and the compiler merges the work that the two share.
         copied = jax.tree.map(lambda leaf: leaf, state)  # Some steps change the state in place.
-        after, timestep = self._jumanji.step(state, action)
-        endless = timestep if self._endless is None else self._endless.step(copied, action)[1]
+        after, timestep = self._env.step(state, action)
+        endless = timestep
+        if hasattr(self._env, "time_limit"):
+            endless = _without_time_limit(self._env).step(copied, action)[1]
         terminated = endless.last() & (endless.discount == 0).all()
         reward = jnp.sum(timestep.reward)  # Where there are several agents, the team's.
-        info = dict(timestep.extras or {})
-        return timestep.observation, after, reward, terminated, timestep.last(), info
+        view, info = self._view(timestep.observation), dict(timestep.extras or {})
+        return TimeStep(after, view, reward, terminated, timestep.last(), info)
 
-    def action_space(self, params: Limit) -> Any:
-        spec = self._jumanji.action_spec
+    def _action_space(self) -> Any:
+        spec = self._env.action_spec
         low, high = (np.broadcast_to(end, spec.shape) for end in (spec.minimum, spec.maximum))
-        if type(self._jumanji.unwrapped).__name__ == "MultiCVRP":
+        if type(self._env.unwrapped).__name__ == "MultiCVRP":
             # Its spec allows one node more than there are, and its mask is right.
-            high = np.minimum(high, self._jumanji.observation_spec.action_mask.shape[-1] - 1)
+            high = np.minimum(high, self._env.observation_spec.action_mask.shape[-1] - 1)
         return spaces.Box(low, high, spec.shape, np.dtype(spec.dtype))
 
-    def observation_space(self, params: Limit) -> Any:
-        sample = jax.eval_shape(self._jumanji.reset, jax.ShapeDtypeStruct((2,), np.uint32))
+    def _observation_space(self) -> Any:
+        sample = jax.eval_shape(self._env.reset, jax.ShapeDtypeStruct((2,), np.uint32))
 
         def describe(path: Any, leaf: Any) -> Field:
-            spec = self._jumanji.observation_spec
+            spec = self._env.observation_spec
             for key in path:
                 spec = entry(spec, getattr(key, "name", getattr(key, "key", None)))
             return Field(leaf.shape, leaf.dtype, scale=_scale(spec, leaf.dtype))
@@ -97,4 +95,4 @@ def find(name: str, params: dict[str, Any]) -> Found:
 
 def adapt(env: Any) -> Found:
     refuse_training_wrappers(env, "jumanji.make")
-    return Found(_Task(env), Limit(getattr(env, "time_limit", None)))
+    return Found(env, Limit(getattr(env, "time_limit", None)), adapter=JumanjiEnvironment)

@@ -7,7 +7,10 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, Key
 
-from jaxrl.envs.jax.gymnax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.jax.observer import ObserverEnvironment
+from jaxrl.envs.jax.params import Found, Limit, checked_count, refusing_params
+from jaxrl.envs.protocol import TimeStep, TracedParams
+from jaxrl.envs.spaces import View
 from jaxrl.support.components import import_extra
 from jaxrl.support.errors import InputError, did_you_mean
 
@@ -21,30 +24,28 @@ _FUNCTIONS = {
 }
 
 
-class _GridWorld:
-    """A Navix environment with gymnax's interface. Its state is Navix's timestep."""
+class NavixEnvironment(ObserverEnvironment):
+    """Its state is Navix's timestep."""
 
-    def __init__(self, env: Any) -> None:
-        self._navix = env
+    def _reset(self, key: Key[Array, ""], traced: TracedParams) -> tuple[Any, View]:
+        timestep = self._env.reset(key)
+        return timestep, self._view(timestep.observation)
 
-    def reset_env(self, key: Key[Array, ""], params: Limit) -> tuple[Any, Any]:
-        timestep = self._navix.reset(key)
-        return timestep.observation, timestep
-
-    def step_env(
-        self, key: Key[Array, ""], timestep: Any, action: Array, params: Limit
-    ) -> tuple[Any, ...]:
+    def _step(
+        self, key: Key[Array, ""], state: Any, action: Any, length: Array, traced: TracedParams
+    ) -> TimeStep:
         # With a constant step type, the compiler drops the branch that resets.
-        going = timestep.replace(step_type=jnp.zeros((), timestep.step_type.dtype))
-        after = self._navix.step(going, action)
+        going = state.replace(step_type=jnp.zeros((), state.step_type.dtype))
+        after = self._env.step(going, action)
         ending = after.is_termination(), after.is_truncation()
-        return after.observation, after, after.reward, *ending, dict(after.info)
+        view = self._view(after.observation)
+        return TimeStep(after, view, after.reward, *ending, dict(after.info))
 
-    def action_space(self, params: Limit) -> Any:
-        return spaces.Discrete(int(self._navix.action_space.maximum) + 1)
+    def _action_space(self) -> Any:
+        return spaces.Discrete(int(self._env.action_space.maximum) + 1)
 
-    def observation_space(self, params: Limit) -> Any:
-        space = self._navix.observation_space
+    def _observation_space(self) -> Any:
+        space = self._env.observation_space
         low, high = (np.full(space.shape, end, "f4") for end in (space.minimum, space.maximum))
         return spaces.Box(low, high)
 
@@ -66,4 +67,4 @@ def find(name: str, params: dict[str, Any]) -> Found:
 
 
 def adapt(env: Any) -> Found:
-    return Found(_GridWorld(env), Limit(int(env.max_steps)))
+    return Found(env, Limit(int(env.max_steps)), adapter=NavixEnvironment)

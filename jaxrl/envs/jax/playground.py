@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxrl.config.raw import flatten
 from jaxrl.envs.jax.brax import refuse_training_wrappers, with_repeats
-from jaxrl.envs.jax.gymnax.params import Found, refusing_params
+from jaxrl.envs.jax.params import Found, refusing_params
 from jaxrl.support.components import missing_extra
 from jaxrl.support.errors import InputError, did_you_mean
 

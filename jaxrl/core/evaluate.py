@@ -1,6 +1,6 @@
 """Scoring a policy: each episode has an observer of its own, so short ones are not favoured."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.core.agent import Actor
-from jaxrl.core.rollout import VectorEnv, draw_ticks
-from jaxrl.core.state import Observers
+from jaxrl.core.collect import Collector, by_observer
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Stream
@@ -21,6 +20,9 @@ LONGEST_EPISODE = 1_000_000
 CUT_AT = 100_000
 """An episode that has not ended by then counts by only this many steps. Once some have proved
 endless, no more need be played."""
+
+Wave = Callable[[int], Iterable[tuple[Any, ...]]]
+"""Plays up to that many ticks, and gives the arguments of `Scores.add` for each."""
 
 
 class Scores(NamedTuple):
@@ -69,24 +71,35 @@ def cut_notice(cut: int) -> str:
     )
 
 
-def evaluation_tick(
-    envs: VectorEnv, actor: Actor, stream: Stream, index: Array, observers: Observers
-) -> tuple[Observers, Batch]:
-    draws = draw_ticks(envs.agent, stream, index[None], envs.indices)
-    return envs.advance(actor, observers, trees.take(draws, 0))
-
-
-def play_evaluation(envs: VectorEnv, actor: Actor, stream: Stream) -> Scores:
+def play_evaluation(collector: Collector, actor: Actor, stream: Stream) -> Scores:
     def add_tick(both: tuple[Scores, Any], tick: tuple[Array, ...]) -> tuple[Any, None]:
         scores, starts = both[0].add(*tick), both[1]
         return (scores, starts and trees.select(scores.lengths <= CUT_AT, scores, starts)), None
 
     def add(both: tuple[Scores, Any], _: Array, steps: Batch) -> tuple[Scores, Any]:
+        steps = by_observer(collector.agent, steps)
         return scan_ticks(add_tick, both, (steps.valid, steps.reward, steps.info))[0]
 
-    limit, nothing = envs.env.limit, Scores.zeros(len(envs.indices), envs.info)
+    limit, nothing = collector.env.limit, Scores.zeros(len(collector.indices), collector.info)
     first = nothing, None if limit else nothing
-    scores, starts = envs.until_all_end(
+    scores, starts = collector.until_all_end(
         actor, stream, limit or LONGEST_EPISODE, add, lambda _: first
     )
     return scores if limit else whole_or_cut(scores, starts)
+
+
+def score_in_waves(waves: Iterable[Wave], limit: int | None, info: Sequence[str]) -> Scores:
+    """The same for ticks that Python plays, with a few episodes in each wave."""
+    found, longest = [], limit or LONGEST_EPISODE
+    for wave in waves:
+        for tick, (alive, reward, entries) in enumerate(wave(longest)):
+            if not tick:
+                played, scores = alive.copy(), Scores.zeros(len(alive), info)
+            scores = scores.add(alive, reward, entries)
+            if tick < CUT_AT:
+                starts = scores
+        if limit is None:
+            longest = CUT_AT if (scores.lengths[played] == LONGEST_EPISODE).all() else longest
+            scores = whole_or_cut(scores, starts)
+        found.append(trees.take(scores, played))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *found)

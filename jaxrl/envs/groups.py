@@ -13,7 +13,7 @@ from jaxrl.support.errors import InputError, did_you_mean
 _PRIVILEGED = ("privileged_state", "world_state", "critic")
 
 
-class Inputs(NamedTuple):
+class ObservationGroups(NamedTuple):
     """Each holds names as in `Spaces.fields`."""
 
     every: tuple[str, ...]
@@ -38,7 +38,9 @@ class Inputs(NamedTuple):
         return _without_none(jax.tree.unflatten(structure, leaves))
 
 
-def choose_inputs(spaces: Spaces, network: NetworkConfig, hidden: Sequence[str] | None) -> Inputs:
+def choose_groups(
+    spaces: Spaces, network: NetworkConfig, hidden: Sequence[str] | None
+) -> ObservationGroups:
     """`hidden` has the privileged entries."""
     every = tuple(spaces.fields)
     privileged = tuple(x for x in every if any(is_within(entry_name(x), y) for y in hidden or ()))
@@ -53,7 +55,7 @@ def choose_inputs(spaces: Spaces, network: NetworkConfig, hidden: Sequence[str] 
     critic = every
     if network.critic_inputs is not None:
         critic = _named(network.critic_inputs, every, "network.critic_inputs")
-    return Inputs(every, policy, critic, privileged)
+    return ObservationGroups(every, policy, critic, privileged)
 
 
 def privileged_entries(spaces: Spaces) -> tuple[str, ...]:

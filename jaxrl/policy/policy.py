@@ -1,6 +1,7 @@
-"""A trained policy as a function from raw observations to actions."""
+"""A trained policy: as a checkpoint holds it, and as a function from observations to actions."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,19 +10,49 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
-from jaxrl.core.agent import Agent
-from jaxrl.core.state import PolicyState
-from jaxrl.envs.actions import Discrete, Noise
-from jaxrl.envs.composite import as_member
+from jaxrl.core.agent import Agent, Selection
+from jaxrl.core.state import PolicyState, to_words
+from jaxrl.envs.actions import Discrete, Noise, as_member
 from jaxrl.envs.spaces import Field, Spaces, View, entry
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import to_uniform
-from jaxrl.policy.trained import Trained
+from jaxrl.policy.stored_state import read_part
+from jaxrl.runs.checkpoints import Checkpoint
 from jaxrl.support.errors import InputError
 
 
+@dataclass(frozen=True)
+class Trained:
+    agent: Agent
+    state: PolicyState
+    steps: int
+    selection: Selection
+    """How it is scored, and how it acts once it is handed over."""
+    score: float | None = None
+    """Its mean return, if the run evaluated it."""
+
+    @classmethod
+    def from_checkpoint(cls, agent: Agent, checkpoint: Checkpoint) -> "Trained":
+        arrays, notes = checkpoint.arrays, checkpoint.notes
+        steps, greedy = notes.steps, agent.config.evaluation.greedy
+        params = read_part(arrays, "params", agent.param_shapes)
+        normalizers = read_part(arrays, "normalizers", jax.eval_shape(agent.initial_normalizers))
+        act_state = read_part(arrays, "act_state", agent.act_state_shapes)
+        words = to_words([steps])[0]
+        state = PolicyState(params, normalizers, words, agent.own_hyperparameters, act_state)
+        scored = notes.selection
+        samples = scored == "sampled" if greedy is None else not greedy
+        selection: Selection = "sampled" if samples else "greedy"
+        is_scored = notes.evaluated_at == steps and scored in (None, selection)
+        score = notes.evaluation.get("final") if is_scored else None
+        return cls(agent, state, steps, selection, score)
+
+
 class Policy:
-    """Takes one observation or a batch, and returns NumPy actions ready for the environment."""
+    """Takes one observation or a batch, and returns NumPy actions ready for the environment.
+
+    It also works under `jit` and `vmap`, where one that samples needs a `key`.
+    """
 
     def __init__(self, trained: Trained, random: np.random.Generator) -> None:
         self._agent = trained.agent
@@ -30,28 +61,41 @@ class Policy:
         """Whether it draws its actions. Otherwise it takes the likeliest."""
         self._random = random
 
-    def __call__(self, observations: Any, *, mask: Any = None) -> Any:
+    def __call__(self, observations: Any, *, mask: Any = None, key: Any = None) -> Any:
         if self._agent.recurrent:
             raise InputError(
                 "This policy has memory. Start from state = policy.initial_state(n), "
                 "and call state, actions = policy.step(state, observations)."
             )
-        return self.step({}, observations, mask=mask)[1]
+        return self.step({}, observations, mask=mask, key=key)[1]
 
     def initial_state(self, n: int = 1) -> PyTree[Array]:
         """The memory of `n` observers at the start of an episode."""
         return self._agent.initial_memory(n)
 
-    def step(self, state: PyTree[Array], observations: Any, *, mask: Any = None) -> tuple[Any, Any]:
+    def step(
+        self, state: PyTree[Array], observations: Any, *, mask: Any = None, key: Any = None
+    ) -> tuple[Any, Any]:
         """Return `(state, actions)`."""
         view, is_batch = checked_view(self._agent, observations, mask)
         size = trees.row_count(view)
         if self._agent.recurrent and trees.row_count(state) != size:
             raise InputError(f"The state is for {trees.row_count(state)} observers, not {size}.")
         shape = size, self._agent.actions.noise_size
-        bits = self._random.integers(2**32, size=shape, dtype=np.uint32) if self.samples else None
+        bits: Any = None
+        if self.samples and key is not None:
+            bits = jax.random.bits(key, shape, jnp.uint32)
+        elif self.samples:
+            bits = self._random.integers(2**32, size=shape, dtype=np.uint32)
         state, actions = self._act(state, view, bits)
-        actions = as_member(self._agent.actions, jax.tree.map(np.asarray, actions))
+        if not _is_traced(actions):
+            actions = jax.tree.map(np.asarray, actions)
+        elif self.samples and key is None:
+            raise InputError(
+                "This policy samples its actions, and under jit or vmap it would draw only once. "
+                "Pass a JAX random key as key=."
+            )
+        actions = as_member(self._agent.actions, actions)
         return state, actions if is_batch else trees.take(actions, 0)
 
 
@@ -72,7 +116,7 @@ def _act_on_bits(trained: Trained, memory: Any, view: View, bits: Any) -> tuple[
 def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
     """A whole observation, from a batch of the arrays that the policy reads. The rest is zeros."""
     spaces = agent.env.spaces
-    arrays = dict(zip(agent.sees.policy, jax.tree.leaves(read), strict=True))
+    arrays = dict(zip(agent.task.groups.policy, jax.tree.leaves(read), strict=True))
     rows, xp = trees.row_count(read), jnp if _is_traced(read) else np
     leaves = [
         arrays[name] if name in arrays else xp.zeros((rows, *field.shape), field.dtype)
@@ -84,7 +128,7 @@ def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
 def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool]:
     """A batch, from one observation or several, and whether there were several."""
     spaces = agent.env.spaces
-    read = agent.sees.only(spaces.observation, agent.sees.policy)
+    read = agent.task.groups.only(spaces.observation, agent.task.groups.policy)
     leading = set()
 
     def as_batch(field: Field, part: Any) -> Any:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import jax
 
 from jaxrl.config.schema import Config
+from jaxrl.support.components import Component, Components
 from jaxrl.support.errors import InputError, describe_error, users_frames, where
 
 _NEEDS_A_PYTHON_VALUE = (
@@ -16,30 +17,25 @@ _NEEDS_A_PYTHON_VALUE = (
 )
 
 
-def uses_own_code(config: Config) -> bool:
-    algorithm = config.algorithm
-    return ":" in config.env.id + config.network.kind + algorithm.name + algorithm.optimizer
-
-
 @contextmanager
-def blaming_the_user(config: Config) -> Iterator[None]:
+def explaining_user_errors(components: Components, config: Config) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        if not uses_own_code(config):
+        if not any(component.is_users for component in components):
             raise
-        raise InputError(_explain(error, config)) from error
+        raise InputError(_explain(error, components.algorithm, config)) from error
 
 
-def _explain(error: Exception, config: Config) -> str:
-    if ":" not in config.algorithm.name:
+def _explain(error: Exception, algorithm: Component, config: Config) -> str:
+    if not algorithm.is_users:
         return (
             f"The environment, network or optimiser cannot be compiled: {describe_error(error)}. "
             "`jaxrl check-env` explains the usual mistakes in environments."
         )
-    name = config.algorithm.name.rpartition(":")[2]
+    name = algorithm.short_name
     if isinstance(error, _NEEDS_A_PYTHON_VALUE) and (keys := _keys_read(error, config)):
         return (
             f"{name} uses {' or '.join(keys)} as a Python value{where(error)}. Real-valued keys "

@@ -10,8 +10,7 @@ from operator import getitem
 from typing import Any, NamedTuple, get_args
 
 from jaxrl.config.schema import Config, Layer
-from jaxrl.core.agent import Agent
-from jaxrl.core.reads import Stage
+from jaxrl.core.agent import Agent, Stage
 from jaxrl.envs.protocol import LIMIT_KEYS, HostEnvironment, overruled_limit
 from jaxrl.support.errors import InputError
 
@@ -55,17 +54,17 @@ def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
 
 def check_reads(config: Config, agent: Agent, first: Stage) -> list[str]:
     """The same for the `algorithm` block, once it has been traced. The run begins at `first`."""
-    name, found = config.algorithm.name, []
+    (*_, algorithm, optimizer), found = agent.components, []
     for key in (key for key, _ in config.algorithm if key not in _READ_BY_THE_CORE):
         read = agent.reads.stages_of(key)
-        cause, reason = "algorithm.name", f"{name.rpartition(':')[2]} never reads it"
+        cause, reason = "algorithm.name", f"{algorithm.short_name} never reads it"
         if read:
             reason = "it is read only as a run starts from nothing"
             if key == "temperature":
                 reason = "it only starts a learned temperature. See algorithm.learn_temperature"
-        elif key in ("learning_rate", "schedule") and ":" in config.algorithm.optimizer:
+        elif key in ("learning_rate", "schedule") and optimizer.is_users:
             cause, reason = "algorithm.optimizer", "the optimiser does not use the rate it is given"
-        elif key in _REASONS and (":" not in name or key == "adam_epsilon"):
+        elif key in _REASONS and (not algorithm.is_users or key == "adam_epsilon"):
             cause, reason = _REASONS[key]
         keys = [f"algorithm.{key}"] * bool(read or _is_set(config, f"algorithm.{key}"))
         keys += [f"algorithm.anneal.{key}"] * (key in config.algorithm.anneal)
@@ -122,12 +121,12 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     def idle(keys: str, cause: str, reason: str, more: str = "") -> Iterator[Idle]:
         return (Idle(f"network.{x}", cause, reason, f"Leave it out.{more}") for x in keys.split())
 
-    network, name = config.network, config.algorithm.name.rpartition(":")[2]
+    network, name = config.network, agent.components.algorithm.short_name
     if network.kind != "cnn":
         yield from idle("channels kernels strides", "network.kind", "network.kind is not cnn")
     if network.kind != "gru":
         yield from idle("memory", "network.kind", "network.kind is not gru")
-    if ":" in network.kind and "network.hidden" not in agent.used:
+    if agent.components.network.is_users and "network.hidden" not in agent.used:
         keys = "hidden activation layer_norm dropout" + " dtype" * (network.dtype == "bfloat16")
         yield from idle(keys, "network.kind", "your own torso has its own layers")
     elif not network.hidden:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,14 +11,14 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
-from jaxrl.envs.jax.gymnax.random_play import random_episode, run_once
-from jaxrl.envs.protocol import JaxEnvironment, Outcome, any_key
+from jaxrl.envs.jax.observer import ObserverEnvironment
+from jaxrl.envs.protocol import TimeStep, any_key
 from jaxrl.envs.spaces import View
 from jaxrl.numerics import jaxprs, trees
 from jaxrl.numerics.streams import env_keys
 from jaxrl.support.errors import InputError
 
-_EPISODES = 4
+EPISODES = 4
 _LONGEST = 2000
 """Steps to wait for an episode's end, where there is no limit."""
 _OF_A_LOG_WRAPPER = re.compile(r"^(returned_)?episode_(returns|lengths)$|^timestep$")
@@ -43,7 +44,7 @@ def tracing_warnings(calls: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def carried_state(
-    env: JaxEnvironment, state_types: Any, limit: int | None, shows_its_resets: bool
+    env: ObserverEnvironment, state_types: Any, shows_its_resets: bool
 ) -> dict[str, bool]:
     """Those parts of the state that survive the environment's own reset and show later.
 
@@ -51,8 +52,8 @@ def carried_state(
     A part's value here says whether play depends on it, and not only `info`.
     """
 
-    def step(key: Array, state: Any, action: Any, length: Array) -> tuple[Array, Outcome]:
-        outcome = env.step(key, state, action, length, env.numbers)
+    def step(key: Array, state: Any, action: Any, length: Array) -> tuple[Array, TimeStep]:
+        outcome = env.step_one(key, state, action, length, env.traced_params)
         assert outcome.restart is not None
         return outcome.restart[0], outcome
 
@@ -72,9 +73,9 @@ def carried_state(
             ended, outcome = step(key_for(episode, length + 1), *last)
             return outcome.state, outcome.view, last, ended
 
-        start, view = env.reset(key_for(episode, jnp.int32(0)), env.numbers)
+        start, view = env.reset_one(key_for(episode, jnp.int32(0)), env.traced_params)
         after, _, (before, *rest), ended = jax.lax.while_loop(
-            lambda loop: ~loop[3] & (loop[2][2] < (limit or _LONGEST)),
+            lambda loop: ~loop[3] & (loop[2][2] < (env.own_limit or _LONGEST)),
             advance,
             (start, view, arguments(start, view, jnp.int32(0)), jnp.asarray(False)),
         )
@@ -92,15 +93,15 @@ def carried_state(
         return ended, survives, *(jax.tree.leaves(each) for each in (start, before, after))
 
     actions, paths = env.spaces.actions, jax.tree.leaves_with_path(state_types)
-    shape = _EPISODES, 251, actions.noise_size
+    shape = EPISODES, 251, actions.noise_size
     uniform = np.random.default_rng(0).uniform(1e-4, 1 - 1e-4, shape).astype(np.float32)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
-    in_play = _ever_seen(env, in_info=False)
-    logged = (i for i in _ever_seen(env, in_info=True) if not _OF_A_LOG_WRAPPER.search(names[i]))
+    in_play, in_info = _ever_seen(env)
+    logged = (i for i in in_info if not _OF_A_LOG_WRAPPER.search(names[i]))
     suspects = [i for i in sorted({*in_play, *logged}) if not _is_key(paths[i][1])]
     if not suspects:
         return {}
-    ended, survives, *states = run_once(play, np.arange(_EPISODES))
+    ended, survives, *states = jaxprs.run_once(partial(jax.lax.map, play), np.arange(EPISODES))
     # As a clock does: the same at every start, something else later, and back again at the end.
     comes_back = any(
         (start == start[:1]).all()
@@ -112,36 +113,28 @@ def carried_state(
     return {names[i] or "the state": i in in_play for i in kept}
 
 
-def usual_length(env: JaxEnvironment, horizon: int) -> int | None:
-    """That of random episodes, if they all have the same."""
-
-    def play(index: Array) -> Array:
-        def step(key: Array, state: Any, action: Any, length: Array) -> Outcome:
-            return env.step(key, state, action, length, env.numbers)
-
-        reset_key, key = jax.random.split(jax.random.fold_in(any_key(), index))
-        start = env.reset(reset_key, env.numbers)
-        return random_episode(start, step, env.spaces.actions, key, horizon)[0]
-
-    lengths = set(run_once(play, np.arange(_EPISODES)).tolist())
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def _ever_seen(env: JaxEnvironment, in_info: bool) -> list[int]:
-    """The indices of the state's leaves that reach an observation, a reward or an end, ever."""
+def _ever_seen(env: ObserverEnvironment) -> tuple[list[int], list[int]]:
+    """The indices of the state's leaves that ever reach play, and that reach play or `info`."""
 
     def step(state: Any, action: Any) -> Any:
-        outcome = env.step(any_key(), state, action, jnp.int32(1), env.numbers)
-        return outcome if in_info else outcome._replace(info={})
+        outcome = env.step_one(any_key(), state, action, jnp.int32(1), env.traced_params)
+        return outcome._replace(info={}), outcome.info
 
-    state = trees.shapes_of(jax.eval_shape(lambda: env.reset(any_key(), env.numbers)[0]))
-    jaxpr = jax.make_jaxpr(step)(state, env.spaces.actions.env_shapes()).jaxpr
-    bears = [False] * len(jax.tree.leaves(state))
-    while True:
-        wanted = bears + [True] * (len(jaxpr.outvars) - len(bears))
-        if (found := dce_jaxpr(jaxpr, wanted)[1][: len(bears)]) == bears:
-            return np.flatnonzero(bears).tolist()
-        bears = found
+    state = trees.shapes_of(jax.eval_shape(lambda: env.reset_one(any_key(), env.traced_params)[0]))
+    program, shapes = jax.make_jaxpr(step, return_shape=True)(
+        state, env.spaces.actions.env_shapes()
+    )
+    size, in_play, in_info = (len(jax.tree.leaves(part)) for part in (state, *shapes))
+
+    def reaching(with_info: bool) -> list[int]:
+        bears = [False] * size
+        while True:
+            wanted = bears + [True] * (in_play - size) + [with_info] * in_info
+            if (found := dce_jaxpr(program.jaxpr, wanted)[1][:size]) == bears:
+                return np.flatnonzero(bears).tolist()
+            bears = found
+
+    return reaching(with_info=False), reaching(with_info=True)
 
 
 def _moved(leaf: Array) -> Array:

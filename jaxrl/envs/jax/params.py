@@ -1,4 +1,4 @@
-"""Applying `env.params` to a gymnax environment, so that no setting is silently ignored."""
+"""Applying `env.params` to a JAX environment, so that no setting is silently ignored."""
 
 import copy
 import dataclasses
@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config.arguments import unquoted
-from jaxrl.envs.composite import describe_actions
-from jaxrl.envs.protocol import Numbers
+from jaxrl.envs.actions import describe_actions
+from jaxrl.envs.protocol import TracedParams
 from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
 _LIMIT_FIELDS = ("max_steps_in_episode", "max_timesteps")
 
 
 class Found(NamedTuple):
-    """An environment with gymnax's interface, not yet traced."""
+    """A JAX environment, not yet traced."""
 
     env: Any
     defaults: Any
@@ -28,11 +28,13 @@ class Found(NamedTuple):
     """The part of `env.params` that its constructor has not had."""
     keywords: Sequence[str] = ()
     """What its constructor takes."""
+    adapter: Any = None
+    """Its suite's class. None for one with gymnax's interface."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Limit:
-    """The parameters of one of our own adapters: a time limit, which jaxrl enforces."""
+    """The parameters of a suite other than gymnax: a time limit, which jaxrl enforces."""
 
     max_steps_in_episode: int | None
 
@@ -138,18 +140,18 @@ def _like(default: Any, value: Any, key: str) -> Any:
 
 
 def traceable(
-    env: Any, params: Any, overrides: Mapping[str, Any], play: Callable[[Numbers], Any]
+    env: Any, params: Any, overrides: Mapping[str, Any], play: Callable[[TracedParams], Any]
 ) -> dict[str, float]:
     """The overrides that can vary without compiling again. One that nothing reads is refused."""
-    numbers = {}
+    traced = {}
     for field in dataclasses.fields(params) if overrides else ():
         name, value = field.name, overrides.get(field.name)
         if name not in overrides or name in _LIMIT_FIELDS or _bounds_actions(env, params, name):
             continue
         static = not field.metadata.get("pytree_node", True)
         if _can_be_traced(play, name, value) and isinstance(value, float) and not static:
-            numbers[name] = value
-    return numbers
+            traced[name] = value
+    return traced
 
 
 def _bounds_actions(env: Any, params: Any, name: str) -> bool:
@@ -165,7 +167,7 @@ def _bounds_actions(env: Any, params: Any, name: str) -> bool:
     return now != moved
 
 
-def _can_be_traced(play: Callable[[Numbers], Any], name: str, value: Any) -> bool:
+def _can_be_traced(play: Callable[[TracedParams], Any], name: str, value: Any) -> bool:
     try:
         program = jax.make_jaxpr(play)({name: value}).jaxpr
     except (TypeError, ValueError, IndexError):
@@ -174,13 +176,3 @@ def _can_be_traced(play: Callable[[Numbers], Any], name: str, value: Any) -> boo
     if program.invars and not set(map(id, program.invars)) & set(map(id, reads)):
         raise InputError(f"env.params.{name}: the environment never reads this parameter.")
     return True
-
-
-def with_cartpole_sums(params: Any, overridden: Mapping[str, Any]) -> Any:
-    """gymnax stores two of CartPole's derived quantities and never derives them again."""
-    derived = {}
-    if {"masscart", "masspole"} & overridden.keys() and "total_mass" not in overridden:
-        derived["total_mass"] = params.masscart + params.masspole
-    if {"masspole", "length"} & overridden.keys() and "polemass_length" not in overridden:
-        derived["polemass_length"] = params.masspole * params.length
-    return params.replace(**derived)

@@ -1,4 +1,7 @@
-"""Observers acting in a JAX environment: a fixed number of ticks, or one whole episode each."""
+"""The compiled collector: observers playing a fixed number of ticks, or one whole episode each.
+
+Steps have a *column* for each observer or, where there are several agents, for each of its agents.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +14,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxrl.core.agent import Actor, Agent
-from jaxrl.core.rows import scan_rows
 from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.info import info_entry
-from jaxrl.envs.protocol import JaxEnvironment, Numbers
+from jaxrl.envs.protocol import JaxEnvironment, TimeStep, TracedParams
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import streams, trees
 from jaxrl.numerics.batch import Batch
@@ -27,8 +29,8 @@ _OCTAVES = 8
 class Draws(NamedTuple):
     """The randomness of a rollout. Drawing it in bulk is much faster than tick by tick."""
 
-    noise: Float[Array, "time observer noise"]
-    dropout: UInt32[Array, "time observer 1"] | None
+    noise: Float[Array, "time column noise"]
+    dropout: UInt32[Array, "time column 1"] | None
     step: UInt32[Array, "time observer 2"]
     reset: UInt32[Array, "time observer 2"]
 
@@ -36,8 +38,12 @@ class Draws(NamedTuple):
 def draw_ticks(
     agent: Agent, stream: Stream, ticks: Int[Array, " time"], observers: Int[Array, " observer"]
 ) -> Draws:
+    columns = observers
+    if agents := len(agent.task.spaces.agents):
+        columns = (observers[:, None] * agents + jnp.arange(agents)[None]).ravel()
+
     def white(stream: Stream, ticks: Any) -> Array:
-        bits = stream.bits(Draw.ACTION, ticks, observers, agent.actions.noise_size)
+        bits = stream.bits(Draw.ACTION, ticks, columns, agent.actions.noise_size)
         return agent.actions.noise(streams.to_uniform(bits))
 
     is_training = stream.purpose == Purpose.TRAINING
@@ -46,18 +52,15 @@ def draw_ticks(
     else:
         # Octave k is white noise that is held for 2^k ticks (Voss's method), so nothing is stored.
         octaves = np.arange(_OCTAVES, dtype=np.uint32)
-        held = (jnp.uint32(stream.update) * agent.ticks + ticks.astype("u4"))[None] >> octaves[
-            :, None
-        ]
+        since_start = jnp.uint32(stream.update) * agent.ticks + ticks.astype("u4")
+        held = since_start[None] >> octaves[:, None]
         parts = white(stream._replace(update=held.reshape(-1, 1)), octaves.repeat(len(ticks)))
         power = {"pink": 1.0, "red": 2.0}[agent.noise_color] ** octaves
         weights = np.sqrt(power / power.sum(), dtype="f4")[:, None, None, None]
         noise = (weights * parts.reshape(_OCTAVES, -1, *parts.shape[1:])).sum(0)
     return Draws(
         noise,
-        stream.bits(Draw.DROPOUT, ticks, observers, 1)
-        if agent.has_dropout and is_training
-        else None,
+        stream.bits(Draw.DROPOUT, ticks, columns, 1) if agent.has_dropout and is_training else None,
         stream.bits(Draw.STEP, ticks, observers, 2),
         stream.bits(Draw.RESET, ticks, observers, 2),
     )
@@ -66,6 +69,15 @@ def draw_ticks(
 def to_steps(inputs: Batch, decision: Batch, **outcome: Any) -> Batch:
     """Join what observers saw, what they chose and what came of it. `memory` is from before."""
     return Batch(**vars(decision) | vars(inputs) | outcome)
+
+
+def by_observer(agent: Agent, steps: Batch) -> Batch:
+    """What episodes are counted from. Of several agents, the reward is their mean."""
+    if not (agents := len(agent.task.spaces.agents)):
+        return steps
+    shared = Batch(**{x: getattr(steps, x) for x in ("valid", "terminated", "truncated", "info")})
+    reward = steps.reward.reshape(len(steps.reward), -1, agents).mean(axis=2)
+    return trees.take(shared, np.s_[:, ::agents]).replace(reward=reward)
 
 
 def until_done(steps: Batch) -> Bool[Array, "time observer"]:
@@ -86,11 +98,11 @@ def named_info(info: Any, names: Sequence[str], logged: Sequence[str]) -> dict[s
 
 
 @dataclass(frozen=True)
-class VectorEnv:
-    """A set of observers, and the numbers that their environments run with."""
+class Collector:
+    """A set of observers, and the params that their environments run with."""
 
     agent: Agent
-    numbers: Numbers
+    traced_params: TracedParams
     indices: Int[Array, " observer"]
     """Among all the run's observers, so that random streams do not depend on the devices."""
     tuning: Tuning
@@ -105,37 +117,49 @@ class VectorEnv:
     def start(self, stream: Stream) -> Observers:
         return self._reset(stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, 2)[0])
 
+    def tick_draws(self, stream: Stream, tick: Int[Array, ""]) -> Draws:
+        return trees.take(draw_ticks(self.agent, stream, tick[None], self.indices), 0)
+
     @full_precision()
     def advance(self, actor: Actor, observers: Observers, draws: Draws) -> tuple[Observers, Batch]:
         """Take one step with every observer, starting no new episode."""
-        inputs = self.agent.inputs(observers.view, observers.memory, draws.dropout)
-        decision, length = actor(inputs, draws.noise), observers.length + 1
-        outcome = jax.vmap(self.env.step, in_axes=(0, 0, 0, 0, None))(
-            streams.env_keys(draws.step),
-            observers.env_state,
-            self.agent.actions.for_env(decision.action),
-            length,
-            self.numbers,
+        view, memory = self._columns((observers.view, observers.memory))
+        inputs = self.agent.inputs(view, memory, draws.dropout)
+        decision = actor(inputs, draws.noise)
+        action, memory = self._by_agent(
+            (self.agent.actions.for_env(decision.action), decision.memory)
         )
-        if self.tuning.joined_width:
-            # Otherwise each user of the outcome computes it again, from a copy of the old state.
-            free: Any = None
-            held = jax.lax.optimization_barrier(outcome._replace(view=free, info=free))
-            outcome = held._replace(view=outcome.view, info=outcome.info)
+        observers, step = self.take_action(observers._replace(memory=memory), action, draws)
+        shared = {"terminated": step.terminated, "truncated": step.truncated, "info": step.info}
+        if self.env.spaces.agents:
+            shared = jax.tree.map(lambda leaf: leaf.repeat(self._agents, axis=0), shared)
         steps = to_steps(
             inputs,
             decision,
-            next=self.agent.inputs(outcome.view, decision.memory),
-            reward=outcome.reward,
-            terminated=outcome.terminated,
-            truncated=outcome.truncated,
-            info=named_info(outcome.info, self.info, self.agent.config.logging.info),
+            next=self.agent.inputs(self._columns(step.view), decision.memory),
+            reward=self._columns(step.reward),
+            **shared,
         )
-        view = outcome.view
-        if outcome.restart is not None:
-            has_restarted, view = outcome.restart
+        return observers, steps if view.acts is None else steps.replace(acts=view.acts)
+
+    @full_precision()
+    def take_action(
+        self, observers: Observers, action: Any, draws: Draws
+    ) -> tuple[Observers, TimeStep]:
+        """`action` is as the environment takes it."""
+        keys, length = streams.env_keys(draws.step), observers.length + 1
+        step = self.env.step(keys, observers.env_state, action, length, self.traced_params)
+        if self.tuning.joined_width:
+            # Otherwise each user of the step computes it again, from a copy of the old state.
+            free: Any = None
+            held = jax.lax.optimization_barrier(step._replace(view=free, info=free))
+            step = held._replace(view=step.view, info=step.info)
+        view = step.view
+        if step.restart is not None:
+            has_restarted, view = step.restart
             length = jnp.where(has_restarted, 0, length)
-        return Observers(outcome.state, view, decision.memory, length), steps
+        info = named_info(step.info, self.info, self.agent.config.logging.info)
+        return Observers(step.state, view, observers.memory, length), step._replace(info=info)
 
     def play_ticks(
         self, actor: Actor, observers: Observers, stream: Stream
@@ -149,10 +173,10 @@ class VectorEnv:
         ):
             fresh = jax.vmap(self._reset)(draws.reset)
 
-        def play(observers: Observers, given: tuple[Draws, Any]) -> tuple[Observers, Batch]:
-            draws, fresh = given
+        def play(observers: Observers, tick: tuple[Draws, Any]) -> tuple[Observers, Batch]:
+            draws, fresh = tick
             observers, steps = self.advance(actor, observers, draws)
-            done = steps.terminated | steps.truncated
+            done = (steps.terminated | steps.truncated)[:: self._agents]
 
             def restart(observers: Observers) -> Observers:
                 first = fresh or self._reset(draws.reset)
@@ -202,17 +226,30 @@ class VectorEnv:
             return observers, steps.replace(valid=valid)
 
         def turn(loop: tuple[Array, Array, Observers, Any]) -> tuple[Array, Array, Observers, Any]:
-            start, *now, total = loop
-            observers, steps = play(start, *now)
+            start, alive, observers, total = loop
+            observers, steps = play(start, alive, observers)
             alive = steps.valid[-1] & ~steps.terminated[-1] & ~steps.truncated[-1]
             return start + stride, alive, observers, add(total, start, steps)
 
-        first = (jnp.int32(0), jnp.ones(self.indices.shape, bool), self.start(stream))
+        first = (jnp.int32(0), jnp.ones(len(self.indices) * self._agents, bool), self.start(stream))
         total = initial(jax.eval_shape(play, *first)[1])
         with jax.named_scope("until_all_end"):
             return jax.lax.while_loop(
                 lambda loop: (loop[0] < limit) & loop[1].any(), turn, (*first, total)
             )[-1]
+
+    @property
+    def _agents(self) -> int:
+        return len(self.env.spaces.agents) or 1
+
+    def _columns(self, tree: trees.Tree) -> trees.Tree:
+        """From [observer, agent, ...], where there is an agent axis."""
+        return trees.merge_leading_axes(tree) if self.env.spaces.agents else tree
+
+    def _by_agent(self, tree: trees.Tree) -> trees.Tree:
+        if not self.env.spaces.agents:
+            return tree
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, self._agents, *leaf.shape[1:]), tree)
 
     def _stride(self, limit: int) -> int:
         return trees.even_block(limit, self.tuning.ticks_between_checks)
@@ -224,7 +261,48 @@ class VectorEnv:
 
     @full_precision()
     def _reset(self, bits: UInt32[Array, "observer 2"]) -> Observers:
-        reset = jax.vmap(self.env.reset, in_axes=(0, None))
-        env_state, view = reset(streams.env_keys(bits), self.numbers)
-        memory = self.agent.initial_memory(len(bits))
+        env_state, view = self.env.reset(streams.env_keys(bits), self.traced_params)
+        memory = self._by_agent(self.agent.initial_memory(len(bits) * self._agents))
         return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32))
+
+
+def scan_rows(play: Callable[..., Any], first: Any, ticks: Any, most_entries: int) -> Any:
+    """`lax.scan`, in which the arrays with up to `most_entries` in a tick are stored as one.
+
+    A GPU takes a launch for each array that it stores.
+    """
+    shapes: list[Any] = []
+
+    def is_joined(leaf: Any) -> bool:
+        return 0 < leaf.size <= most_entries and leaf.dtype in (np.float32, np.int32, np.bool)
+
+    def play_and_join(carry: Any, tick: Any) -> Any:
+        carry, steps = play(carry, tick)
+        shapes[:] = [jax.eval_shape(lambda: steps)]
+        leaves = jax.tree.leaves(steps)
+        parts = [part for leaf in leaves if is_joined(leaf) for part in _to_floats(leaf)]
+        others = [leaf for leaf in leaves if not is_joined(leaf)]
+        return carry, (jnp.concatenate(parts) if parts else None, others)
+
+    last, (joined, others) = jax.lax.scan(play_and_join, first, ticks)
+    taken = 0
+
+    def take(like: Any) -> Float[Array, "time *shape"]:
+        nonlocal taken
+        taken += like.size
+        return joined[:, taken - like.size : taken].reshape(-1, *like.shape)
+
+    def column(like: Any) -> Array:
+        if not is_joined(like):
+            return others.pop(0)
+        if like.dtype == np.int32:
+            return take(like).astype("i4") << 16 | take(like).astype("i4")
+        return take(like).astype(like.dtype)
+
+    return last, jax.tree.map(column, shapes[0])
+
+
+def _to_floats(leaf: Array) -> list[Float[Array, " entry"]]:
+    """Exactly, and so that gradients pass, which they would not through a bitcast."""
+    halves = [leaf >> 16, leaf & 0xFFFF] if leaf.dtype == np.int32 else [leaf]
+    return [half.ravel().astype(jnp.float32) for half in halves]

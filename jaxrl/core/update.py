@@ -1,0 +1,364 @@
+"""Starting a run, and one update: play a rollout, learn from it and count it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.algorithms.parts.optimizer import Metrics
+from jaxrl.algorithms.parts.replay import marked
+from jaxrl.core import stopping
+from jaxrl.core.agent import Agent
+from jaxrl.core.collect import Collector, by_observer
+from jaxrl.core.state import (
+    EpisodeSums,
+    Hyperparameters,
+    PolicyState,
+    Progress,
+    State,
+    Status,
+    Unfinished,
+    add_steps,
+)
+from jaxrl.core.tuning import Tuning
+from jaxrl.envs.protocol import JaxEnvironment
+from jaxrl.networks.normalizers import Normalizers, discounted_so_far
+from jaxrl.networks.products import full_precision
+from jaxrl.numerics import trees
+from jaxrl.numerics.batch import Batch, DeviceAxis
+from jaxrl.numerics.streams import Purpose, Stream
+from jaxrl.numerics.sums import add_exactly, count_true, scan_ticks, sum_over_time
+from jaxrl.support.errors import InputError
+
+ALL_VALID = -(2**31)
+
+
+class Recording(NamedTuple):
+    """What to keep for the host's logs and callbacks, beyond the finished episodes."""
+
+    transitions: bool = False
+    info: tuple[str, ...] = ()
+
+    def for_agent(self, agent: Agent) -> "Recording":
+        """With the entries of `info` that its algorithm asks for."""
+        return self._replace(info=tuple(dict.fromkeys(self.info + agent.requested_info)))
+
+
+class Endings(NamedTuple):
+    """Finished episodes, a column for each observer."""
+
+    tick: Int[Array, "row observer"]
+    """Of the episode's last step, within its rollout."""
+    total_reward: Float[Array, "row observer"]
+    length: Int[Array, "row observer"]
+    terminated: Bool[Array, "row observer"]
+    info: dict[str, Any]
+    step: Int[Array, "row observer"] | None = None
+    """In a rollout with gaps: how many real steps it had by the end of that tick."""
+
+
+class UpdateResult(NamedTuple):
+    steps: Int[Array, ""]
+    metrics: Metrics
+    ended: Bool[Array, "row observer"]
+    """Which entries of `endings` are episodes."""
+    endings: Endings
+    transitions: dict[str, Any] | None
+    """What step callbacks are shown, as [time, observer]."""
+    invalid_categories: dict[str, Int[Array, ""]]
+    """For each Discrete part of the observation, a value outside it, or `ALL_VALID`."""
+
+
+@dataclass(frozen=True)
+class Core:
+    """Pure functions of one run, as one device sees it."""
+
+    agent: Agent
+    tuning: Tuning
+    device_axis: DeviceAxis = field(default_factory=DeviceAxis)
+    recording: Recording = field(default_factory=Recording)
+
+    @full_precision()
+    def init(self, hyperparameters: Hyperparameters) -> State:
+        agent, config = self.agent, self.agent.config
+        collector, observers = self._collector(hyperparameters), None
+        if isinstance(agent.env, JaxEnvironment) and not agent.plays_whole_episodes:
+            observers = collector.start(Stream(hyperparameters.seed, Purpose.FIRST_EPISODES))
+        score = stopping.initial_score(
+            config.stop_rule, config.num_observers, agent.plays_whole_episodes
+        )
+        progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), jnp.int32(Status.RUNNING), score)
+        policy = agent.untrained(agent.initial_params(hyperparameters), hyperparameters)
+        learner = agent.new_learner(policy, device_axis=self.device_axis)
+        unfinished = Unfinished(
+            observers,
+            EpisodeSums.initial(len(collector.indices), len(agent.task.spaces.agents) or 1),
+        )
+        no_peak: Any = None
+        state = State(learner, policy.normalizers, progress, unfinished, no_peak)
+        peak = stopping.initial_peak(state.snapshot(), agent.plays_whole_episodes)
+        return state.with_learner(learner)._replace(peak=peak)
+
+    @full_precision()
+    def update(self, state: State, hyperparameters: Hyperparameters) -> tuple[State, UpdateResult]:
+        collector = self._collector(hyperparameters)
+        actor = self.agent.actor(state.for_acting(hyperparameters), "sampled")
+        stream = Stream(hyperparameters.seed, Purpose.TRAINING, state.progress.updates)
+        if state.unfinished.observers is None:
+            return self.learn(state, hyperparameters, collector.play_episodes(actor, stream))
+        observers, rollout = collector.play_ticks(actor, state.unfinished.observers, stream)
+        state = state._replace(unfinished=state.unfinished._replace(observers=observers))
+        return self.learn(state, hyperparameters, rollout)
+
+    @full_precision()
+    def learn(
+        self, state: State, hyperparameters: Hyperparameters, rollout: Batch
+    ) -> tuple[State, UpdateResult]:
+        """`rollout` is from either collector. Without a `valid` column, all its steps are real."""
+        agent, device_axis, progress = self.agent, self.device_axis, state.progress
+        policy = state.for_acting(hyperparameters)
+        keys = agent.traced_keys(policy)
+        rollout = self._complete(rollout, state.unfinished.sums)
+        sums, ended, endings = self._count_episodes(
+            state.unfinished.sums, by_observer(agent, rollout)
+        )
+
+        normalizers = state.normalizers
+        if normalizers.returns is not None:
+            agent.reads.noted.add(("update", "gamma"))
+            done = rollout.terminated | rollout.truncated
+            carried, discounted = discounted_so_far(
+                sums.discounted, rollout.reward, done, keys["gamma"]
+            )
+            sums = sums._replace(discounted=carried)
+            returns = normalizers.returns.including(discounted, rollout.valid, device_axis)
+            normalizers = normalizers._replace(returns=returns)
+
+        steps = self._for_algorithm(rollout, normalizers)
+        learner, metrics, is_measured = self._run_algorithm(
+            state, policy._replace(normalizers=normalizers), steps
+        )
+        annealed = {key: keys[key] for key in agent.config.algorithm.anneal}
+        # A metric of an algorithm's own may describe only this device's steps.
+        metrics = jax.tree.map(lambda x: x / device_axis.size, device_axis.sum(annealed | metrics))
+        # Only now, so that learning saw the observations exactly as acting did.
+        normalizers = self._with_observations(normalizers, rollout)
+
+        here: Any = rollout.valid.sum() if agent.env.has_gaps else ended.size
+        here = endings.length.sum() if agent.plays_whole_episodes else here
+        count = device_axis.sum(jnp.int32(here))
+        score, cohort = stopping.score_after_update(
+            progress.stop_score,
+            endings.total_reward,
+            endings.length,
+            ended,
+            sums.length,
+            device_axis,
+        )
+        solved = stopping.is_solved(score, hyperparameters.stop_at_return)
+        measured = {name: jnp.where(is_measured, value, 0) for name, value in metrics.items()}
+        kept = learner._params, normalizers
+        status = self._status(solved, rollout, measured, kept)
+        invalid = self._invalid_categories(steps)
+        for value in invalid.values():
+            status = jnp.where(value != ALL_VALID, int(Status.CATEGORY), status)
+        progress = Progress(add_steps(progress.steps, count), progress.updates + 1, status, score)
+        peak = stopping.peak_after_update(
+            state.peak,
+            state.snapshot(),
+            score,
+            cohort,
+            status <= Status.SOLVED,
+            self.tuning.branches,
+        )
+        state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums), peak)
+        transitions = self._for_callbacks(rollout) if self.recording.transitions else None
+        result = UpdateResult(count, metrics, ended, endings, transitions, invalid)
+        return state.with_learner(learner), result
+
+    def _run_algorithm(
+        self, state: State, policy: PolicyState, steps: Batch
+    ) -> tuple[Learner, Metrics, Bool[Array, ""]]:
+        """Also whether learning has started. Until then the metrics are NaN, which is no fault."""
+        agent, tuning = self.agent, self.tuning
+        algorithm = agent.algorithm(
+            policy,
+            rollout=steps,
+            device_axis=self.device_axis,
+            block=tuning.block_for(agent),
+            branches=tuning.branches,
+        )
+        stream = Stream(policy.hyperparameters.seed, Purpose.LEARNING, state.progress.updates)
+        before = state.learner.replace(_storage=state.storage and marked(state.storage))
+        # A copy, as an algorithm may assign to its columns.
+        found = algorithm.update(
+            before, steps.replace(), stream.ordinary_key(self.device_axis.index())
+        )
+        are_ready = [buffer._is_ready for buffer in algorithm._context.buffers]
+        return *_checked(found, before, algorithm), jnp.array(are_ready, bool).all()
+
+    def _collector(self, hyperparameters: Hyperparameters) -> Collector:
+        here = self.agent.config.num_observers // self.device_axis.size
+        indices = self.device_axis.index() * here + jnp.arange(here, dtype=jnp.int32)
+        return Collector(self.agent, hyperparameters.env, indices, self.tuning, self.recording.info)
+
+    def _complete(self, rollout: Batch, sums: EpisodeSums) -> Batch:
+        """Add the columns that follow from the others."""
+        if "valid" not in rollout:
+            rollout = rollout.replace(valid=jnp.ones(rollout.reward.shape, bool))
+        over = rollout.terminated | rollout.truncated
+        if self.agent.env.has_gaps and not self.agent.plays_whole_episodes:
+            # A gap lies between two episodes. It pays nothing, and ends none.
+            valid, over = rollout.valid, over | ~rollout.valid
+            rollout = rollout.replace(
+                reward=jnp.where(valid, rollout.reward, 0),
+                terminated=rollout.terminated & valid,
+                truncated=rollout.truncated & valid,
+                info=jax.tree.map(lambda entry: jnp.where(valid, entry, 0), rollout.info),
+            )
+        is_new = jnp.repeat(sums.length == 0, len(self.agent.task.spaces.agents) or 1)
+        first = jnp.concatenate([is_new[None], over[:-1]]) & rollout.valid
+        return rollout.replace(first=first, log_prob=rollout.policy.log_prob(rollout.action))
+
+    def _for_algorithm(self, rollout: Batch, normalizers: Normalizers) -> Batch:
+        is_terminal, shape = self.agent.task.time_limit_is_terminal, rollout.valid.shape
+        terminated = rollout.terminated | (rollout.truncated & is_terminal)
+        # The other entries of `info` depend on the callbacks, and results must not.
+        info = {name: rollout.info[name] for name in self.agent.requested_info}
+        if "acts" in rollout:
+            rollout = rollout.replace(valid=rollout.valid & rollout.acts)
+        return rollout.replace(
+            reward=normalizers.scale(rollout.reward),
+            raw_reward=rollout.reward,
+            terminated=terminated,
+            truncated=rollout.truncated & ~terminated,
+            info={name: entry.reshape(shape).astype(jnp.float32) for name, entry in info.items()},
+        )
+
+    def _for_callbacks(self, rollout: Batch) -> dict[str, Any]:
+        same = ("valid", "observation", "reward", "terminated", "truncated", "log_prob", "info")
+        return {name: getattr(rollout, name) for name in same} | {
+            "action": self.agent.actions.for_env(rollout.action),
+            "next_observation": rollout.next.observation,
+        }
+
+    def _status(self, solved: Array, rollout: Batch, metrics: Metrics, kept: Any) -> Int[Array, ""]:
+        def on_any_device(flag: Array) -> Array:
+            return self.device_axis.max(jnp.int32(flag)) > 0
+
+        def observations() -> Any:
+            """Where an episode terminates, its last one is never used."""
+            reached = rollout.next.observation
+            unused = jax.tree.map(jnp.zeros_like, reached)
+            return rollout.observation, trees.select(rollout.terminated, unused, reached)
+
+        suspects = {
+            # In a buffer, a bad observation would spoil the gradient only later.
+            Status.OBSERVATION: observations() if self.agent.has_storage else None,
+            Status.REWARD: rollout.reward.sum(),
+            Status.LOSS: metrics.get("loss"),
+            Status.GRADIENT: metrics.get("gradient_norm"),
+            Status.PARAMETERS: kept,
+        }
+        status = jnp.int32(solved)
+        for fault, suspect in reversed(suspects.items()):
+            status = jnp.where(on_any_device(~trees.all_finite(suspect)), int(fault), status)
+        # A bad observation spoils the gradient or the normaliser, so only then are they searched.
+        is_bad = self.tuning.only_if(
+            status > Status.SOLVED,
+            lambda _: (status > Status.SOLVED) & ~trees.all_finite(observations()),
+            jnp.asarray(False),
+        )
+        return jnp.where(on_any_device(is_bad), int(Status.OBSERVATION), status)
+
+    def _invalid_categories(self, steps: Batch) -> dict[str, Int[Array, ""]]:
+        """One-hot encoding would turn them into zeros. Where an episode terminates, no matter."""
+        seen, reached = (jax.tree.leaves(each.observation) for each in (steps, steps.next))
+        invalid_categories = {}
+        for index, (name, part) in enumerate(self.agent.env.spaces.fields.items()):
+            if known := part.categories:
+                values = jnp.stack([seen[index], reached[index]]).astype(jnp.int32)
+                used = jnp.stack([steps.valid, steps.valid & ~steps.terminated])
+                outside = used & ((values < known.start) | (values >= known.stop))
+                invalid_categories[name] = self.device_axis.max(
+                    values.max(where=outside, initial=ALL_VALID)
+                )
+        return invalid_categories
+
+    def _count_episodes(
+        self, sums: EpisodeSums, rollout: Batch
+    ) -> tuple[EpisodeSums, Bool[Array, "row observer"], Endings]:
+        (ticks, observers), done = rollout.valid.shape, rollout.terminated | rollout.truncated
+        if self.agent.plays_whole_episodes:
+            length = count_true(rollout.valid)
+            last = trees.take(
+                (rollout.terminated, rollout.info), (length - 1, jnp.arange(observers))
+            )
+            row = Endings(length - 1, sum_over_time(rollout.reward), length, *last)
+            return sums, jnp.ones((1, observers), bool), trees.take(row, None)
+
+        def add(so_far: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[Any, Any]:
+            reward, done, is_real = step
+            length = so_far[2] + (1 if is_real is None else is_real)
+            after = (*add_exactly(so_far[0], so_far[1], reward), length)
+            return tuple(jnp.where(done, 0, each) for each in after), after[::2]
+
+        (total, remainder, length), (totals, lengths) = scan_ticks(
+            add,
+            (sums.total_reward, sums.remainder, sums.length),
+            (rollout.reward, done, rollout.valid if self.agent.env.has_gaps else None),
+        )
+        tick = jnp.broadcast_to(jnp.arange(ticks, dtype=jnp.int32)[:, None], done.shape)
+        endings = Endings(tick, totals, lengths, rollout.terminated, rollout.info)
+        if self.agent.env.has_gaps:
+            steps = jnp.cumsum(rollout.valid.sum(axis=1, keepdims=True), axis=0, dtype=jnp.int32)
+            endings = endings._replace(step=jnp.broadcast_to(steps, done.shape))
+        return sums._replace(total_reward=total, remainder=remainder, length=length), done, endings
+
+    def _with_observations(self, normalizers: Normalizers, rollout: Batch) -> Normalizers:
+        if normalizers.observations is None:
+            return normalizers
+        spaces = self.agent.env.spaces
+
+        def include(so_far: Any, steps: tuple[Any, Array]) -> Any:
+            return jax.tree.map(
+                lambda features, moments: moments.including(features, steps[1], self.device_axis),
+                spaces.encode(steps[0]),
+                so_far,
+            )
+
+        def include_tick(so_far: Any, tick: tuple[Any, Array]) -> tuple[Any, None]:
+            is_padding = self.device_axis.sum(tick[1].sum()) == 0
+            return trees.select(is_padding, so_far, include(so_far, tick)), None
+
+        steps = rollout.observation, rollout.valid
+        if rollout.valid.size * spaces.feature_count <= 4 * self.tuning.block_features:
+            observations = include(normalizers.observations, steps)
+        else:  # A tick at a time, so that a rollout of images is never held as floats.
+            ticks = trees.take(steps, (slice(None), None))
+            observations, _ = jax.lax.scan(include_tick, normalizers.observations, ticks)
+        return normalizers._replace(observations=observations)
+
+
+def _checked(found: Any, before: Learner, algorithm: Any) -> tuple[Learner, Metrics]:
+    """What `update` returned, with its metrics as float32."""
+    name = f"{type(algorithm).__name__}.update"
+    learner, metrics = found if isinstance(found, tuple) and len(found) == 2 else (None, None)
+    if not isinstance(learner, Learner) or not isinstance(metrics, dict):
+        raise InputError(f"{name} must return the learner and a dict of metrics.")
+    for key, value in metrics.items():
+        if jnp.ndim(value):
+            raise InputError(
+                f"{name} must give one number for each metric, and {key!r} has shape "
+                f"{list(jnp.shape(value))}."
+            )
+    old, new = (jax.eval_shape(lambda x: x, each) for each in (before, learner))
+    if trees.shapes_of(old) != trees.shapes_of(new):
+        raise InputError(
+            f"{name} must return a learner with the shapes and dtypes of the one that it got. "
+            "Give `extra` and `act_state` their first values in `start`."
+        )
+    return learner, {str(key): jnp.asarray(value, jnp.float32) for key, value in metrics.items()}

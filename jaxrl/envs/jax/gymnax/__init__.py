@@ -1,1 +1,0 @@
-"""gymnax's environments, and any others with its interface."""

@@ -1,0 +1,97 @@
+"""A task: an environment, how it is encoded and which networks read what. It knows no algorithm."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from jaxrl.config.loading import load_config
+from jaxrl.config.schema import Config, EncodingConfig
+from jaxrl.config.secrets import reveal
+from jaxrl.envs.actions import action_parts
+from jaxrl.envs.groups import ObservationGroups, choose_groups
+from jaxrl.envs.protocol import Environment, HostEnvironment, overruled_limit
+from jaxrl.envs.registry import make_env
+from jaxrl.envs.spaces import Spaces
+from jaxrl.support.errors import InputError
+
+_MOST_RECORDED = 1000
+"""A config may hold only so many values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    env: Environment
+    groups: ObservationGroups
+    time_limit_is_terminal: bool
+
+    @classmethod
+    def of(cls, config: Config, passed: Any = None) -> "Task":
+        """`passed` is what `fit` got as `env`."""
+        env, chosen = make_env(config.env, passed, config.encoding), config.env
+        groups = choose_groups(env.spaces, config.network, env.encoding.privileged)
+        is_terminal = chosen.time_limit_is_terminal
+        return cls(env, groups, env.horizon_is_task if is_terminal is None else is_terminal)
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.env.spaces
+
+    def scenarios(self, config: Config, passed: Any) -> Iterator[tuple[str, "Task"]]:
+        """This task under each of `evaluation.scenarios`, encoded as it is itself."""
+        for name, changes in config.evaluation.scenarios.items():
+            key = f"evaluation.scenarios.{name}"
+            reveal(changes, key)  # So that an error names this key.
+            try:
+                env = load_config({"env": config.env}, {"env.params": changes}).env
+                changed = config.model_copy(update={"env": env, "encoding": self.env.encoding})
+                task = Task.of(changed, passed)
+                if isinstance(self.env, HostEnvironment) and isinstance(task.env, HostEnvironment):
+                    task.env.probe = self.env.probe  # Its code is the same.
+                task.env.check_info(config.logging.info)
+                if task._shapes() != self._shapes():
+                    raise InputError("it changes the shapes of the observations or the actions.")
+                limit = overruled_limit(changes, env.time_limit)
+                if limit and config.encoding.is_new:
+                    raise InputError(f"its {limit} has no effect, as env.time_limit is shorter.")
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from error.__cause__
+            yield name, task
+
+    def encoding(self, stored: EncodingConfig, has_critic: bool, any_shape: bool) -> EncodingConfig:
+        """As a run stores it, with what the networks' inputs and outputs stand for.
+
+        Parameters fit only where that is the same, so what differs from `stored` is refused. A
+        user's torso may take `any_shape`.
+        """
+        fields = self.spaces.fields
+
+        def describe(name: str) -> str:
+            if known := fields[name].categories:
+                return f"{name} {known[0]}..{known[-1]}"
+            return name if any_shape else f"{name} {list(fields[name].encoded_shape)}"
+
+        parts = {
+            "inputs": map(describe, self.groups.policy),
+            "critic_inputs": map(describe, self.groups.critic if has_critic else ()),
+            "actions": action_parts(self.spaces.actions),
+        }
+        found = {key: tuple(islice(lines, _MOST_RECORDED)) for key, lines in parts.items()}
+        whose = "init_from: its" if stored.is_new else "The trained"
+        for key, who in zip(found, ("policy read", "critics read", "policy chose"), strict=True):
+            if stored[key] and found[key] and stored[key] != found[key]:
+                raise InputError(
+                    f"{whose} {who} {_differing(stored[key], found[key])}, and here that would be "
+                    f"{_differing(found[key], stored[key])}. Its parameters would mean something "
+                    "else. Keep the names, the order and the spaces as they were."
+                )
+        return self.env.encoding.model_copy(update=found) if stored.is_new else stored
+
+    def _shapes(self) -> Any:
+        fields = self.spaces.fields.items()
+        return [(name, x.shape, x.categories) for name, x in fields], self.spaces.actions.size
+
+
+def _differing(lines: Sequence[str], others: Sequence[str]) -> str:
+    """Those that set it apart, or all where only the order does."""
+    return ", ".join(([line for line in lines if line not in others] or lines)[:8])
