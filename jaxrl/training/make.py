@@ -25,7 +25,7 @@ from jaxrl.policy.transfer import inherit_encoding, load_source
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import say, warn
-from jaxrl.training.notices import reading_warnings
+from jaxrl.training.session import reading_warnings
 
 
 class TrainerState(NamedTuple):

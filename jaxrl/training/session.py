@@ -162,7 +162,7 @@ class _Session:
             self.members.append(Member(start, agent, folder, writers, self._stopwatch))
         for line in dict.fromkeys([_headline(agent, layout), _reading_line(agent), *notices]):
             listener.announce(line)
-        warnings = [*_reading_warnings(agent), *budgets, unused_gpu_warning(layout.local_devices)]
+        warnings = [*reading_warnings(agent), *budgets, unused_gpu_warning(layout.local_devices)]
         for line in filter(None, dict.fromkeys(warnings)):
             listener.warn(line)
         writers.start_monitor(self.members[0].config.monitor, layout.local_devices, node_prefix())
@@ -256,7 +256,7 @@ def _reading_line(agent: Agent) -> str:
     return line + describe_carried(agent.env) * (not agent.plays_whole_episodes)
 
 
-def _reading_warnings(agent: Agent) -> list[str]:
+def reading_warnings(agent: Agent) -> list[str]:
     config = agent.config
     # A stored encoding was chosen earlier, and the parameters depend on it.
     is_new = config.encoding.is_new and not config.encoding.scales
