@@ -20,7 +20,7 @@ PPO = SMALL | {
 
 
 def arrays(run, prefix=""):
-    found = load_latest(run.path, with_buffer=True).arrays
+    found = load_latest(run.path, with_storage=True).arrays
     return {name: array for name, array in found.items() if name.startswith(prefix)}
 
 

@@ -14,7 +14,7 @@ from jaxrl.core.stopping import Cohorts, Peak, Snapshot, StopScore
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.numerics.trees import Tree
-from jaxrl.runs.checkpoints import BUFFER
+from jaxrl.runs.checkpoints import STORAGE
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 
@@ -112,7 +112,7 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
         for field, stored in _LEARNER.items()
     }
     storage = None
-    if fresh.storage and f"{BUFFER}/added" not in arrays:
+    if fresh.storage and f"{STORAGE}/added" not in arrays:
         warn("The replay buffer was lost when the run failed, so it starts empty.")
     elif fresh.storage:
         buffers = enumerate(fresh.storage)
@@ -129,7 +129,7 @@ def from_arrays(arrays: Arrays, fresh: State) -> State:
 
 
 def _buffer_name(index: int) -> str:
-    return f"{BUFFER}/{index}" if index else BUFFER
+    return f"{STORAGE}/{index}" if index else STORAGE
 
 
 def _read_rings(arrays: Arrays, prefix: str, like: Rings) -> Rings:
@@ -155,7 +155,7 @@ def _from_format_1(arrays: Arrays, fresh: State) -> Arrays:
     newer = _named_leaves(standing, fresh.progress.stop_score)
     newer["rollout/tally/remainder"] = fresh.unfinished.sums.remainder
     for rings in (fresh.storage or ())[:1]:
-        newer |= _named_leaves(BUFFER, {"left_out": rings.left_out, "before": rings.before})
+        newer |= _named_leaves(STORAGE, {"left_out": rings.left_out, "before": rings.before})
     zeros = {name: np.zeros(like.shape, like.dtype) for name, like in newer.items()}
     found = (
         zeros | found | {"peak/score": np.array(-np.inf, "f4"), "peak/episodes": np.array(0, "i4")}

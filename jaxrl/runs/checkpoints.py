@@ -20,8 +20,8 @@ from jaxrl.telemetry.logbook import writing
 
 FOLDER = "checkpoints"
 BEST = "best.npz"
-BUFFER = "buffer"
-"""The members under this name are large, and only resuming reads them."""
+STORAGE = "buffer"
+"""The name that a state's storage is saved under. It is large, and only resuming reads it."""
 _NOTES = "notes.json"
 
 
@@ -105,8 +105,8 @@ def save_best(run: Path, checkpoint: Checkpoint) -> None:
     _publish(run, stage(run, checkpoint), BEST)
 
 
-def without_buffer(checkpoint: Checkpoint) -> Checkpoint:
-    arrays = {name: array for name, array in checkpoint.arrays.items() if not _is_buffer(name)}
+def without_storage(checkpoint: Checkpoint) -> Checkpoint:
+    arrays = {name: array for name, array in checkpoint.arrays.items() if not _is_storage(name)}
     return Checkpoint(arrays, checkpoint.notes)
 
 
@@ -115,23 +115,23 @@ def load_best(run: Path) -> Checkpoint:
         raise InputError(
             f"{run} has no best checkpoint, as no policy has a score yet. Use the last."
         )
-    return _read(run / FOLDER / BEST, with_buffer=False)
+    return _read(run / FOLDER / BEST, with_storage=False)
 
 
-def load_latest(run: Path, with_buffer: bool = False) -> Checkpoint | None:
+def load_latest(run: Path, with_storage: bool = False) -> Checkpoint | None:
     """The newest sound checkpoint, or None if the run never saved one.
 
-    `with_buffer` prefers an older one to one whose replay buffer was lost in a failure.
+    `with_storage` prefers an older one to one whose storage was lost in a failure.
     """
     files = _newest_first(run)
     for file in files:
         try:
-            checkpoint = _read(file, with_buffer)
-            if not (with_buffer and checkpoint.notes.lost_buffer) or file == files[-1]:
+            checkpoint = _read(file, with_storage)
+            if not (with_storage and checkpoint.notes.lost_buffer) or file == files[-1]:
                 return checkpoint
         except DamagedCheckpoint as damage:
             if not os.path.lexists(file):  # The run is still going, and has replaced it.
-                return load_latest(run, with_buffer)
+                return load_latest(run, with_storage)
             if file == files[-1]:
                 raise InputError(
                     f"{damage} {run} has no older checkpoint. Put back a sound copy."
@@ -155,7 +155,7 @@ def load(run: Path, which: str | int) -> Checkpoint:
             raise InputError(f"{run} has no checkpoint yet.")
         return checkpoint
     if run / FOLDER / _name(which) in _newest_first(run):
-        return _read(run / FOLDER / _name(which), with_buffer=False)
+        return _read(run / FOLDER / _name(which), with_storage=False)
     if which in (kept := kept_steps(run)):
         return load_best(run)
     listing = f"It has those of steps {', '.join(map(str, kept))}." if kept else "It has none yet."
@@ -191,8 +191,8 @@ def _name(steps: int) -> str:
     return f"step-{steps:015}.npz"
 
 
-def _is_buffer(name: str) -> bool:
-    return name.startswith(f"{BUFFER}/")
+def _is_storage(name: str) -> bool:
+    return name.startswith(f"{STORAGE}/")
 
 
 def _publish(run: Path, draft: str, name: str) -> None:
@@ -200,7 +200,7 @@ def _publish(run: Path, draft: str, name: str) -> None:
         publish(run / FOLDER / draft, run / FOLDER / name)
 
 
-def _read(path: Path, with_buffer: bool) -> Checkpoint:
+def _read(path: Path, with_storage: bool) -> Checkpoint:
     def member(name: str) -> np.ndarray:
         with archive.open(f"{name}.npy") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
@@ -214,7 +214,7 @@ def _read(path: Path, with_buffer: bool) -> Checkpoint:
                 raise ValueError("it is compressed, and jaxrl reads only what it wrote")
             stored = json.loads(member(_NOTES).tobytes())
             # The archive's own index has no checksum, so the notes list the arrays.
-            names = [name for name in stored["arrays"] if with_buffer or not _is_buffer(name)]
+            names = [name for name in stored["arrays"] if with_storage or not _is_storage(name)]
             arrays, notes = {name: member(name) for name in names}, _notes(stored)
     except Exception as error:
         raise DamagedCheckpoint(f"Checkpoint {path} is damaged ({error}).") from error

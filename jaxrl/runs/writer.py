@@ -173,7 +173,7 @@ class RunWriter:
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Queue `best.npz`, which is for acting and so has no storage."""
-        small = checkpoints.without_buffer(checkpoint)
+        small = checkpoints.without_storage(checkpoint)
         self._saver.submit(
             (self, "best"), 1, lambda: checkpoints.save_best(self.folder.path, small)
         )
@@ -181,7 +181,7 @@ class RunWriter:
     def save(self, checkpoint: Checkpoint, keep: int, summary: Mapping[str, Any]) -> None:
         """Queue a checkpoint. Once it is on the disk, `summary` goes into `run.json`."""
         folder, steps = self.folder, checkpoint.notes.steps
-        small, staged = checkpoints.without_buffer(checkpoint), None
+        small, staged = checkpoints.without_storage(checkpoint), None
         if len(small.arrays) < len(checkpoint.arrays):
             # Training waits for this write, because a copy of the storage would double the memory.
             self._saver.wait()

@@ -59,32 +59,34 @@ class ChunkLog(NamedTuple):
     transitions: dict[str, Any] | None
 
 
-def decode(report: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
+def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
     """From padded arrays to the updates and episodes that happened.
 
-    `report` is one member's, on the host, with at least one update.
+    `result` is one member's, on the host, with at least one update.
     """
-    updates, observers = int(report.updates), len(before.episodes)
-    edges = before.steps + np.cumsum(np.append(0, report.steps[:updates]), dtype=np.int64)
+    updates, observers = int(result.updates), len(before.episodes)
+    edges = before.steps + np.cumsum(np.append(0, result.steps[:updates]), dtype=np.int64)
 
-    count = np.asarray(report.episode_count)
+    count = np.asarray(result.episode_count)
     filled = np.flatnonzero(np.arange(count.max())[:, None] < count)
 
     def flat(log: Any) -> np.ndarray:
         return log.reshape(-1, *log.shape[2:])
 
-    moment = flat(report.episode_update)[filled] * np.int64(agent.ticks)
-    moment += flat(report.episodes.tick)[filled]
+    moment = flat(result.episode_update)[filled] * np.int64(agent.ticks)
+    moment += flat(result.episodes.tick)[filled]
     in_order = filled[np.argsort(moment * observers + filled % observers)]
     slot, observer = np.divmod(in_order, observers)
-    update = flat(report.episode_update)[in_order].astype(np.int64)
-    ending = jax.tree.map(lambda log: flat(log)[in_order], report.episodes)
+    update = flat(result.episode_update)[in_order].astype(np.int64)
+    ending = jax.tree.map(lambda log: flat(log)[in_order], result.episodes)
 
     if agent.plays_whole_episodes:
         # When an episode ends, each shorter one has given all its steps, and each longer one as
         # many steps as this one has.
         lengths = ending.length.reshape(updates, observers).astype(np.int64)
         into_update = (lengths.cumsum(axis=1) + lengths * np.arange(observers)[::-1]).ravel()
+    elif ending.step is not None:
+        into_update = ending.step
     else:
         into_update = (ending.tick + np.int64(1)) * observers
     episodes = {
@@ -97,18 +99,18 @@ def decode(report: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
         "terminated": ending.terminated,
         "truncated": ~ending.terminated,
     }
-    metrics = unpack(report.metrics)
+    metrics = unpack(result.metrics)
     return ChunkLog(
         before,
         Position(int(edges[-1]), before.updates + updates, before.episodes + count),
         edges[1:],
-        np.asarray(report.score[:updates]),
+        np.asarray(result.score[:updates]),
         np.array([column[:updates] for column in metrics.values()]).reshape(-1, updates).T,
         tuple(metrics),
         episodes,
         ending.info,
         np.searchsorted(update, np.arange(updates + 1)),
-        report.transitions,
+        result.transitions,
     )
 
 

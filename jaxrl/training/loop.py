@@ -34,7 +34,7 @@ _SECONDS_PER_MEMBER = 0.05
 _MOST_CHUNK_SECONDS = 5.0
 _FORECAST_SECONDS = 3.0
 _SHARE_FOR_SAVING = 0.04
-"""Training waits while a replay buffer is written, so a large one is saved less often."""
+"""Training waits while storage is written, so the larger it is, the less often it is saved."""
 
 Chunk = Future[list[ChunkResult]]
 
@@ -115,7 +115,7 @@ class Loop:
                 chunk = ahead if self._absorb(chunk.result, ahead) else None
 
     def _must_pause(self) -> bool:
-        # Members with buffers that share a call cannot go on while one of them waits.
+        # Members with storage that share a call cannot go on while one of them waits.
         active, enough = self._active, any if self.agent.has_storage else all
         return (
             self.signals.received is not None
@@ -152,28 +152,28 @@ class Loop:
         explained.__cause__ = error
         return explained
 
-    def _absorb(self, result: Callable[[], list[ChunkResult]], ahead: Chunk | None) -> bool:
+    def _absorb(self, fetch: Callable[[], list[ChunkResult]], ahead: Chunk | None) -> bool:
         """False if the chunk raised, and so the one ahead of it does not count either."""
-        reports = []
+        results = []
         with self._failing_members_on_error():
             try:
-                reports = jax.device_get(result())
+                results = jax.device_get(fetch())
             except Exception as error:
                 if not isinstance(error, TrainingError):  # That one leaves the states as they are.
                     wait([ahead] if ahead else [])
                     self.driver.go_back([member.position.updates for member in self.members])
                 raise
-        if not reports:
+        if not results:
             return False
         if self.profiler:
             self.profiler.chunks += 1
-        steps, began, received = _most_steps(reports), self._device_free, self.stopwatch.now()
+        steps, began, received = _most_steps(results), self._device_free, self.stopwatch.now()
         ended = received
         if ahead and _is_ready(ahead):
             # The next chunk is done too, so the time since `began` is shared out by steps.
             ended = began + (received - began) * steps / max(steps + _most_steps(ahead.result()), 1)
         self._device_free = ended
-        self._log(reports, began, ended)
+        self._log(results, began, ended)
         if ahead is None or _is_ready(ahead):
             self.stopwatch.move(self.stopwatch.now() - received, to="waiting on logging")
         if steps:
@@ -183,11 +183,11 @@ class Loop:
             self._chunk_steps = int(min(max(paced, 1), 2**30))
         return True
 
-    def _log(self, reports: list[ChunkResult], began: float, ended: float) -> None:
-        by_member = [report for part in reports for report in trees.unstack(part)]
-        for member, report in zip(self.members, by_member, strict=True):
+    def _log(self, results: list[ChunkResult], began: float, ended: float) -> None:
+        by_member = [result for part in results for result in trees.unstack(part)]
+        for member, result in zip(self.members, by_member, strict=True):
             if not member.concluded:
-                member.absorb(report, began, ended)
+                member.absorb(result, began, ended)
             if member.take_interruption():
                 self.signals.note(signal.SIGINT)
         with self._failing_members_on_error():
@@ -261,14 +261,14 @@ class Loop:
         return {}
 
 
-def _most_steps(reports: list[ChunkResult]) -> int:
-    return max(int(np.asarray(report.steps).sum(axis=1).max()) for report in reports)
+def _most_steps(results: list[ChunkResult]) -> int:
+    return max(int(np.asarray(result.steps).sum(axis=1).max()) for result in results)
 
 
 def _is_ready(chunk: Any) -> bool:
     if not chunk.done() or chunk.exception():
         return False
-    return all(report.updates.is_ready() for report in chunk.result())
+    return all(result.updates.is_ready() for result in chunk.result())
 
 
 @contextmanager

@@ -155,20 +155,20 @@ class Member:
     def _next_save(self) -> int:
         return _next_multiple(self._saved_at, self.config.checkpoint.every_steps)
 
-    def absorb(self, report: ChunkResult, began: float, ended: float) -> None:
+    def absorb(self, result: ChunkResult, began: float, ended: float) -> None:
         """Log a chunk that ran between these readings of the stopwatch."""
-        if report.updates:
-            log = decode(report, self.position, self._agent)
+        if result.updates:
+            log = decode(result, self.position, self._agent)
             extras = self._call_callbacks(log)
             self._journal.add_chunk(log, extras, self.time(began), self.time(ended))
             self.evaluations.note_training(log.episodes["return"])
             self.position, self.score = log.after, float(log.score[-1])
-        status = Status(int(report.status))
+        status = Status(int(result.status))
         if status == Status.SOLVED:
             self.solved_at_step = self.position.steps
         elif status != Status.RUNNING and not self.diverged:
             self.diverged = True
-            self.fail(self._divergence(status, report), can_evaluate=True)
+            self.fail(self._divergence(status, result), can_evaluate=True)
         if unwritten := self.writer.logbook.error:
             self.fail(unwritten)
         if self.is_over:
@@ -192,12 +192,12 @@ class Member:
             self._stopwatch.callback_seconds += self._stopwatch.now() - called
         return extras
 
-    def _divergence(self, status: Status, report: ChunkResult) -> TrainingError:
+    def _divergence(self, status: Status, result: ChunkResult) -> TrainingError:
         met = f"a NaN or an infinity in the {status.name.lower()}"
-        for name, stray in report.invalid_categories.items() if status == Status.CATEGORY else ():
-            if stray != ALL_VALID and (known := self._agent.env.spaces.fields[name].categories):
+        for name, value in result.invalid_categories.items() if status == Status.CATEGORY else ():
+            if value != ALL_VALID and (known := self._agent.env.spaces.fields[name].categories):
                 space = f"its Discrete space of {known[0]} to {known[-1]}"
-                met = f"the {name} {stray}, which is outside {space}"
+                met = f"the {name} {value}, which is outside {space}"
         return TrainingError(f"Update {self.position.updates + 1:,} met {met}.")
 
     def episode_bytes_to_come(self) -> float:
@@ -266,13 +266,13 @@ class Member:
         elif unwritten := writer.logbook.error:
             self.fail(unwritten)
             writer.concluded = True
-        buffer = state.storage
+        storage = state.storage
         if self.diverged:  # It is saved as it was before that update.
-            state = _running(state).with_storage(buffer and rewound(buffer))
+            state = _running(state).with_storage(storage and rewound(storage))
         earlier_peak, peak = self._peak, state.peak
         if np.isfinite(peak.score):
             self._peak = {"step": from_words(peak.policy.steps), "return": float(peak.score)}
-        notes = replace(self._notes(), lost_buffer=self._agent.has_storage and buffer is None)
+        notes = replace(self._notes(), lost_buffer=self._agent.has_storage and storage is None)
         checkpoint = Checkpoint(to_arrays(state) | {"episodes": self.position.episodes}, notes)
 
         # Until some policy has been evaluated, the best is the one at the peak of training.

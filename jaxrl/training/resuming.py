@@ -19,7 +19,7 @@ from jaxrl.drivers.layout import Layout
 from jaxrl.policy.stored_state import from_arrays
 from jaxrl.policy.transfer import Source, load_source
 from jaxrl.runs import checkpoints
-from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_buffer
+from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_storage
 from jaxrl.runs.folder import (
     RunFolder,
     racing_to_start,
@@ -70,7 +70,7 @@ class Start:
         if self.earlier and (checkpoint := self.earlier.checkpoint):
             self.state = from_arrays(checkpoint.arrays, shapes)
             # Otherwise the storage would be in memory twice.
-            self.earlier = replace(self.earlier, checkpoint=without_buffer(checkpoint))
+            self.earlier = replace(self.earlier, checkpoint=without_storage(checkpoint))
 
 
 def find_start(
@@ -80,7 +80,7 @@ def find_start(
     config, notices = resolved(plan.config, agent)
     earlier = None
     if plan.resume and plan.run_dir is not None and holds_run(plan.run_dir):
-        earlier = find_resume_point(writers.reopen_folder(plan.run_dir), config, with_buffer=True)
+        earlier = find_resume_point(writers.reopen_folder(plan.run_dir), config, with_storage=True)
         if reason := earlier.why_finished(config):
             announce(reason)
             return None
@@ -180,7 +180,7 @@ class ResumePoint:
         return lines
 
 
-def find_resume_point(folder: RunFolder, config: Config, with_buffer: bool = False) -> ResumePoint:
+def find_resume_point(folder: RunFolder, config: Config, with_storage: bool = False) -> ResumePoint:
     """Refuse a config or a folder with which the run cannot go on. Nothing is changed."""
     path, manifest = folder.path, folder.manifest
     if not (path / CONFIG).exists():
@@ -194,7 +194,7 @@ def find_resume_point(folder: RunFolder, config: Config, with_buffer: bool = Fal
     if point.why_finished(config):
         return point
     refuse_unless_writable(path)
-    if (checkpoint := load_latest(path, with_buffer)) is None:
+    if (checkpoint := load_latest(path, with_storage)) is None:
         # Where run.json does not say, a run with steps has saved them, unless it failed.
         saved = manifest.get(
             "checkpoint_step", manifest["status"] != "failed" and manifest["steps"]
