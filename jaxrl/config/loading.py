@@ -131,6 +131,12 @@ def _refuse_replaced(chosen: Mapping[str, Any], objects: UserObjects) -> None:
         name = str(chosen.get(key := KEYS[argument], default))
         if getattr(objects, argument) is not None and name != default and not is_users(name):
             raise InputError(f"{key}={name} has no effect beside {argument}=. Leave one out.")
+    count = naming(objects).get("num_observers")
+    if count and str(asked := chosen.get("num_observers", count)) != str(count):
+        raise InputError(
+            f"num_observers={asked} has no effect beside a vector of {count} environments, each of "
+            "which is an observer. Leave it out."
+        )
 
 
 def _refuse_interpolations(raw_config: RawConfig) -> None:

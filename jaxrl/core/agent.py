@@ -55,8 +55,8 @@ class Agent:
                 "JAX_DISABLE_JIT is set, and jaxrl trains only in compiled programs. Unset it, and "
                 "use jax.debug.print to look inside them."
             )
-        self.config, self.components = config, Components.of(config, objects)
-        self.task = Task.of(config, objects.env)
+        self.components, self.task = Components.of(config, objects), Task.of(config, objects.env)
+        self.config = config = self.task.with_observers(config)
         self._class = _find_algorithm(self.components.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")
         self.reads = KeyReads(type(self._keys))

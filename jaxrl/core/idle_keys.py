@@ -49,7 +49,7 @@ def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     for key, idle in found.items():
         if not (config.is_trained(key) or idle.is_dormant):
             config = _with_default(config, key.split("."))
-    return config, notices
+    return agent.task.with_observers(config), notices
 
 
 def check_reads(config: Config, agent: Agent, first: Stage) -> list[str]:

@@ -184,6 +184,7 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
             "one episode to the next, and an update of whole episodes would reset it. Set "
             "rollout_steps, as ppo does."
         )
+    agent.env.check_run(config)
     interrupts = config.env.workers == 0 and config.evaluation.every_steps
     if interrupts and isinstance(agent.env, HostEnvironment):
         agent.env.processes(1, groups=2)  # Evaluation then plays between training's steps.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from jaxrl.config.schema import EncodingConfig
+from jaxrl.config.schema import Config, EncodingConfig
 from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.spaces import Spaces, View
 from jaxrl.support.errors import InputError, did_you_mean
@@ -48,6 +48,10 @@ class Environment(ABC):
     """No episode is longer than this."""
     info_shapes: dict[str, Any]
     traced_params: TracedParams
+    observers: int | None = None
+    """How many there must be, as in a vector environment."""
+    has_independent_copies = True
+    """Otherwise only one run can play it at a time."""
     has_gaps = False
     """A reset takes a tick of its own, which is no step. A rollout marks it as not `valid`."""
     horizon_is_task: bool = False
@@ -74,10 +78,12 @@ class Environment(ABC):
             raise InputError(problem)
         self.warnings.append(problem)
 
-    @property
-    def changes(self) -> Sequence[Any]:
-        """Those made to an instance that pickling it loses, as MuJoCo's does. For a fingerprint."""
-        return ()
+    def fingerprinted(self, passed: Any) -> Any:
+        """What stands for the user's object in a run's fingerprint."""
+        return passed
+
+    def check_run(self, config: Config) -> None:  # noqa: B027 (Most have nothing to refuse.)
+        """Refuse the keys that this environment cannot train under."""
 
     @property
     def state_bytes(self) -> int:

@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
-from jaxrl.envs.host import making
+from jaxrl.envs.host import making, vector
 from jaxrl.envs.host.copying import pickled_instance
 from jaxrl.envs.host.making import Maker, named_arguments
 from jaxrl.envs.host.probe import SHORT, Effort
@@ -37,7 +38,6 @@ _BASES = {
 }
 _PREFIXES = ", ".join(f"{suite}:" for suite in SUITES)
 _REFUSED = {
-    "gymnasium.vector.vector_env": "a vector of environments. Pass one, and set num_observers",
     "gym.core": "written for the old Gym. Wrap it in shimmy.GymV21CompatibilityV0 or its V26 twin",
     "pettingzoo.utils.env": "for several agents, and jaxrl trains one",
 }
@@ -68,7 +68,11 @@ def adapt(
 ) -> Any:
     """`effort` is how long to probe an environment that runs on the host."""
     env: Environment
-    if isinstance(found, Maker):
+    if isinstance(found, vector.VectorMaker):
+        from jaxrl.envs.host.vector_adapter import VectorEnvironment
+
+        env = VectorEnvironment(found, config, encoding, effort)
+    elif isinstance(found, Maker):
         from jaxrl.envs.host.adapter import GymnasiumEnvironment
 
         env = GymnasiumEnvironment(found, config, encoding, effort)
@@ -102,7 +106,8 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
         params = dict(config.params)
         if str(params.get("max_episode_steps")).isdecimal():  # It may have been quoted.
             params["max_episode_steps"] = int(params["max_episode_steps"])
-        return Maker(found, params, wrappers, config.time_limit)
+        kind = vector.VectorMaker if isinstance(found, vector.VectorSource) else Maker
+        return kind(found, params, wrappers, config.time_limit)
     for key in ("workers", "wrappers"):
         if config[key] not in (None, ()):
             twin = making.is_registered(config.id)
@@ -157,6 +162,8 @@ def _find_in_gymnax(env_id: str, params: Mapping[str, Any]) -> Found:
 
 def _find_own(thing: Any, config: EnvConfig) -> Any:
     """A `Found`, or the source of a `Maker`."""
+    if isinstance(thing, VectorEnv):  # First, as EnvPool's is a gymnasium.Env too.
+        return vector.from_instance(thing, config.params)
     if isinstance(thing, type) and issubclass(thing, gymnasium.Env):
         return thing
     if isinstance(thing, gymnasium.Env):
@@ -173,9 +180,11 @@ def _find_own(thing: Any, config: EnvConfig) -> Any:
         made = None
         with suppress(Exception):  # `**` may have handed gymnax's fields on to a constructor.
             made = _call(thing, named) if passed.keys() != named.keys() else None
-        if made is None or isinstance(made, gymnasium.Env):
+        if made is None or isinstance(made, gymnasium.Env | VectorEnv):
             raise error from error.__cause__
         passed = named
+    if isinstance(made, VectorEnv):
+        return vector.from_function(thing, made, passed)
     if isinstance(made, gymnasium.Env):
         made.close()
         return thing

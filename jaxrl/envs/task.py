@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config, EncodingConfig
+from jaxrl.config.schema import Config, EncodingConfig, Layer
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.actions import action_parts
 from jaxrl.envs.groups import ObservationGroups, choose_groups
@@ -36,6 +36,12 @@ class Task:
     @property
     def spaces(self) -> Spaces:
         return self.env.spaces
+
+    def with_observers(self, config: Config) -> Config:
+        """A vector environment sets `num_observers`, unless the user has."""
+        if self.env.observers and config.layer("num_observers") < Layer.CONFIG:
+            return config.model_copy(update={"num_observers": self.env.observers})
+        return config
 
     def scenarios(self, config: Config, passed: Any) -> Iterator[tuple[str, "Task"]]:
         """This task under each of `evaluation.scenarios`, encoded as it is itself."""

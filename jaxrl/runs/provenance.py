@@ -196,9 +196,9 @@ def _describe(agent: Any, keys: Mapping[str, str]) -> dict[str, Any]:
         parts["wrappers"] = [import_object(name, "env.wrappers") for name, _ in wrappers]
     record: dict[str, Any] = {}
     for part, thing in parts.items():
-        changes = agent.env.changes if part == "env" else ()
-        record[part] = fingerprint((thing, changes) if changes else thing)
-        record |= {f"{part}.{name}": value for name, value in _plain_fields(thing)}
+        described = agent.env.fingerprinted(thing) if part == "env" else thing
+        record[part] = fingerprint(described)
+        record |= {f"{part}.{name}": value for name, value in _plain_fields(described)}
     return record
 
 

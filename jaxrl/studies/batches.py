@@ -93,6 +93,8 @@ def batch_size(runs: int, room: int, devices: int) -> int:
 
 def _room(agent: Agent, devices: list[Any], sinks: int) -> int:
     """How many members fit in the devices' memory, the host's, and the limit on open files."""
+    if not agent.env.has_independent_copies:
+        return 1
     layout = Layout(devices, len(devices), agent.config.num_observers)
     on_each_device = _SHARE_OF_MEMORY * free_bytes(layout) // device_needs(agent, layout).size
     on_host = _SHARE_OF_MEMORY * host_memory().free / max(host_needs(agent, layout).size, 1)

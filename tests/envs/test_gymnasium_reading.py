@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
-from jaxrl.config.schema import EncodingConfig, EnvConfig
+from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
 from jaxrl.envs.registry import make_env
 from jaxrl.support.errors import InputError, TrainingError
 
@@ -124,7 +124,12 @@ class Attribute(Scripted):
 def test_a_mask_is_found_wherever_it_is_usually_put(given):
     env = adapted(given)
     assert env.view(records(env)["now"]).mask.tolist() == [[True, False, True]]
-    assert make_env(EnvConfig(), given, EncodingConfig(version=1)).spaces.mask is None
+    assert (
+        make_env(
+            EnvConfig(), given, EncodingConfig(conventions=[Convention.ONE_MASK_NAME])
+        ).spaces.mask
+        is None
+    )
 
 
 def test_a_mask_that_cannot_be_followed_is_pointed_out():
@@ -194,8 +199,6 @@ def test_an_instance_is_copied_as_it_is_or_refused():
     instance.lock = threading.Lock()
     with pytest.raises(InputError, match=r"cannot be copied .* Pass its class"):
         adapted(instance)
-    with pytest.raises(InputError, match="a vector of environments"):
-        adapted(gymnasium.vector.SyncVectorEnv([Scripted]))
 
 
 def test_text_is_left_out_only_if_it_tells_nothing():

@@ -153,7 +153,7 @@ def blank_memory(agent: Agent, observers: int) -> PyTree[np.ndarray]:
 
 def begins_episode(records: np.ndarray) -> Bool[np.ndarray, "*time observer"]:
     """Whether the step after these records is an episode's first."""
-    return records["done"]
+    return records["done"] | records["is_gap"]
 
 
 def with_cleared_memory(agent: Agent, inputs: Batch, first: Bool[Array, " observer"]) -> Batch:
@@ -201,7 +201,9 @@ def _to_batch(
 ) -> Batch:
     """From the records before and after each tick, as [time, observer]."""
     env: Any = agent.env
+    gaps = {"valid": ~after["is_gap"]} if env.has_gaps else {}
     return agent.inputs(env.view(before["now"]), None, dropout).replace(
+        **gaps,
         first=begins_episode(before),
         action=action,
         reward=after["reward"],

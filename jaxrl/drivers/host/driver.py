@@ -37,8 +37,8 @@ from jaxrl.drivers.host.collect import (
 )
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
+from jaxrl.envs.host.adapter import PythonEnvironment
 from jaxrl.envs.host.replay import Replay, unsaved_in
-from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose
@@ -128,7 +128,7 @@ class HostDriver:
 
     def __init__(self, program: HostProgram, configs: Sequence[Config]) -> None:
         self._program, self._run, self._agent = program, program.executables, program.agent
-        assert isinstance(program.agent.env, HostEnvironment)
+        assert isinstance(program.agent.env, PythonEnvironment)
         self._env = program.agent.env
         self._members = [
             _MemberState(config.seed, self._place(self._agent.hyperparameters(config)))
@@ -201,15 +201,16 @@ class HostDriver:
             sums = jax.tree.map(lambda x, failed=failed: np.where(failed, x.dtype.type(0), x), sums)
             placed = self._place(state._replace(unfinished=Unfinished(None, sums)))
             member.state = trees.with_keys(placed, self._program.state_shapes)
-        if failures:
-            warn(
-                f"{failures:,} of the environment's copies could not be restored: the same seeds "
-                "and actions did not give the same steps again. They start afresh, which drops "
-                f"{np.sum(cuts):,} episodes that get no row in episodes.csv. run.json counts them "
-                "in dropped_episodes."
-            )
         is_bare = any(each.updates and each.stored is None for each in self._members)
-        if is_bare and not self._agent.plays_whole_episodes:
+        if failures:
+            why = "the same seeds and actions did not give the same steps again"
+            why = why if self._env.can_replay else "a vector environment's state cannot be saved"
+            warn(
+                f"{failures:,} of the environment's copies could not be restored: {why}. They "
+                f"start afresh, which drops {np.sum(cuts):,} episodes that get no row in "
+                "episodes.csv. run.json counts them in dropped_episodes."
+            )
+        elif is_bare and not self._agent.plays_whole_episodes:
             say("The checkpoint holds no unfinished episodes, so each observer starts a new one.")
         return cuts
 
@@ -244,9 +245,11 @@ class HostDriver:
     def _replay(self, index: int, update: int) -> Bool[np.ndarray, " observer"]:
         """Bring a member's environments to where they were. Gives those that could not be."""
         member, observers = self._members[index], self._pool.observers
+        whole = self._agent.plays_whole_episodes
+        if not self._env.can_replay:
+            return np.full(observers, update > 0 and not whole)
         if member.stored is None or self._failure:
             return np.zeros(observers, bool)
-        whole = self._agent.plays_whole_episodes
         blank = None if whole else blank_memory(self._agent, observers)
         if (found := from_stored(member.stored, observers, blank)) is None:
             member.stored = {}
@@ -296,8 +299,9 @@ class HostDriver:
         if member.group is None or not restarts:
             seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
             member.group = self._collector.start(index, seeds, restarts, traced=True)
-            member.first_seeds = member.first_seeds or seeds.tolist()
-            if restarts:
+            if self._env.can_replay:
+                member.first_seeds = member.first_seeds or seeds.tolist()
+            if self._env.can_replay and restarts:
                 replays, action = list(map(Replay, seeds.tolist())), member.group.records["action"]
                 member.trail = Trail(replays, action.dtype, update, member.group.memory)
         group, trail, first_memory = member.group, member.trail, member.group.memory

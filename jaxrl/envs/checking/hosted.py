@@ -15,8 +15,10 @@ from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.checking.findings import Expected, Finding, RandomPlay, judge, notes, raised
 from jaxrl.envs.host.adapter import GymnasiumEnvironment
 from jaxrl.envs.host.making import Maker, first_env
+from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.probe import LONG, LOST_IN_WORKER, SHARES_STATE, TWINS
 from jaxrl.envs.host.stepping import checked_reset, checked_step, in_space
+from jaxrl.envs.host.vector import VectorMaker
 from jaxrl.envs.registry import adapt
 from jaxrl.envs.spaces import as_mask
 from jaxrl.support.errors import InputError, TrainingError
@@ -26,6 +28,62 @@ _STEPS_COMPARED = 50
 
 
 def check_hosted(maker: Maker, config: EnvConfig, expected: Expected) -> Iterator[Finding]:
+    check = _check_vector if isinstance(maker, VectorMaker) else _check_plain
+    return check(maker, config, expected)
+
+
+def _check_vector(maker: Maker, config: EnvConfig, expected: Expected) -> Iterator[Finding]:
+    try:
+        adapted = adapt(maker, config, EncodingConfig(), LONG)
+        with contextlib.closing(adapted.local_pool()) as pool:
+            waves = range(-(-_EPISODES // pool.observers))
+            played = [_play_vector(adapted, pool, wave, expected.steps) for wave in waves]
+    except (InputError, TrainingError) as fault:
+        yield Finding(str(fault))
+        return
+    except Exception as error:
+        yield raised("environment", error)
+        return
+    yield from notes(adapted, config)
+    columns = {key: np.concatenate([wave[key] for wave in played]) for key in played[0]}
+    starts_differ = len(set(columns.pop("start").tolist())) > 1
+    yield from judge(RandomPlay(adapted.limit, starts_differ, **columns), expected, "seed")
+
+
+def _play_vector(adapted: Any, pool: Pool, wave: int, steps: int) -> dict[str, np.ndarray]:
+    """One random episode of each observer: the columns of `RandomPlay`, and its `start`."""
+
+    def rows(tree: Any) -> list[np.ndarray]:
+        return [leaf.reshape(count, -1) for leaf in jax.tree.leaves(tree)]
+
+    count, generator = pool.observers, np.random.default_rng(wave)
+    records = pool.start(0, wave * count + np.arange(count), restarts=False)
+    view, playing = adapted.view(records["now"]), np.ones(count, bool)
+    start = np.hstack(rows(view.observation))
+    seen = {key: np.zeros(count, bool) for key in ("ended", "rewarded", "observation_changed")}
+    seen |= {key: np.full(count, -1) for key in ("bad_observation", "bad_reward", "bad_mask")}
+    seen |= {"lengths": np.zeros(count, int), "start": np.array([hash(x.tobytes()) for x in start])}
+    for length in range(steps + 1):
+        observation = np.hstack(rows(view.observation))
+        is_stuck = np.any([~part.any(axis=1) for part in rows(view.mask)], axis=0)
+        for name, bad in (
+            ("bad_observation", ~np.isfinite(observation).all(axis=1)),
+            ("bad_reward", ~np.isfinite(records["reward"])),
+            ("bad_mask", is_stuck & ~seen["ended"]),
+        ):
+            seen[name][playing & bad & (seen[name] < 0)] = length
+        seen["observation_changed"] |= playing & (observation != start).any(axis=1)
+        seen["rewarded"] |= records["reward"] != 0
+        seen["lengths"][playing] = length
+        if not (playing := ~seen["ended"]).any() or length == steps:
+            break
+        records = pool.step(0, adapted.random_actions(generator, records))
+        view = adapted.view(records["next"])
+        seen["ended"] |= records["done"]
+    return seen
+
+
+def _check_plain(maker: Maker, config: EnvConfig, expected: Expected) -> Iterator[Finding]:
     with contextlib.closing(first_env(maker, config.id)) as env:
         built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
         try:

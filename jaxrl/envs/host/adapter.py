@@ -7,7 +7,8 @@ import gc
 import inspect
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ from jaxrl.envs.host.stepping import (
     MaskSource,
     Part,
     Recipe,
+    Recorder,
     as_number,
     checked_reset,
     checked_step,
@@ -53,74 +55,25 @@ _LONGEST_RANDOM_PLAY = 5.0
 """Seconds."""
 
 
-class GymnasiumEnvironment(HostEnvironment):
-    _structure: Any
+class PythonEnvironment(HostEnvironment):
+    """What plain environments and vectors of them have in common."""
 
-    def __init__(
-        self, maker: Maker, config: EnvConfig, encoding: EncodingConfig, effort: Effort = SHORT
-    ) -> None:
-        conventions = encoding.conventions
-        maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
-        self.traced_params, self.warnings, self._workers, self._maker = (
-            {},
-            [],
-            config.workers,
-            maker,
-        )
-        with contextlib.ExitStack() as on_error:
-            env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
-            limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
-            self.limit = min((own._max_episode_steps for own in limits), default=None)
-            self._check_layers(env, encoding.is_new)
-            action = self._inspect(env, config.mask_layout, conventions)
-            if encoding.is_new:
-                refuse_doubtful_order(env.action_space, self.spaces.actions, config.mask_layout)
-            on_error.pop_all()
-        self._maker = replace(maker, randomness=survey(env, maker, action))
-        self.recipe: Recipe = self.recipe._replace(make=self._maker)
-        self.probe = Probe(self.recipe, self._random_reply, effort)
-        if encoding.is_new:
-            refuse_ignored_limit(self.probe, config)
-            self.warnings += [TWINS] * self.probe.are_twins
+    recipe: Recipe
+    can_replay = True
+    """Unfinished episodes can be played again, on resuming."""
+    _maker: Maker
 
-    @property
-    def changes(self) -> Sequence[Any]:
-        source = self._maker.source
-        return [source.differences] if isinstance(source, Instance) and source.differences else ()
+    @abstractmethod
+    def evaluators(self, most: int) -> int:
+        """How many observers an evaluation has."""
 
-    def processes(self, observers: int, groups: int = 1) -> int:
-        workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
-        return min(workers or 0, observers) * (groups if is_exclusive else 1)
-
-    def pool(
-        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
-    ) -> Pool:
-        workers, is_exclusive = self._placement(observers, groups)
-        workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
-        return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
+    @abstractmethod
+    def random_actions(self, generator: np.random.Generator, records: np.ndarray) -> Any:
+        """The arrays of an allowed action for each of those observers."""
 
     def local_pool(self, info: Sequence[str] = ()) -> Pool:
         """As few observers as there can be, in this process."""
-        return Pool(self.recipe._replace(info=tuple(info)), 1, workers=0)
-
-    def evaluators(self, most: int) -> int:
-        """How many observers an evaluation has."""
-        # Several copies would each play the first few of a series of episodes.
-        return 1 if self.probe.carries else most
-
-    @cached_property
-    def copy_bytes(self) -> int:  # type: ignore[override]
-        """Only what Python and NumPy allocate is seen, and not a simulator's own memory."""
-        import tracemalloc
-
-        with contextlib.ExitStack() as stack:
-            if not tracemalloc.is_tracing():
-                tracemalloc.start()
-                stack.callback(tracemalloc.stop)
-            before = tracemalloc.get_traced_memory()[0]
-            checked_reset(stack.enter_context(contextlib.closing(self._maker())), 0)
-            gc.collect()
-            return max(tracemalloc.get_traced_memory()[0] - before, 0)
+        return Pool(self.recipe._replace(info=tuple(info)), self.evaluators(1), workers=0)
 
     def view(self, column: np.ndarray) -> View:
         parts = [column[str(index)] for index in range(self._structure.num_leaves)]
@@ -135,16 +88,16 @@ class GymnasiumEnvironment(HostEnvironment):
         """No space declares these, and some come only with an episode's end."""
         names: dict[str, None] = {}
         for group in self._random_play(episodes=4):
-            entries = info_entries(group.infos[0])
+            entries = info_entries(group.info(0))
             names |= {n: None for n, x in entries if n and as_number(x) is not None}
         return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
 
     def check_info(self, names: Sequence[str]) -> None:
         missing, seen = set(names) - self._checked_info, set()
         for group in self._random_play() if missing else ():
-            seen |= {name for name, _ in info_entries(group.infos[0])}
+            seen |= {name for name, _ in info_entries(group.info(0))}
             for name in sorted(missing):
-                if (found := info_entry(group.infos[0], name)) is not None:
+                if (found := info_entry(group.info(0), name)) is not None:
                     if as_number(found) is None:
                         raise InputError(f"logging.info: {name!r} is not a single number.")
                     missing.remove(name)
@@ -164,42 +117,22 @@ class GymnasiumEnvironment(HostEnvironment):
         action = actions.for_env(actions.random_on_host(generator, actions.flat_mask(mask)))
         return [np.asarray(leaf)[None] for leaf in jax.tree.leaves(action)]
 
-    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Pool:
-        maker = replace(self._maker, renders=True)
-        limit = min(self.limit or most - 1, most - 1)
+    @abstractmethod
+    def _stepper(self) -> contextlib.closing[Recorder]:
+        """As few observers as there can be, for random play."""
 
-        def make() -> gymnasium.Env:
-            return _Camera(wrappers.TimeLimit(maker(), limit), frames)
-
-        return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
-
-    def _random_reply(self, generator: np.random.Generator, records: np.ndarray) -> Any:
-        return self.random_action(generator, trees.take(self.view(records["now"]).mask, 0))
-
-    def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
-        workers, is_exclusive, warning = place(self.probe, self._workers, observers, groups)
-        if warning and warning not in self.warnings:
-            self.warnings.append(warning)
-        return workers, is_exclusive
-
-    def _best_workers(self, observers: int, ticks_at_once: int) -> int:
-        """A tick lasts about `observers * step / workers + workers * message`."""
-        message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
-        best = round(math.sqrt(observers * self._step_seconds / message))
-        return max(min(best, usable_cores()), 1)
-
-    def _random_play(self, episodes: float = math.inf) -> Iterator[Copies]:
-        """One observer after its reset and each step, for a few hundred steps and an episode."""
+    def _random_play(self, episodes: float = math.inf) -> Iterator[Recorder]:
+        """After the reset and each step, for a few hundred steps and an episode."""
         generator, began, ended = np.random.default_rng(0), time.monotonic(), 0
         try:
-            with contextlib.closing(Copies(self.recipe, 1)) as group:
-                group.start([0], restarts=True)
+            with self._stepper() as group:
+                group.start(range(len(group.records)), restarts=True)
                 for steps in range(20 * _RANDOM_STEPS):
                     yield group
                     late = time.monotonic() - began > _LONGEST_RANDOM_PLAY and steps >= 2
                     if late or ended >= episodes or (ended and steps >= _RANDOM_STEPS):
                         return
-                    group.step(self._random_reply(generator, group.records))
+                    group.step(self.random_actions(generator, group.records))
                     ended += int(group.records["done"][0])
         except InputError:
             raise
@@ -215,10 +148,11 @@ class GymnasiumEnvironment(HostEnvironment):
                 if is_running and getattr(layer, "update_running_mean", True):
                     self._refuse_normalizer(name, "ret" in key or "rew" in key, is_new)
 
-    def _inspect(
-        self, env: gymnasium.Env, mask_layout: str | None, conventions: Sequence[Convention]
-    ) -> Any:
-        """Take a few steps, since no space declares a mask. Returns the first action."""
+    def _describe(
+        self, env: gymnasium.Env, config: EnvConfig, encoding: EncodingConfig
+    ) -> tuple[Any, Mapping[str, Any]]:
+        """Set the spaces and the recipe. No space declares a mask, so it resets, and gives that."""
+        conventions = encoding.conventions
         describe_actions(env.action_space)
         sample, left_out = _blank(
             env.observation_space, Convention.INT32_OBSERVATIONS in conventions
@@ -240,17 +174,136 @@ class GymnasiumEnvironment(HostEnvironment):
                     "the network does not get it."
                 )
             left_out += undeclared + ([key] if key and key not in sample else [])
-        actions = describe_actions(env.action_space, mask, mask_layout)
+        actions = describe_actions(env.action_space, mask, config.mask_layout)
+        if encoding.is_new:
+            refuse_doubtful_order(env.action_space, actions, config.mask_layout)
         self.spaces = Spaces(observation, actions, mask, key, tuple(left_out))
-        self._structure = jax.tree.structure(View(observation, mask))
+        self._structure: Any = jax.tree.structure(View(observation, mask))
         parts = tuple(_parts(observation, mask, env.observation_space))
         leaves = enumerate(jax.tree.leaves(actions.env_shapes()))
         action_record = np.dtype([(str(index), leaf.dtype, leaf.shape) for index, leaf in leaves])
         self.recipe = Recipe(self._maker, parts, source, self.limit, action_record)
+        self._names_at_reset = [*info, *(seen if isinstance(seen, Mapping) else ())]
+        self._reads_late_masks = not one_name
+        return seen, info
 
+    def _check_masks(self, in_step: Iterable[str], attributes: Iterable[str]) -> None:
+        """Find a mask that was not read, among the names in a step's `info` and elsewhere."""
+        if self.recipe.mask is not None:
+            return
+        if self._reads_late_masks and (late := set(in_step) & set(MASK_NAMES)):
+            raise InputError(
+                f"A step's info has an {min(late)}, and the reset's does not. Return it there "
+                "too, so that the first action is masked."
+            )
+        if self.spaces.actions.deviations < self.spaces.actions.size:
+            remedy = "return the mask from a method action_masks()"
+            self.warnings += unread_masks([*self._names_at_reset, *in_step], attributes, remedy)
+
+    def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
+        """Text may be left out only if it tells nothing."""
+        starts = [checked_reset(env, seed)[0] for seed in range(8 if texts else 0)]
+        for key in texts:
+            if len({repr(start[key]) for start in starts}) > 1:
+                raise InputError(
+                    f"The observation's {key!r} is text that differs between episodes, and jaxrl "
+                    "needs numbers. In env.wrappers, encode it, or leave it out with "
+                    "gymnasium.wrappers:FilterObservation."
+                )
+
+
+class GymnasiumEnvironment(PythonEnvironment):
+    """Each observer has a copy of its own."""
+
+    def __init__(
+        self, maker: Maker, config: EnvConfig, encoding: EncodingConfig, effort: Effort = SHORT
+    ) -> None:
+        conventions = encoding.conventions
+        maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
+        self.traced_params, self.warnings = {}, []
+        self._workers, self._maker = config.workers, maker
+        with contextlib.ExitStack() as on_error:
+            env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
+            limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
+            self.limit = min((own._max_episode_steps for own in limits), default=None)
+            self._check_layers(env, encoding.is_new)
+            action = self._try_steps(env, *self._describe(env, config, encoding))
+            on_error.pop_all()
+        self._maker = replace(maker, randomness=survey(env, maker, action))
+        self.recipe = self.recipe._replace(make=self._maker)
+        self.probe = Probe(self.recipe, self.random_actions, effort)
+        if encoding.is_new:
+            refuse_ignored_limit(self.probe, config)
+            self.warnings += [TWINS] * self.probe.are_twins
+
+    def fingerprinted(self, passed: Any) -> Any:
+        """With the changes to an instance that pickling it loses, as MuJoCo's does."""
+        source = self._maker.source
+        has_changes = isinstance(source, Instance) and source.differences
+        return (passed, [source.differences]) if has_changes else passed  # type: ignore[union-attr]
+
+    def processes(self, observers: int, groups: int = 1) -> int:
+        workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
+        return min(workers or 0, observers) * (groups if is_exclusive else 1)
+
+    def pool(
+        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+    ) -> Pool:
+        workers, is_exclusive = self._placement(observers, groups)
+        workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
+        return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
+
+    def evaluators(self, most: int) -> int:
+        # Several copies would each play the first few of a series of episodes.
+        return 1 if self.probe.carries else most
+
+    @cached_property
+    def copy_bytes(self) -> int:  # type: ignore[override]
+        """Only what Python and NumPy allocate is seen, and not a simulator's own memory."""
+        import tracemalloc
+
+        with contextlib.ExitStack() as stack:
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+                stack.callback(tracemalloc.stop)
+            before = tracemalloc.get_traced_memory()[0]
+            checked_reset(stack.enter_context(contextlib.closing(self._maker())), 0)
+            gc.collect()
+            return max(tracemalloc.get_traced_memory()[0] - before, 0)
+
+    def filming(self, frames: list[np.ndarray], most: int, info: Sequence[str] = ()) -> Pool:
+        maker = replace(self._maker, renders=True)
+        limit = min(self.limit or most - 1, most - 1)
+
+        def make() -> gymnasium.Env:
+            return _Camera(wrappers.TimeLimit(maker(), limit), frames)
+
+        return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
+
+    def random_actions(self, generator: np.random.Generator, records: np.ndarray) -> Any:
+        return self.random_action(generator, trees.take(self.view(records["now"]).mask, 0))
+
+    def _stepper(self) -> contextlib.closing[Recorder]:
+        return contextlib.closing(Copies(self.recipe, 1))
+
+    def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
+        workers, is_exclusive, warning = place(self.probe, self._workers, observers, groups)
+        if warning and warning not in self.warnings:
+            self.warnings.append(warning)
+        return workers, is_exclusive
+
+    def _best_workers(self, observers: int, ticks_at_once: int) -> int:
+        """A tick lasts about `observers * step / workers + workers * message`."""
+        message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
+        best = round(math.sqrt(observers * self._step_seconds / message))
+        return max(min(best, usable_cores()), 1)
+
+    def _try_steps(self, env: gymnasium.Env, seen: Any, info: Mapping[str, Any]) -> Any:
+        """Time a step, and see what its `info` holds. Returns the first action."""
+        parts, source = self.recipe.parts, self.recipe.mask
         self._step_seconds, generator = math.inf, np.random.default_rng(0)
-        names = [*info, *(seen if isinstance(seen, Mapping) else ())]
-        taken = []
+        taken: list[Any] = []
+        step_names: list[str] = []
         for _ in range(2):  # The first step is slower than the rest.
             allowed = source and source.read(env, seen, info)
             arrays = [
@@ -265,29 +318,11 @@ class GymnasiumEnvironment(HostEnvironment):
             began = time.perf_counter()
             seen, _, terminated, truncated, info = checked_step(env, chosen)
             self._step_seconds = min(self._step_seconds, time.perf_counter() - began)
-            names += info
-            if source is None and not one_name and (late := info.keys() & set(MASK_NAMES)):
-                raise InputError(
-                    f"A step's info has an {min(late)}, and the reset's does not. Return it there "
-                    "too, so that the first action is masked."
-                )
+            step_names += info
             if terminated or truncated:
                 break
-        if source is None and actions.deviations < actions.size:
-            remedy = "return the mask from a method action_masks()"
-            self.warnings += unread_masks(names, dir(env.unwrapped), remedy)
+        self._check_masks(step_names, dir(env.unwrapped))
         return taken[0]
-
-    def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
-        """Text may be left out only if it tells nothing."""
-        starts = [checked_reset(env, seed)[0] for seed in range(8 if texts else 0)]
-        for key in texts:
-            if len({repr(start[key]) for start in starts}) > 1:
-                raise InputError(
-                    f"The observation's {key!r} is text that differs between episodes, and jaxrl "
-                    "needs numbers. In env.wrappers, encode it, or leave it out with "
-                    "gymnasium.wrappers:FilterObservation."
-                )
 
 
 class _Camera(gymnasium.Wrapper):
@@ -302,10 +337,14 @@ class _Camera(gymnasium.Wrapper):
         return self._filmed(self.env.step(action))
 
     def _filmed(self, outcome: Any) -> Any:
-        from jaxrl.envs.drawing import as_frame
-
-        self._frames.append(as_frame(self.env.render(), *self._frames[:1]))
+        add_frame(self._frames, self.env.render())
         return outcome
+
+
+def add_frame(frames: list[np.ndarray], rendered: Any) -> None:
+    from jaxrl.envs.drawing import as_frame
+
+    frames.append(as_frame(rendered, *frames[:1]))
 
 
 def _blank(space: Any, narrows: bool, outermost: bool = True) -> tuple[Any, list[str]]:

@@ -48,17 +48,21 @@ class Maker:
         env = self._unwrapped(copy.deepcopy(dict(self.params)))
         if self.renders and env.render_mode != "rgb_array":
             env.unwrapped.render_mode = "rgb_array"
+        env = self._wrapped(env, gymnasium.Env)
+        # Outermost, so that it counts the agent's steps whatever a wrapper skips.
+        env = env if self.time_limit is None else TimeLimit(env, self.time_limit)
+        return self.randomness.applied(env)
+
+    def _wrapped(self, env: Any, kind: type) -> Any:
         for wrapper, arguments in self.wrappers:
             name = getattr(wrapper, "__name__", repr(wrapper))
             try:
                 env = wrapper(env, **copy.deepcopy(arguments))
             except Exception as error:
                 raise InputError(f"env.wrappers: {name} raised {describe_error(error)}.") from error
-            if not isinstance(env, gymnasium.Env):
+            if not isinstance(env, kind):
                 raise InputError(f"env.wrappers: {name} must return the wrapped environment.")
-        # Outermost, so that it counts the agent's steps whatever a wrapper skips.
-        env = env if self.time_limit is None else TimeLimit(env, self.time_limit)
-        return self.randomness.applied(env)
+        return env
 
     def _unwrapped(self, params: dict[str, Any]) -> gymnasium.Env:
         if isinstance(self.source, str):

@@ -38,7 +38,7 @@ _MOST_COMPARED = 500
 
 def layers(env: Any) -> Iterator[Any]:
     """Each wrapper from the outermost in, and then the environment itself."""
-    while isinstance(env, gymnasium.Wrapper):
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env
     yield env

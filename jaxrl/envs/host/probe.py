@@ -67,7 +67,7 @@ class Probe:
             raise
         except Exception:
             return self._repeats and self._second is not None
-        return not _alike(records, self._first.records) and self._repeats
+        return not are_alike(records, self._first.records) and self._repeats
 
     @cached_property
     def shared_by_resets(self) -> list[str]:
@@ -104,14 +104,14 @@ class Probe:
                 path = min(changed, key=lambda path: (len(path), repr(path)))
                 return next((x for _, x in path[::-1] if isinstance(x, str)), "state")
             records += [pool.step(0, action) for action in self._first.actions]
-            return "play" if not _alike(records, self._first.records) and self._repeats else None
+            return "play" if not are_alike(records, self._first.records) and self._repeats else None
         return None
 
     @cached_property
     def are_twins(self) -> bool:
         """Whether its episodes vary, and yet copies with different seeds play the same."""
         first, second = self._first, self._second
-        if first is None or second is None or not _alike(first.records, second.records):
+        if first is None or second is None or not are_alike(first.records, second.records):
             return False
         return bool(first.generators and first.generators == second.generators) or self.carries
 
@@ -164,7 +164,7 @@ class Probe:
             with contextlib.suppress(Exception), self._copy() as group:
                 for _ in range(2):
                     again = self._play(group, 0, len(first.actions))
-                    verdicts.append(_alike(again.records, first.records))
+                    verdicts.append(are_alike(again.records, first.records))
         return verdicts
 
     @property
@@ -229,7 +229,7 @@ def _states(group: Copies) -> list[str]:
     return list(map(repr, generator_states(group.envs[0])))
 
 
-def _alike(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+def are_alike(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
     """Up to rounding, which may differ between processes."""
 
     def close(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -120,6 +120,22 @@ class _Turns(NamedTuple):
         self.__enter__()
 
 
+class ProcessGenerators:
+    """While entered, NumPy's and Python's global generators go on from a seed of its own."""
+
+    def __init__(self, seed: int) -> None:
+        self._turns = _Turns([_NumpyTurn(), _Turn(_OF_THE_PROCESS["random"])])
+        with self:
+            for index, turn in enumerate(self._turns.turns):
+                _reseed(turn.generator, np.random.SeedSequence(seed, spawn_key=(0x6A78, index)))
+
+    def __enter__(self) -> None:
+        self._turns.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._turns.__exit__()
+
+
 def is_generator(thing: Any) -> bool:
     kinds = np.random.Generator | np.random.RandomState | random.Random
     return isinstance(thing, kinds) and not isinstance(thing, random.SystemRandom)

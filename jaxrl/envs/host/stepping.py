@@ -5,6 +5,7 @@ What an environment returns is checked against its spaces as it is read. Nothing
 
 import contextlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -156,6 +157,8 @@ class Recipe(NamedTuple):
     limit: int | None
     action: np.dtype
     info: tuple[str, ...] = ()
+    vector: Callable[["Recipe"], "Recorder"] | None = None
+    """If `make` gives a vector of environments: makes what steps it."""
 
     @property
     def record(self) -> np.dtype:
@@ -169,29 +172,76 @@ class Recipe(NamedTuple):
             ("action", self.action),
             ("next", view),
             ("info", [(name, "f4") for name in self.info]),
+            ("is_gap", bool),  # The tick was only a reset, and no step.
         ]
         return np.dtype(columns, align=True)
 
 
-class Copies:
-    """Observers that are stepped in turn, and reset only between steps, so every step is real."""
+class Recorder(ABC):
+    """Steps some observers, and keeps a record of each one's latest tick."""
 
-    def __init__(self, recipe: Recipe, size: int, envs: Sequence[gymnasium.Env] = ()) -> None:
-        self._recipe = recipe
-        self.envs = list(envs) or [recipe.make() for _ in range(size)]
-        self._observations: list[Any] = [None] * size
-        self.infos: list[Mapping[str, Any]] = [{}] * size
-        """Of each one's latest step."""
-        self.records = np.zeros(size, recipe.record)
-        self._space, self._lengths = self.envs[0].action_space, [0] * size
+    envs: Sequence[gymnasium.Env] = ()
+
+    def __init__(self, recipe: Recipe, size: int) -> None:
+        self._recipe, self.records = recipe, np.zeros(size, recipe.record)
         self._columns = {name: self.records[name] for name in recipe.record.names or ()}
         self._now, self._next = (
             [self._columns[column][str(index)] for index in range(len(recipe.parts))]
             for column in ("now", "next")
         )
 
+    @abstractmethod
     def start(self, seeds: Sequence[int], restarts: bool, playing: Sequence[bool] = ()) -> bytes:
-        """With no `playing`, all of them play."""
+        """With no `playing`, all of them play. Without `restarts`, each plays one episode."""
+
+    @abstractmethod
+    def step(self, actions: Sequence[np.ndarray]) -> bytes:
+        """An observer whose only episode has ended rests, with no reward."""
+
+    @abstractmethod
+    def observation(self, index: int) -> Any:
+        """The latest, as its environment gave it."""
+
+    @abstractmethod
+    def info(self, index: int) -> Mapping[str, Any]:
+        """Of its latest step."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def play(self, policy: Callable[..., Any], noises: np.ndarray) -> tuple[np.ndarray, bytes]:
+        """Each tick's actions and records, until the noise runs out or every observer rests."""
+        actions, records = [], []
+        for noise in noises:
+            if self._is_over():
+                break
+            drawn, *for_env = policy(*self._now, noise)
+            actions.append(drawn.copy())  # It may be a view of the records.
+            records.append(self.step(for_env))
+        return np.array(actions), b"".join(records)
+
+    @abstractmethod
+    def _is_over(self) -> bool: ...
+
+    def _write(self, columns: list[Any], index: int, seen: Any, mask: Any, terminal: bool) -> None:
+        for column, part in zip(columns, self._recipe.parts, strict=True):
+            if part.is_mask:
+                column[index] = True if mask is None else part.read(mask)
+            else:
+                column[index] = part.read(seen, terminal)
+
+
+class Copies(Recorder):
+    """Plain environments, stepped in turn. They reset only between steps, so every step is real."""
+
+    def __init__(self, recipe: Recipe, size: int, envs: Sequence[gymnasium.Env] = ()) -> None:
+        super().__init__(recipe, size)
+        self.envs = list(envs) or [recipe.make() for _ in range(size)]
+        self._observations: list[Any] = [None] * size
+        self._infos: list[Mapping[str, Any]] = [{}] * size
+        self._space, self._lengths = self.envs[0].action_space, [0] * size
+
+    def start(self, seeds: Sequence[int], restarts: bool, playing: Sequence[bool] = ()) -> bytes:
         self._restarts = restarts
         self._playing = [i for i in range(len(seeds)) if not playing or playing[i]]
         for index, seed in enumerate(seeds):
@@ -199,19 +249,7 @@ class Copies:
         self._columns["done"][:] = True
         return self.records.tobytes()
 
-    def play(self, policy: Callable[..., Any], noises: np.ndarray) -> tuple[np.ndarray, bytes]:
-        """Each tick's actions and records, until the noise runs out or every observer rests."""
-        actions, records = [], []
-        for noise in noises:
-            if not self._playing:
-                break
-            drawn, *for_env = policy(*self._now, noise)
-            actions.append(drawn.copy())  # It may be a view of the records.
-            records.append(self.step(for_env))
-        return np.array(actions), b"".join(records)
-
     def step(self, actions: Sequence[np.ndarray]) -> bytes:
-        """An observer whose only episode has ended rests, with no reward."""
         recipe, chosen, size = self._recipe, in_space(self._space, iter(actions)), len(self.envs)
         rewards, terminations, ended = [0.0] * size, [False] * size, []
         for index in self._playing:
@@ -223,12 +261,9 @@ class Copies:
                 terminations[index] = terminated
                 ended.append(index)
             elif self._lengths[index] == recipe.limit:
-                raise InputError(
-                    f"An episode outlasted the time limit of {recipe.limit:,} steps, so a wrapper "
-                    "hides that limit. Remove it, and set env.time_limit."
-                )
+                raise outlasted(recipe.limit)
             self._record(self._next, index, seen, info, terminated, truncated)
-            self.infos[index] = info
+            self._infos[index] = info
             for name in recipe.info:
                 self._columns["info"][name][index] = as_info(info_entry(info, name))
         columns = self._columns
@@ -239,7 +274,7 @@ class Copies:
         for index in ended:
             columns["done"][index] = True
             if self._restarts:
-                self.infos[index] = dict(self.infos[index])  # A reset may clear it in place.
+                self._infos[index] = dict(self._infos[index])  # A reset may clear it in place.
                 self._restart(index)
             else:
                 self._playing.remove(index)
@@ -247,13 +282,18 @@ class Copies:
         return self.records.tobytes()
 
     def observation(self, index: int) -> Any:
-        """The latest, as its environment gave it."""
         return self._observations[index]
+
+    def info(self, index: int) -> Mapping[str, Any]:
+        return self._infos[index]
 
     def close(self) -> None:
         for env in self.envs:
             with contextlib.suppress(Exception):  # It may be the one that broke.
                 env.close()
+
+    def _is_over(self) -> bool:
+        return not self._playing
 
     def _end_tick(self, actions: Sequence[np.ndarray]) -> None:
         """Only a group that is traced has more to record."""
@@ -273,15 +313,22 @@ class Copies:
         if source is not None and not (terminal and source.holder == "environment"):
             mask = source.read(self.envs[index], seen, info)
             if mask is None and not (terminal or cut):
-                raise InputError(
-                    f"The {source.holder} has an {source.name} at first, and later has none. "
-                    "Return one from the reset and from every step."
-                )
-        for column, part in zip(columns, self._recipe.parts, strict=True):
-            if part.is_mask:
-                column[index] = True if mask is None else part.read(mask)
-            else:
-                column[index] = part.read(seen, terminal)
+                raise missing_mask(source)
+        self._write(columns, index, seen, mask, terminal)
+
+
+def outlasted(limit: int | None) -> InputError:
+    return InputError(
+        f"An episode outlasted the time limit of {limit:,} steps, so a wrapper hides that limit. "
+        "Remove it, and set env.time_limit."
+    )
+
+
+def missing_mask(source: MaskSource) -> InputError:
+    return InputError(
+        f"The {source.holder} has an {source.name} at first, and later has none. Return one from "
+        "the reset and from every step."
+    )
 
 
 class OneInstance(InputError):
@@ -304,9 +351,13 @@ def in_space(space: Any, arrays: Iterator[np.ndarray]) -> Any:
         return [dict(zip(space.spaces, row, strict=True)) for row in rows]
     if isinstance(space, gymnasium.spaces.Tuple):
         return list(zip(*(in_space(part, arrays) for part in space), strict=True))
-    batch = next(arrays).astype(space.dtype)
-    if space.dtype == np.float64:  # A bound that was rounded to float32 may lie just outside.
-        batch = batch.clip(space.low, space.high)
+    batch = in_dtype(space, next(arrays))
     if space.shape == () and isinstance(space, gymnasium.spaces.Box):
         return [np.asarray(number) for number in batch]
     return batch
+
+
+def in_dtype(space: Any, actions: np.ndarray) -> np.ndarray:
+    actions = actions.astype(space.dtype)
+    # A bound that was rounded to float32 may lie just outside.
+    return actions.clip(space.low, space.high) if space.dtype == np.float64 else actions

@@ -15,7 +15,7 @@ from jaxrl.envs.host.making import import_registry
 from jaxrl.envs.host.numpy_function import NumpyFunction
 from jaxrl.envs.host.objects import Path, settings_of
 from jaxrl.envs.host.replay import Anchored, Replay, TracedCopies
-from jaxrl.envs.host.stepping import Copies, Recipe, refuse_one_instance
+from jaxrl.envs.host.stepping import Copies, Recipe, Recorder, refuse_one_instance
 from jaxrl.support.errors import InputError, describe_error
 
 
@@ -35,7 +35,8 @@ class Worker:
         traced: bool,
     ) -> bytes:
         if group not in self._groups:
-            self._add(group, (TracedCopies if traced else Copies)(self._recipe, len(seeds)))
+            recipe, kind = self._recipe, TracedCopies if traced else Copies
+            self._add(group, recipe.vector(recipe) if recipe.vector else kind(recipe, len(seeds)))
         return self._groups[group].start(seeds, restarts, playing)
 
     def restore(
@@ -76,7 +77,7 @@ class Worker:
         for group in self._groups.values():
             group.close()
 
-    def _add(self, name: Hashable, group: Copies) -> None:
+    def _add(self, name: Hashable, group: Recorder) -> None:
         self._groups[name] = group
         refuse_one_instance([env for each in self._groups.values() for env in each.envs])
 
