@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxrl import __version__
 from jaxrl.cli import policies, preparing, process, runs, status, training
-from jaxrl.runs import provenance
+from jaxrl.support import redaction
 from jaxrl.support.messages import say
 
 
@@ -150,7 +150,7 @@ def run(argv: Sequence[str] | None = None) -> None:
     process.collect_garbage_less_often()
     process.defer_unused_imports()
     process.use_caches()
-    provenance.is_our_command = True
+    redaction.is_our_command = True
     try:
         code = main(argv)
     except Exception as error:  # Such as a callback's, whose traceback may quote a secret.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.cli.options import add_overrides
-from jaxrl.support.components import import_extra
 
 if TYPE_CHECKING:
     from jaxrl.analysis.run import Run
@@ -136,6 +135,7 @@ def add_export_arguments(parser: ArgumentParser) -> None:
 
 def run_export(arguments: Namespace) -> None:
     from jaxrl.runs.outputs import check_output
+    from jaxrl.support.components import import_extra
 
     check_output(arguments.output)
     import_extra("onnx", "onnx")

@@ -2,7 +2,6 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +85,8 @@ def add_diagnose_arguments(parser: ArgumentParser) -> None:
 
 
 def run_diagnose(arguments: Namespace) -> int:
+    from dataclasses import asdict
+
     from jaxrl.analysis.diagnosis import diagnose
     from jaxrl.runs.reader import StoredRun, find_runs
 

@@ -49,10 +49,10 @@ def _may_change(config: Config) -> bool:
     return any(map(is_users, names))
 
 
-def agent_for(config: Config, given: UserObjects) -> Agent:
+def agent_for(config: Config, objects: UserObjects) -> Agent:
     if _may_change(config):
-        return Agent(config, given)
-    return _reused(structure(config), lambda: Agent(config, given))
+        return Agent(config, objects)
+    return _reused(structure(config), lambda: Agent(config, objects))
 
 
 def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:

@@ -150,11 +150,11 @@ _CHOSEN_IF_NULL = {"network": ("channels", "initial_std"), "evaluation": ("greed
 _FOR_INPUTS = (Convention.BYTE_IMAGES, Convention.INT32_OBSERVATIONS)
 
 
-def inherit_encoding(config: Config, given: UserObjects, resumed: Path | None) -> Config:
+def inherit_encoding(config: Config, objects: UserObjects, resumed: Path | None) -> Config:
     """The config to train with. `resumed` is a folder that may hold its run."""
     if resumed is not None and holds_run(resumed) and (resumed / CONFIG).exists():
         stored = StoredRun(resumed).config
-        return _marking_trained(_as_stored(config, given, stored), stored, "")
+        return _marking_trained(_as_stored(config, objects, stored), stored, "")
     if config.init_from is not None:
         try:
             source = StoredRun(source_folder(config)).config
@@ -170,9 +170,9 @@ def _marking_trained(config: Config, earlier: Config, *blocks: str) -> Config:
     return config.marked(trained=[key for key in same if key.startswith(blocks)])
 
 
-def _as_stored(config: Config, given: UserObjects, stored: Config) -> Config:
+def _as_stored(config: Config, objects: UserObjects, stored: Config) -> Config:
     """A stored run may spell the same environment otherwise."""
-    if stored.env.id == passed_name(given.env, outermost=True):
+    if stored.env.id == passed_name(objects.env, outermost=True):
         config = config.changed("env", id=stored.env.id)
     with suppress(InputError):  # A tuple, for one, may have been stored and passed on as a list.
         untyped = load_config({"env.params": as_text(config.env.params)}).env.params

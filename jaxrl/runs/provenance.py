@@ -30,6 +30,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxrl import __version__
+from jaxrl.support import redaction
 from jaxrl.support.components import KEYS, import_object, instructions, is_users, split_id
 from jaxrl.support.errors import InputError
 from jaxrl.support.redaction import HIDDEN, hide_secrets, is_secret, note_held_text, redact
@@ -55,9 +56,6 @@ _BOOKKEEPING = ("_np_random", "_np_random_seed", "_cached_spec", "_abc_impl")
 _HEAP_TYPE = 1 << 9
 _LOGGING_METHODS = ("append", "extend", "add")
 _described: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
-
-is_our_command = False
-"""Whether the process is one of jaxrl's commands, whose arguments we understand."""
 
 
 def provenance() -> dict[str, Any]:
@@ -108,7 +106,7 @@ def stored_command(words: Sequence[str], arguments: int) -> str:
     """The command line without secrets. Its last `arguments` words are the program's own."""
     start = max(len(words) - arguments, 0)
     before = [HIDDEN if flag == "-c" else word for flag, word in _with_previous(words[:start])]
-    hide = _without_secret_value if is_our_command else _without_text
+    hide = _without_secret_value if redaction.is_our_command else _without_text
     own = [
         HIDDEN if re.fullmatch(r"--[\w-]+", flag) and is_secret(flag) else hide(word)
         for flag, word in _with_previous(words[start:])

@@ -46,6 +46,8 @@ _SHORTEST_SECRET = 4  # Hiding a value such as "1" would garble every message.
 _SHORTEST_GUESS = 8
 _MOST_ITEMS = 200  # An environment may hold a whole data set.
 
+is_our_command = False
+"""Whether this process is a jaxrl command, so that we can tell which of its arguments are safe."""
 _secrets: dict[str, str] = {}
 """Each secret that this process has handed on, and what stands for it in messages."""
 _private: dict[str, str] = {}

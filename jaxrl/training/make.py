@@ -43,9 +43,9 @@ def make(
     optimizer: Any = None,
 ) -> "Trainer":
     """Return the functions that `fit` runs. They write nothing. The arguments are as for `fit`."""
-    given = UserObjects(env, network, algorithm, optimizer)
-    loaded = inherit_encoding(load_config(config, overrides, given), given, None)
-    agent = Agent(loaded, given)
+    objects = UserObjects(env, network, algorithm, optimizer)
+    loaded = inherit_encoding(load_config(config, overrides, objects), objects, None)
+    agent = Agent(loaded, objects)
     for line in reading_warnings(agent):
         warn(line)
     return Trainer(agent)

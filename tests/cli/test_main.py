@@ -182,6 +182,12 @@ def test_help_and_mistakes_are_answered_without_jax(tmp_path, arguments, expecte
     assert list(tmp_path.iterdir()) == []
 
 
+def test_help_loads_no_library(tmp_path):
+    _, _, err = finish(python(tmp_path, "-X", "importtime", "-m", "jaxrl", "train", "--help"))
+    loaded = {line.rpartition("|")[2].strip() for line in err.splitlines()}
+    assert "argparse" in loaded and not loaded & {"numpy", "pydantic", "yaml"}
+
+
 def test_a_dashed_setting_may_hold_a_space(capsys):
     assert main(["train", "--config=cartpole", "--label=my run", "label=again"]) == 2
     assert "duplicate key label" in capsys.readouterr().err

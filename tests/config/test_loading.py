@@ -1,14 +1,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from jaxrl.config.loading import config_name, load_config
 from jaxrl.config.parsing import parse_overrides
 from jaxrl.config.raw import flatten
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, Layer
 from jaxrl.support.errors import InputError
 
 CLEAN = """\
@@ -220,6 +222,18 @@ def test_keys_not_meant_for_another_algorithm_stay(block, capsys):
 )
 def test_config_name(source, name):
     assert config_name(source) == name
+
+
+@pytest.mark.parametrize("release", ["version_1", "version_1_encoding"])
+def test_a_config_is_taken_for_an_old_runs_only_if_it_lists_every_key(release):
+    """An old run's keys were not the user's choice, and how it read its environment is dropped."""
+    stored = min((Path(__file__).parents[1] / "stored" / release).glob("*/run/config.yaml"))
+    keys = yaml.safe_load(stored.read_text())
+    config = load_config(keys)
+    assert (config.layer("network"), config.encoding) == (Layer.INHERITED, Config().encoding)
+    keys.pop("encoding", None)
+    del keys["monitor"]["flush_interval"]
+    assert load_config(keys).layer("network") == Layer.CONFIG
 
 
 def test_flatten():

@@ -286,11 +286,6 @@ def test_a_limit_that_another_overrules_is_refused_in_evaluation_too(tmp_path):
         run.evaluate(overrides={"env.params.max_steps_in_episode": 2000})
 
 
-def test_a_config_is_taken_for_an_old_runs_only_if_it_lists_every_key():
-    rare = {"env.time_limit_is_terminal": False, "env.workers": None, "network.memory": 64}
-    assert load_config(rare | {"monitor.flush_interval": 5}).encoding.version == 3
-
-
 @pytest.mark.parametrize(
     ("keys", "nonsense"),
     [

@@ -183,7 +183,7 @@ def test_a_variable_may_stand_for_a_number_or_a_name(monkeypatch):
 def test_a_stored_command_keeps_only_what_is_known_to_be_harmless(
     monkeypatch, is_ours, given, stored
 ):
-    monkeypatch.setattr(provenance, "is_our_command", is_ours)
+    monkeypatch.setattr("jaxrl.support.redaction.is_our_command", is_ours)
     words = shlex.split(given)
     assert provenance.stored_command(["python", "x", *words], len(words)) == (
         f"python x {stored or given}"
