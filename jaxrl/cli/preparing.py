@@ -57,11 +57,11 @@ def run_check_env(arguments: Namespace) -> int:
         raise InputError(f"--steps must be from 1 to {2**31 - 1}, not {arguments.steps}.")
     config = load_config({"env": {"id": arguments.id}}, overrides).env
 
-    findings = _check(config, arguments)
+    remarks = _check(config, arguments)
     faults = 0
-    for finding in findings:
-        print("fault:" if finding.is_fault else "note:", finding.text)
-        faults += finding.is_fault
+    for remark in remarks:
+        print("fault:" if remark.is_fault else "note:", remark.text)
+        faults += remark.is_fault
     verdict = f"has {faults} fault{'s' * (faults > 1)}" if faults else "looks sound"
     print(f"{config.id} {verdict}.")
     return 1 if faults else 0
@@ -69,8 +69,8 @@ def run_check_env(arguments: Namespace) -> int:
 
 def _check(config: Any, arguments: Namespace) -> Iterable[Any]:
     from jaxrl.envs.checking.compiled import check_compiled
-    from jaxrl.envs.checking.findings import Expected, raised
     from jaxrl.envs.checking.hosted import check_hosted
+    from jaxrl.envs.checking.remarks import Expected, raised
     from jaxrl.envs.host.making import Maker
     from jaxrl.envs.registry import find_env
 

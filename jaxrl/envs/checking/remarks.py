@@ -14,7 +14,9 @@ from jaxrl.envs.protocol import Environment
 from jaxrl.support.errors import describe_error
 
 
-class Finding(NamedTuple):
+class Remark(NamedTuple):
+    """One line of what `check-env` prints."""
+
     text: str
     is_fault: bool = True
     """Otherwise it may well be meant, and is only noted."""
@@ -42,7 +44,7 @@ class RandomPlay:
     bad_mask: Int[np.ndarray, " episode"]
 
 
-def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Finding]:
+def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Remark]:
     """`source` is what the environment's randomness should come from: a key, or a seed."""
     episodes = len(played.lengths)
     for steps, problem in (
@@ -52,11 +54,11 @@ def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Findi
     ):
         if len(found := steps[steps >= 0]):
             when = f"step {found.min():,}" if found.min() else "the reset"
-            yield Finding(f"{problem} in {len(found)} of {episodes} episodes, first at {when}.")
+            yield Remark(f"{problem} in {len(found)} of {episodes} episodes, first at {when}.")
     if not played.starts_differ and expected.fixed_start:
-        yield Finding("Every episode starts from the same state.", is_fault=False)
+        yield Remark("Every episode starts from the same state.", is_fault=False)
     elif not played.starts_differ:
-        yield Finding(
+        yield Remark(
             f"The reset ignores its {source}: different {source}s all gave the same start. Draw "
             f"the start from the {source}, or pass --fixed-start if there is only one."
         )
@@ -64,32 +66,32 @@ def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Findi
         limit = "there is no time limit"
         if played.limit is not None:
             limit = f"the time limit is {played.limit:,}"
-        yield Finding(
+        yield Remark(
             f"Episodes never end: none of {episodes} did in {played.lengths.max():,} random steps, "
             f"and {limit}. Set env.time_limit, or raise --steps if they are this long."
         )
     elif played.limit is None:
-        yield Finding(
+        yield Remark(
             "There is no time limit, so a good policy's episodes may never end, and REINFORCE "
             "cannot play whole ones. env.time_limit sets one.",
             is_fault=False,
         )
     if not played.rewarded.any():
-        yield Finding("Every reward was 0 under random actions.", is_fault=False)
+        yield Remark("Every reward was 0 under random actions.", is_fault=False)
     if not played.observation_changed.any():
-        yield Finding("The observation never changed within an episode.", is_fault=False)
+        yield Remark("The observation never changed within an episode.", is_fault=False)
     if played.limit == 1:
-        yield Finding("The time limit is a single step.", is_fault=False)
+        yield Remark("The time limit is a single step.", is_fault=False)
 
 
-def notes(env: Environment, config: EnvConfig) -> Iterator[Finding]:
+def notes(env: Environment, config: EnvConfig) -> Iterator[Remark]:
     """What training with a CNN would say at its start."""
     inputs = choose_groups(env.spaces, NetworkConfig(), env.encoding.privileged)
     reading = describe_encoding(env.spaces, True) + describe_inputs(inputs, has_critic=True)
     reading += describe_carried(env)
     lines = [reading, *env.warnings, *guesses(env.spaces, config, True)]
-    return (Finding(line, is_fault=False) for line in lines)
+    return (Remark(line, is_fault=False) for line in lines)
 
 
-def raised(method: str, error: BaseException) -> Finding:
-    return Finding(f"The {method} raised {describe_error(error)}.")
+def raised(method: str, error: BaseException) -> Remark:
+    return Remark(f"The {method} raised {describe_error(error)}.")
