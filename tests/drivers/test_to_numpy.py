@@ -36,7 +36,7 @@ ROWS = RANDOM.normal(size=(7, 5)).astype("f4")
 
 def in_numpy(rows):
     function = pickle.loads(pickle.dumps(to_numpy(everything, WEIGHTS, rows)))
-    return function.given(jax.tree.leaves(WEIGHTS))(rows)
+    return function.bind(jax.tree.leaves(WEIGHTS))(rows)
 
 
 def test_every_rule_gives_what_jax_gives():

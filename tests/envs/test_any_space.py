@@ -108,7 +108,7 @@ def run(function, *arguments):
     plain = to_numpy(lambda _, given: function(*given), (), arguments)
     if plain is None:
         return jax.tree.leaves(jax.device_get(jax.jit(function)(*arguments)))
-    return plain.given([])(*jax.tree.leaves(arguments))
+    return plain.bind([])(*jax.tree.leaves(arguments))
 
 
 def assert_all_differ_from_the_first(features):

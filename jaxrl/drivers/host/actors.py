@@ -42,10 +42,10 @@ _PLAIN_PRODUCT = (((1,), (0,)), ((), ()))
 
 
 def score_policy(
-    agent: Agent, now: PolicyState, selection: Selection, update: int, episodes: int
+    agent: Agent, policy: PolicyState, selection: Selection, update: int, episodes: int
 ) -> Scores:
     """In workers that last for just this evaluation."""
-    return _score_in(evaluation_pool(agent, episodes), agent, now, selection, update, episodes)
+    return _score_in(evaluation_pool(agent, episodes), agent, policy, selection, update, episodes)
 
 
 def score_rule(agent: Agent, rule: Callable[[Any], Any], update: int, episodes: int) -> Scores:
@@ -64,13 +64,13 @@ def score_rule(agent: Agent, rule: Callable[[Any], Any], update: int, episodes: 
 
 
 def film(
-    agent: Agent, now: PolicyState, selection: Selection, update: int, most: int
+    agent: Agent, policy: PolicyState, selection: Selection, update: int, most: int
 ) -> list[UInt8[np.ndarray, "height width 3"]]:
     """Up to `most` frames of the first episode that `score_policy` plays."""
     env: Any = agent.env
     frames: list[np.ndarray] = []
     pool = env.filming(frames, most, agent.config.logging.info)
-    _score_in(pool, agent, now, selection, update, 1)
+    _score_in(pool, agent, policy, selection, update, 1)
     return frames
 
 
@@ -98,10 +98,10 @@ def ticks_for_each_message(agent: Agent) -> int:
 
 
 def _score_in(
-    pool: Pool, agent: Agent, now: PolicyState, selection: Selection, update: int, episodes: int
+    pool: Pool, agent: Agent, policy: PolicyState, selection: Selection, update: int, episodes: int
 ) -> Scores:
     with closing(pool):
-        actor = HostPolicy(agent, pool, selection, Purpose.EVALUATION).actor(jax.device_put(now))
+        actor = HostPolicy(agent, pool, selection, Purpose.EVALUATION).actor(jax.device_put(policy))
         return HostCollector(agent, pool).scores(actor, agent.config.seed, update, episodes)
 
 
@@ -119,23 +119,25 @@ class HostPolicy:
         )
         self._updates = _TICKS_DRAWN // self._ticks
 
-    def actor(self, now: PolicyState) -> HostActor:
+    def actor(self, policy: PolicyState) -> HostActor:
         if not self._in_numpy:
-            self._in_numpy = {size: self._translate(now, size) for size in self._pool.share_sizes}
+            self._in_numpy = {
+                size: self._translate(policy, size) for size in self._pool.share_sizes
+            }
         in_workers = all(self._in_numpy.values())
-        return partial(self._in_workers if in_workers else self._tick_by_tick, now)
+        return partial(self._in_workers if in_workers else self._tick_by_tick, policy)
 
     def _in_workers(
-        self, now: PolicyState, group: ObserverGroup, ticks: int, address: Address
+        self, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
     ) -> Iterator[Tick]:
         # Copies, since on a CPU a view would keep the arrays from being donated.
-        fixed = [np.array(leaf) for leaf in jax.device_get(jax.tree.leaves(now))]
+        fixed = [np.array(leaf) for leaf in jax.device_get(jax.tree.leaves(policy))]
         for noises, _ in self._draws(group, ticks, address):
             for action, records in self._pool.play(group.name, self._in_numpy, fixed, noises):
                 yield Tick(action, None, records)
 
     def _tick_by_tick(
-        self, now: PolicyState, group: ObserverGroup, ticks: int, address: Address
+        self, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
     ) -> Iterator[Tick]:
         env: Any = self._agent.env
         for noises, dropouts in self._draws(group, ticks, address):
@@ -144,7 +146,7 @@ class HostPolicy:
                 first = begins_episode(group.records) if self._agent.recurrent else None
                 dropout = None if dropouts is None else dropouts[index]
                 seen = (env.view(group.records["now"]), first, noise, dropout)
-                actions, group.memory = self._compiled_act(now, group.memory, *seen)
+                actions, group.memory = self._compiled_act(policy, group.memory, *seen)
                 drawn, for_env = jax.tree.map(np.asarray, actions)
                 yield Tick(drawn, dropout, self._pool.step(group.name, jax.tree.leaves(for_env)))
 
@@ -159,11 +161,11 @@ class HostPolicy:
             yield trees.take(group.drawn[1], (ahead, slice(ticks - start)))
 
     def _act(
-        self, now: PolicyState, memory: Any, view: View, first: Any, noise: Any, dropout: Any
+        self, policy: PolicyState, memory: Any, view: View, first: Any, noise: Any, dropout: Any
     ) -> tuple[Any, PyTree[Array]]:
         agent = self._agent
         inputs = with_cleared_memory(agent, agent.inputs(view, memory, dropout), first)
-        decision = agent.actor(now, self._selection)(inputs, noise)
+        decision = agent.actor(policy, self._selection)(inputs, noise)
         return (decision.action, agent.actions.for_env(decision.action)), decision.memory
 
     def _draw(self, address: UInt32[Array, "4"]) -> Any:
@@ -178,13 +180,15 @@ class HostPolicy:
 
         return jax.vmap(draw)(update + jnp.arange(self._updates, dtype=jnp.uint32))
 
-    def _translate(self, now: PolicyState, observers: int) -> NumpyFunction | None:
+    def _translate(self, policy: PolicyState, observers: int) -> NumpyFunction | None:
         if ticks_for_each_message(self._agent) == 1:
             return None
         noise = jax.ShapeDtypeStruct((observers, self._agent.actions.noise_size), np.float32)
         seen = (self._agent.env.spaces.view_shapes(observers), noise)
         return to_numpy(
-            lambda now, seen: self._act(now, {}, seen[0], None, seen[1], None)[0], now, seen
+            lambda policy, seen: self._act(policy, {}, seen[0], None, seen[1], None)[0],
+            policy,
+            seen,
         )
 
 

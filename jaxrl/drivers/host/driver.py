@@ -68,34 +68,38 @@ class HostProgram:
             return jitted.trace(*trees.shapes_of(arguments))
 
         @jax.jit  # Traced once, for its shapes and for `update`.
-        def learn(state: State, numbers: Hyperparameters, played: Any) -> Any:
-            actor = agent.actor(state.for_acting(numbers), "greedy")
-            return core.learn(state, numbers, with_decisions(agent, actor, *played))
+        def learn(state: State, hyperparameters: Hyperparameters, played: Any) -> Any:
+            actor = agent.actor(state.for_acting(hyperparameters), "greedy")
+            return core.learn(state, hyperparameters, with_decisions(agent, actor, *played))
 
         def begin(progress: Any, limits: Limits) -> tuple[ChunkResult, Array]:
-            report = empty_report(result, progress.status, layout.members, 1)
-            return report, may_go_on(progress, report, limits, len(result.ended), core.device_axis)
+            result = empty_report(update_result, progress.status, layout.members, 1)
+            return result, may_go_on(
+                progress, result, limits, len(update_result.ended), core.device_axis
+            )
 
         def update(
-            state: State, report: ChunkResult, numbers: Any, limits: Limits, played: Any
+            state: State, result: ChunkResult, hyperparameters: Any, limits: Limits, played: Any
         ) -> Any:
-            after, result = learn(state, numbers, played)
+            after, update_result = learn(state, hyperparameters, played)
             state = keep_sound(state, after)
-            report = add_update(report, state.progress, result, True)
-            going = may_go_on(state.progress, report, limits, len(result.ended), core.device_axis)
-            return state, report, going
+            result = add_update(result, state.progress, update_result, True)
+            going = may_go_on(
+                state.progress, result, limits, len(update_result.ended), core.device_axis
+            )
+            return state, result, going
 
-        numbers, limits = agent.own_hyperparameters, NO_LIMITS
+        hyperparameters, limits = agent.own_hyperparameters, NO_LIMITS
         self.rollout_shapes = rollout_shapes(agent, recording.info)
         played = blank_memory(agent, agent.config.num_observers), self.rollout_shapes
         played = trees.shapes_of(played)
-        traced = {"start": trace(core.init, numbers)}
+        traced = {"start": trace(core.init, hyperparameters)}
         self.state_shapes = state = trees.shapes_of(traced["start"].out_info)
         self.member_shapes = jax.eval_shape(trees.without_keys, state)
-        result = jax.eval_shape(learn, state, trees.shapes_of(numbers), played)[1]
+        update_result = jax.eval_shape(learn, state, trees.shapes_of(hyperparameters), played)[1]
         traced["begin"] = trace(begin, state.progress, limits)
-        given = (state, traced["begin"].out_info[0], numbers, limits, played)
-        traced = {"update": trace(update, *given, donate_argnums=(0, 1))} | traced
+        arguments = (state, traced["begin"].out_info[0], hyperparameters, limits, played)
+        traced = {"update": trace(update, *arguments, donate_argnums=(0, 1))} | traced
         self.executables = Executables(traced, agent, layout)
 
     def driver(self, configs: Sequence[Config]) -> "HostDriver":
@@ -105,16 +109,16 @@ class HostProgram:
 @dataclass
 class _MemberState:
     seed: int
-    numbers: Hyperparameters
+    hyperparameters: Hyperparameters
     state: Any = None
     group: ObserverGroup | None = None
     before: Any = None
-    """On the host and without its buffer: the state that the latest chunk began from."""
+    """The state that the latest chunk began from, on the host and without its storage."""
     trail: Trail | None = None
     """None while no episode goes on from one update to the next."""
     first_seeds: Sequence[int] = ()
     stored: Stored | None = None
-    """Without a trail, the latest that is known of its environments."""
+    """How to restore its environments, where there is no trail to tell."""
 
     @property
     def updates(self) -> int:
@@ -136,7 +140,7 @@ class HostDriver:
         ]
         self._failure: TrainingError | Abandoned | None = None
         agent, info = self._agent, program.recording.info
-        self._pool: Any = self._env.pool(
+        self._pool = self._env.pool(
             agent.config.num_observers, info, ticks_for_each_message(agent), len(configs)
         )
         self._collector = HostCollector(agent, self._pool)
@@ -146,7 +150,7 @@ class HostDriver:
 
     def start(self) -> None:
         for member in self._members:
-            member.state = self._run["start"](member.numbers)
+            member.state = self._run["start"](member.hyperparameters)
 
     def chunk(self, limits: Limits) -> list[ChunkResult]:
         """Updates that came before a failure are reported, and the next call raises it."""
@@ -156,8 +160,8 @@ class HostDriver:
             member.before = self._program.layout.fetch_state(member.state.with_storage(None))
             if member.trail:
                 member.trail.forget_before(member.updates)
-        reports = [self._train(*each) for each in enumerate(trees.unstack(limits))]
-        return trees.take(jax.device_get(reports), None)
+        results = [self._train(*each) for each in enumerate(trees.unstack(limits))]
+        return trees.take(jax.device_get(results), None)
 
     def go_back(self, updates: Sequence[int]) -> None:
         for member in self._members:
@@ -174,11 +178,13 @@ class HostDriver:
             if order == Play.NOT:
                 return Scores.zeros(episodes, info, agent.scenarios)
             selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
-            policy = member.state.peak.policy if peak else member.state.snapshot()
-            now = PolicyState.of(policy, member.numbers)
-            what = (now, selection, member.seed, int(np.array(policy.updates)))
-            others = {name: self._score(other, *what) for name, other in agent.scenarios.items()}
-            return self._score(agent, *what)._replace(scenarios=others)
+            snapshot = member.state.peak.policy if peak else member.state.snapshot()
+            policy = PolicyState.of(snapshot, member.hyperparameters)
+            arguments = (policy, selection, member.seed, int(np.array(snapshot.updates)))
+            others = {
+                name: self._score(other, *arguments) for name, other in agent.scenarios.items()
+            }
+            return self._score(agent, *arguments)._replace(scenarios=others)
 
         return trees.stack(list(map(play, self._members, orders)))
 
@@ -193,7 +199,7 @@ class HostDriver:
     def restore(self, states: Sequence[State]) -> list[Bool[np.ndarray, " observer"]]:
         cuts, failures = [], 0
         for index, (member, state) in enumerate(zip(self._members, states, strict=True)):
-            member.state = member.group = member.trail = None  # Frees the buffer first.
+            member.state = member.group = member.trail = None  # Frees the storage first.
             member.stored, member.first_seeds = cast(Any, state.unfinished.observers), ()
             failed = self._replay(index, int(state.progress.updates))
             failures, sums = failures + failed.sum(), state.unfinished.sums
@@ -201,7 +207,7 @@ class HostDriver:
             sums = jax.tree.map(lambda x, failed=failed: np.where(failed, x.dtype.type(0), x), sums)
             placed = self._place(state._replace(unfinished=Unfinished(None, sums)))
             member.state = trees.with_keys(placed, self._program.state_shapes)
-        is_bare = any(each.updates and each.stored is None for each in self._members)
+        lacks_episodes = any(each.updates and each.stored is None for each in self._members)
         if failures:
             why = "the same seeds and actions did not give the same steps again"
             why = why if self._env.can_replay else "a vector environment's state cannot be saved"
@@ -210,7 +216,7 @@ class HostDriver:
                 f"start afresh, which drops {np.sum(cuts):,} episodes that get no row in "
                 "episodes.csv. run.json counts them in dropped_episodes."
             )
-        elif is_bare and not self._agent.plays_whole_episodes:
+        elif lacks_episodes and not self._agent.plays_whole_episodes:
             say("The checkpoint holds no unfinished episodes, so each observer starts a new one.")
         return cuts
 
@@ -219,7 +225,7 @@ class HostDriver:
             collector.pool.close()
 
     def _score(
-        self, agent: Agent, now: PolicyState, selection: Selection, seed: int, update: int
+        self, agent: Agent, policy: PolicyState, selection: Selection, seed: int, update: int
     ) -> Scores:
         """The workers and the compiled policy are kept for the next evaluation."""
         episodes = agent.config.evaluation.episodes
@@ -228,7 +234,7 @@ class HostDriver:
         collector = self._evaluators[agent]
         if (key := (agent, selection)) not in self._evaluated:
             self._evaluated[key] = HostPolicy(agent, collector.pool, selection, Purpose.EVALUATION)
-        return collector.scores(self._evaluated[key].actor(now), seed, update, episodes)
+        return collector.scores(self._evaluated[key].actor(policy), seed, update, episodes)
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
@@ -245,12 +251,12 @@ class HostDriver:
     def _replay(self, index: int, update: int) -> Bool[np.ndarray, " observer"]:
         """Bring a member's environments to where they were. Gives those that could not be."""
         member, observers = self._members[index], self._pool.observers
-        whole = self._agent.plays_whole_episodes
+        is_episodic = self._agent.plays_whole_episodes
         if not self._env.can_replay:
-            return np.full(observers, update > 0 and not whole)
+            return np.full(observers, update > 0 and not is_episodic)
         if member.stored is None or self._failure:
             return np.zeros(observers, bool)
-        blank = None if whole else blank_memory(self._agent, observers)
+        blank = None if is_episodic else blank_memory(self._agent, observers)
         if (found := from_stored(member.stored, observers, blank)) is None:
             member.stored = {}
             return np.ones(observers, bool)
@@ -264,14 +270,14 @@ class HostDriver:
             )
         seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, observers)
         try:
-            records, failed = self._pool.restore(index, replays, seeds, restarts=not whole)
+            records, failed = self._pool.restore(index, replays, seeds, restarts=not is_episodic)
         except (TrainingError, Abandoned) as error:  # The run is saved as it was found.
             self._failure = error
             return np.zeros(observers, bool)
         for observer in np.flatnonzero(failed):
             replays[observer] = Replay(int(seeds[observer]))
         member.first_seeds = [replay.seed for replay in replays]
-        if not whole:
+        if not is_episodic:
             member.group = ObserverGroup(index, records, memory, None)
             member.trail = Trail(replays, records.dtype["action"], update, memory)
             member.trail.mark(update, records, memory, self._pool.new_anchors(index))
@@ -280,7 +286,7 @@ class HostDriver:
     def _train(self, index: int, limits: Limits) -> ChunkResult:
         member, limits = self._members[index], self._place(limits)
         deadline = time.monotonic() + _LONGEST_CHUNK / len(self._members)
-        report, going = self._run["begin"](member.state.progress, limits)
+        result, going = self._run["begin"](member.state.progress, limits)
         updates = count(member.updates)
         while going and not self._failure:
             try:
@@ -288,10 +294,10 @@ class HostDriver:
             except (TrainingError, Abandoned) as error:
                 self._failure = error
                 break
-            given = (member.state, report, member.numbers, limits, played)
-            member.state, report, going = self._run["update"](*given)
+            arguments = (member.state, result, member.hyperparameters, limits, played)
+            member.state, result, going = self._run["update"](*arguments)
             going = np.asarray(going) and time.monotonic() < deadline
-        return report
+        return result
 
     def _play(self, index: int, update: int) -> tuple[PyTree[Any], Batch]:
         """The memory that an update's rollout began with, and the rollout."""
@@ -305,7 +311,7 @@ class HostDriver:
                 replays, action = list(map(Replay, seeds.tolist())), member.group.records["action"]
                 member.trail = Trail(replays, action.dtype, update, member.group.memory)
         group, trail, first_memory = member.group, member.trail, member.group.memory
-        actor = self._policy.actor(member.state.for_acting(member.numbers))
+        actor = self._policy.actor(member.state.for_acting(member.hyperparameters))
         address, shapes = Address(member.seed, update), self._program.rollout_shapes
         rollout = self._collector.rollout(
             actor, group, address, shapes, trail.add if trail else None

@@ -1,4 +1,4 @@
-"""What the trainer keeps of a group's play, so that its episodes outlive the workers."""
+"""The anchors and actions that the trainer keeps, so that episodes outlive a worker's death."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -70,9 +70,9 @@ class Trail:
         return to_stored(replays, mark.memory)
 
 
-def _usable(anchors: list[tuple[int, bytes]], now: int) -> int:
+def _usable(anchors: list[tuple[int, bytes]], present: int) -> int:
     """The latest that has enough steps after it to show whether a replay is true."""
-    return max(sum(tick <= now - LEAST_SPACING for tick, _ in anchors) - 1, 0)
+    return max(sum(tick <= present - LEAST_SPACING for tick, _ in anchors) - 1, 0)
 
 
 def to_stored(replays: Sequence[Replay], memory: PyTree[Any]) -> Stored:

@@ -127,7 +127,7 @@ class Change(NamedTuple):
 
 
 class Comparison:
-    """Of an instance with its copy. A `second` copy shows what copies share, or make anew.
+    """Compares an instance with its copy. A `second` copy shows what copies share, or make anew.
 
     Without one, only what plainly differs is a change.
     """

@@ -41,7 +41,7 @@ class Maker:
     time_limit: int | None = None
     renders: bool = False
     replaces_limit: bool = True
-    """Before encoding 3, `max_episode_steps` could only shorten the limit that a made one had."""
+    """False for an old run, in which `max_episode_steps` could only shorten an inner limit."""
     randomness: Randomness = field(default_factory=Randomness)
 
     def __call__(self) -> gymnasium.Env:

@@ -29,7 +29,8 @@ class NumpyFunction(NamedTuple):
     each_call: tuple[Instruction, ...]
     results: tuple[int, ...]
 
-    def given(self, fixed: Sequence[np.ndarray]) -> Callable[..., list[np.ndarray]]:
+    def bind(self, fixed: Sequence[np.ndarray]) -> Callable[..., list[np.ndarray]]:
+        """A function of the varying arguments alone."""
         values = [*fixed, *self.slots[len(fixed) :]]
         _run(_operations(self.once), values)
         operations = _operations(self.each_call)

@@ -144,7 +144,7 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self.waiting: tuple[str, float] | None = None
-        """For whom, and since when."""
+        """The worker that is being waited for, and since when."""
         self.longest = 0.0
         self.closed = threading.Event()
         threading.Thread(target=self._watch, name="jaxrl-watchdog", daemon=True).start()
@@ -177,7 +177,7 @@ class Pool:
         self._shares = [slice(*ends) for ends in pairwise(edges)]
         self._workers: list[_InProcess | _Subprocess] = []
         self._places: dict[Hashable, int] = {}
-        """Where each group's workers begin among those."""
+        """Where each group's workers begin in `_workers`."""
         self._watchdog = _Watchdog()
         self._anchored: dict[Hashable, list[Anchored]] = {}
         self._is_in_step = True
@@ -228,7 +228,7 @@ class Pool:
         self._answers(("discard", group) for _ in self._shares)
 
     def settings(self, group: Hashable) -> dict[Any, str]:
-        """Those of its first copy."""
+        """The settings of the group's first copy."""
         return self._answers(("settings", group) for _ in self._shares)[0]
 
     def observation(self, group: Hashable, observer: int) -> Any:

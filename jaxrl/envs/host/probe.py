@@ -24,7 +24,7 @@ from jaxrl.support.errors import InputError
 
 _FEWEST_STEPS = 3
 _MOST_BYTES = 2**24
-"""Of one play's records."""
+"""The most that one play's records may take."""
 
 Action = list[np.ndarray]
 RandomAction = Callable[[np.random.Generator, np.ndarray], Action]
@@ -45,7 +45,7 @@ class _Play(NamedTuple):
     records: list[np.ndarray]
     actions: list[Action]
     generators: list[str]
-    """The states that it ended with, of those that its steps drew from."""
+    """The final states of the generators that its steps drew from."""
 
 
 class Probe:
@@ -183,7 +183,7 @@ class Probe:
         return closing(Pool(self._recipe, 1, workers=1))
 
     def _settings(self) -> dict[Path, str]:
-        """Those that playing leaves alone, of a copy that has just been reset."""
+        """The settings of a new copy, without those that playing changes."""
         with self._copy() as group:
             group.start([0], restarts=True)
             before = settings_of(group.envs[0])

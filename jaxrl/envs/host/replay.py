@@ -34,7 +34,7 @@ LEAST_SPACING = 256
 _STEPS_FOR_EACH_ITEM = 10
 """A large anchor is taken less often, which keeps its cost to about a hundredth of the steps'."""
 _MOST_ITEMS = 2000
-"""Of one attribute. An array counts one for each 64 bytes."""
+"""The most that is saved of one attribute. An array counts one for each 64 bytes."""
 _MOST_HOLDERS = 256
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
@@ -44,7 +44,7 @@ _LEFT_OUT = ("episode_start_time", "time_queue", "_np_random_seed")
 
 
 class Anchors:
-    """Of one copy, which has just had its first reset."""
+    """Takes and restores the anchors of one copy. Make it just after that copy's first reset."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         self._env, scope = env, Scope(env)
@@ -93,7 +93,7 @@ class Anchors:
         return anchor
 
     def digests(self) -> dict[str, int]:
-        """Of each array, and of each container's length."""
+        """By name: a checksum of each array, and the length of each container."""
         holders = (follow(root(self._env), path) for path, _ in self._first.values())
         return {
             name: zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else len(value)
@@ -264,7 +264,7 @@ class TracedCopies(Copies):
             one._go_to(replay.anchor)
             for action in np.frombuffer(replay.actions, recipe.action)[:, None]:
                 one.step([action[name] for name in recipe.action.names or ()])
-            if not restarts:  # No steps test this anchor, so a copy is spent on a reset.
+            if not restarts:  # No steps follow this anchor, so try a reset, on a spare copy.
                 one._reset(0, replay.seed)
                 one.close()
                 (one := cls._single(recipe, replay.seed))._go_to(replay.anchor)

@@ -28,20 +28,20 @@ class Part(NamedTuple):
 
     @property
     def name(self) -> str:
-        whole = "action mask" if self.is_mask else "observation"
-        return whole + "".join(f"[{key!r}]" for key in self.path)
+        kind = "action mask" if self.is_mask else "observation"
+        return kind + "".join(f"[{key!r}]" for key in self.path)
 
-    def find(self, whole: Any) -> Any:
+    def find(self, tree: Any) -> Any:
         try:
             for key in self.path:
-                whole = whole[key]
+                tree = tree[key]
         except (LookupError, TypeError):
             raise InputError(f"There is no {self.name}, which should be {self.space}.") from None
-        return whole
+        return tree
 
-    def read(self, whole: Any, terminal: bool = False) -> Any:
+    def read(self, tree: Any, terminal: bool = False) -> Any:
         """A value that can be stored with no change of meaning."""
-        value = self.find(whole) if self.path else whole
+        value = self.find(tree) if self.path else tree
         if self.categories is not None:
             if isinstance(value, int | np.integer) and int(value) in self.categories:
                 return value

@@ -61,7 +61,7 @@ class Worker:
         fixed: Sequence[np.ndarray],
         noises: np.ndarray,
     ) -> tuple[np.ndarray, bytes, list[Anchored]]:
-        actions, records = self._groups[group].play(policy.given(fixed), noises)
+        actions, records = self._groups[group].play(policy.bind(fixed), noises)
         return actions, records, self._news(group)
 
     def settings(self, group: Hashable) -> dict[Path, str]:
