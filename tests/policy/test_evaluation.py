@@ -72,7 +72,7 @@ def test_equal_returns_give_no_interval():
 
 
 def test_an_episode_that_was_cut_off_is_never_passed_off_as_whole(tmp_path, monkeypatch, capsys):
-    for module in ("core.evaluation", "drivers.host.collect"):
+    for module in ("core.evaluate", "drivers.host.collect"):
         monkeypatch.setattr(f"jaxrl.{module}.LONGEST_EPISODE", 80)
         monkeypatch.setattr(f"jaxrl.{module}.CUT_AT", 50)
     keys = {"env.id": env_id("Endless"), "env.workers": 0, "evaluation.episodes": 3}
