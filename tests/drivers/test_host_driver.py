@@ -14,6 +14,7 @@ from jaxrl.drivers import programs
 from jaxrl.drivers.chunk import Limits
 from jaxrl.drivers.layout import Layout
 from jaxrl.numerics import trees
+from jaxrl.training import session
 from tests.core.harness import make_agent
 from tests.envs.python_envs import env_id
 
@@ -42,7 +43,7 @@ def recall(tmp_path_factory):
     steps, folder = [], tmp_path_factory.mktemp("recall") / "run"
     agent = make_agent(load_config(RECALL))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "agent_for", lambda *_: agent)  # So that it compiles once.
+        patch.setattr(session, "agent_for", lambda *_: agent)  # So that it compiles once.
         jaxrl.fit(RECALL, {"total_steps": 3200}, run_dir=folder, on_step=steps.append)
         return jaxrl.fit(RECALL, run_dir=folder, resume=True, on_step=steps.append), steps
 
@@ -128,7 +129,7 @@ def test_whole_episodes_depend_on_the_seed_alone(walk):
 
 def test_a_worker_that_dies_leaves_a_saved_run(walk, tmp_path, monkeypatch):
     config, agent, fuse = walk
-    monkeypatch.setattr(programs, "agent_for", lambda *_: agent)
+    monkeypatch.setattr(session, "agent_for", lambda *_: agent)
 
     def blow(episode):
         if episode.update == 3:
