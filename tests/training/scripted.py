@@ -16,6 +16,7 @@ import jaxrl
 from jaxrl.core.agent import Agent
 from jaxrl.drivers import programs
 from jaxrl.runs import checkpoints
+from jaxrl.training import session
 
 LIMIT, OBSERVERS, TICKS = 5, 4, 3
 
@@ -93,7 +94,7 @@ def _kept_agent(config, given):
 def train(mode, folder, overrides=None, **options):
     # These runs are compared bit for bit, so they are compiled with the options that users get.
     as_users_do = mock.patch.dict(os.environ, XLA_FLAGS="")
-    with as_users_do, mock.patch.object(programs, "agent_for", _kept_agent):
+    with as_users_do, mock.patch.object(session, "agent_for", _kept_agent):
         return jaxrl.fit(MODES[mode], overrides, run_dir=folder, env=Countdown(), **options)
 
 
