@@ -1,6 +1,7 @@
 """The interface that every algorithm is written against: ours, and a user's own."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -50,7 +51,10 @@ class Algorithm:
         self.num_observers = context.observers
         self.progress = context.progress
         """Steps done before this update, as a share of `total_steps`."""
+        self._buffers: list[weakref.ref[ReplayBuffer]] = []
         self.setup()
+        # A subclass may have replaced its parent's buffer, which then needs no storage.
+        context.buffers.extend(filter(None, (made() for made in self._buffers)))
 
     # What a subclass may override.
 
@@ -123,7 +127,8 @@ class Algorithm:
         for name, head in heads.items():
             deviations = ("log_std",) if getattr(head, "deviations", 0) else ()
             context.heads[name] = (f"{name}_torso", f"{name}_head", *deviations)
-        return Network(readers, heads, shared, config.network.initial_std)
+        rank = len(jax.tree.leaves(context.task.spaces.observation)[0].shape)
+        return Network(readers, heads, shared, config.network.initial_std, rank)
 
     def make_buffer(
         self,
@@ -142,7 +147,9 @@ class Algorithm:
         or with an example of its arrays.
         """
         sizes = (size, batch_size, n_step, learning_starts, gradient_steps)
-        return ReplayBuffer(self._context, self.config.gamma, *sizes, columns, prioritized)
+        buffer = ReplayBuffer(self._context, self.config.gamma, *sizes, columns, prioritized)
+        self._buffers.append(weakref.ref(buffer))
+        return buffer
 
     def set_optimizer(
         self,

@@ -34,6 +34,8 @@ class Network:
     """For each name, the shape of the head's output, or the actions that it is a policy over."""
     _shared: bool
     _initial_std: float | None
+    _rank: int
+    """Of the first array of one observation."""
 
     def init(self, key: Key[Array, ""]) -> Params:
         keys = iter(jax.random.split(key, 2 * len(self._heads)))
@@ -61,11 +63,15 @@ class Network:
     def apply(self, params: Params, steps: Batch) -> Batch:
         """Each head's output by its name, and the `memory` after each step.
 
-        With memory, steps of shape [time, observer] are run in order, so that gradients flow back
-        through time.
+        Steps have the shape [step] or [time, observer]. With memory, a rollout's are run in order,
+        so that gradients flow back through time.
         """
-        if not (self._recurrent and "first" in steps):
+        shape = jax.tree.leaves(steps.observation)[0].shape
+        if len(shape) < self._rank + 2:
             return self._step(params, steps, list(self._heads))
+        if not (self._recurrent and "first" in steps):
+            outputs = self._step(params, trees.merge_leading_axes(steps), list(self._heads))
+            return jax.tree.map(lambda leaf: leaf.reshape(*shape[:2], *leaf.shape[1:]), outputs)
 
         def advance(memory: PyTree[Array], now: Batch) -> tuple[PyTree[Array], Batch]:
             now = now.replace(memory=trees.select(now.first, now.memory, memory))

@@ -1,14 +1,20 @@
 """Rollouts written by hand, for a policy that is a table."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 
 from jaxrl import Batch
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import pack
-from jaxrl.algorithms.parts.optimizer import Optimizer
+from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
+from jaxrl.envs.actions import Discrete
+from jaxrl.envs.spaces import Field, Spaces
 from tests.core.harness import make_agent, make_config
 from tests.tiny_envs import Tiny
+
+TASK = SimpleNamespace(spaces=Spaces(Field((), np.dtype("i4")), Discrete(2)))
 
 
 class OneFeature(Tiny):
@@ -58,11 +64,11 @@ def episodes(*rewards, **columns):
 
 
 def context(block=1024, **keys):
-    return Context(make_config(keys), None, None, None, set(), block=block)
+    return Context(make_config(keys), TASK, None, set(), None, block=block)
 
 
 def learner_of(params):
-    return Optimizer(make_config({}).algorithm, None, 0.0).new_learner(pack(params))
+    return Optimizer(make_config({}).algorithm, OwnOptimizer(), 0.0).new_learner(pack(params))
 
 
 def update(algorithm, params, rollout):

@@ -8,7 +8,7 @@ from jaxrl import Batch
 from jaxrl.algorithms.parts.gradients import mean_gradient
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.algorithms.parts.minibatches import Minibatches, shuffled
-from jaxrl.algorithms.parts.optimizer import Optimizer
+from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
 from jaxrl.config.algorithms import PPOConfig
 from tests.algorithms.batches import context, learner_of
 
@@ -77,7 +77,7 @@ def test_packed_training_is_optax_on_the_plain_tree(block):
 
     def learn(learner, steps):
         gradient, metrics = mean_gradient(step_loss, learner.params, steps, context(block))
-        return Optimizer(config, None, 0.0).descend(learner, gradient)[0], metrics
+        return Optimizer(config, OwnOptimizer(), 0.0).descend(learner, gradient)[0], metrics
 
     learner, metrics = jax.jit(
         lambda start: Minibatches(4, 1, context(), False).train(learn, start, samples, None)

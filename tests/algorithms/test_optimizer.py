@@ -4,7 +4,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.parts.optimizer import Optimizer, clipped, learning_rate
+from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer, clipped, scheduled
 from jaxrl.config.algorithms import ReinforceConfig
 from tests.algorithms.batches import learner_of
 
@@ -20,8 +20,7 @@ def test_clipping_is_by_the_norm_of_all_parameters_together(limit, expected):
     [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 0]), ("cosine", [1, 0.75, 0])],
 )
 def test_schedules(schedule, shares):
-    config = ReinforceConfig(learning_rate=0.1, schedule=schedule)
-    rates = [learning_rate(config, progress) for progress in (0, 1 / 3, 1)]
+    rates = [scheduled(0.1, schedule, progress) for progress in (0, 1 / 3, 1)]
     assert_allclose(rates, 0.1 * np.array(shares), atol=1e-7)
 
 
@@ -31,7 +30,9 @@ def test_descent_is_optaxs_clipped_adam():
     params = {"weights": np.ones(3, "f4")}
     learner, moments = learner_of(params), reference.init(params)
     ours = jax.jit(
-        lambda learner, gradient: Optimizer(config, None, 0.0).descend(learner, gradient)[0]
+        lambda learner, gradient: Optimizer(config, OwnOptimizer(), 0.0).descend(learner, gradient)[
+            0
+        ]
     )
     theirs = jax.jit(reference.update)
     for weights in np.array([[0, 0, 0], [3, 4, 0], [0.1, -0.2, 0.3], [-9, 0, 1]], "f4"):

@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 
 import jaxrl
 from jaxrl.algorithms.parts.learner import pack
-from jaxrl.algorithms.parts.optimizer import Optimizer
+from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
 from jaxrl.config.loading import load_config
+from jaxrl.support.components import Component
 from tests.small_runs import PPO, arrays, assert_close, assert_identical
 
 
@@ -47,7 +48,10 @@ def decayed(direction):
 )
 def test_steps_are_optaxs_on_the_plain_tree(keys, given, reference):
     keys = keys | {"learning_rate": 0.1, "schedule": "linear"}
-    ours = Optimizer(load_config({"algorithm": keys}).algorithm, given, 0.5)
+    config = load_config({"algorithm": keys}).algorithm
+    ours = Optimizer(
+        config, OwnOptimizer(Component("optimizer", config.optimizer, given).object), 0.5
+    )
     random = np.random.default_rng(0)
 
     def draw():

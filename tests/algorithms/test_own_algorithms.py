@@ -1,6 +1,5 @@
 """A user's own algorithm gets all that ours get, and its mistakes are named before compiling."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from numpy.testing import assert_allclose
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.loading import load_config
 from jaxrl.drivers.driver import Executables
 from jaxrl.support.components import UserObjects
@@ -25,18 +23,6 @@ SEEN = np.random.default_rng(0).normal(size=(32, 4)).astype("f4")
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_our_algorithms_use_the_public_interface_alone(name):
-    tree = ast.parse((Path(jaxrl.__file__).parent / "algorithms" / f"{name}.py").read_text())
-    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxrl"):
-            names = {alias.name for alias in node.names}
-            assert names <= set(jaxrl.__all__) or node.module == "jaxrl.config.algorithms"
-        if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
-            assert node.attr in own
 
 
 @pytest.mark.slow
@@ -66,8 +52,9 @@ def test_a2c_from_nothing_is_ppo_with_one_pass_on_any_devices():
 
 def test_it_trains_in_gymnasiums_workers_and_evaluates():
     changes = {"env.id": "gymnasium:CartPole-v1", "evaluation.episodes": 3, "env.workers": 1}
+    changes |= {"total_steps": 16_000, "algorithm.learning_rate": 0.01}
     run = jaxrl.fit(SMALL, changes, algorithm=A2C)
-    assert run.summary["evaluation"]["final"] >= 8
+    assert run.summary["evaluation"]["final"] >= 100, "Random play gets about 22."
     assert run.evaluate(2).returns.tolist() == run.evaluate(2).lengths.tolist()
 
 

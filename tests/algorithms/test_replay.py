@@ -13,13 +13,11 @@ from scipy import stats
 from jaxrl import Batch
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.replay import ReplayBuffer
-from jaxrl.envs.actions import Discrete
-from jaxrl.envs.spaces import Field, Spaces
 from jaxrl.networks.normalizers import Moments, Normalizers
+from tests.algorithms.batches import TASK
 from tests.core.harness import make_config
 
 GAMMA, OBSERVERS, ROWS = 0.9, 2, 6
-SPACES = Spaces(Field((), np.dtype("i4")), Discrete(2))
 
 
 @functools.cache
@@ -28,21 +26,29 @@ def compiled(ticks, n_step, reward_deviation=None):
         {"num_observers": OBSERVERS, "algorithm": {"name": "dqn", "rollout_steps": ticks}}
     )
     returns = reward_deviation and Moments(1.0, 0.0, np.float32(reward_deviation**2))
-    context = Context(config, SPACES, None, None, set(), normalizers=Normalizers(None, returns))
+    context = Context(config, TASK, None, set(), None, normalizers=Normalizers(None, returns))
     buffer = ReplayBuffer(context, GAMMA, ROWS * OBSERVERS, 6000, n_step, 0, None)
-    return buffer._empty(), *map(jax.jit, (buffer._add, buffer._windows, buffer._sample))
+    sample = jax.jit(buffer._sample, static_argnums=2)
+    return buffer._empty(), jax.jit(buffer._add), jax.jit(buffer._windows), sample
 
 
 def play(endings, rewards=None):
-    """One observer's steps. An ending is "" or "terminated", "truncated" or a "restart"."""
+    """One observer's steps. An ending is "" or "terminated", "truncated", "restart" or "left out"."""
     steps, seen, first = [], 0, True
     for index, ending in enumerate(endings):
         reward = index + 1 if rewards is None else rewards[index]
         step = {"observation": seen, "next": seen + 1, "action": index, "raw_reward": reward}
         steps.append(
-            step | {"first": first, "terminated": ending == "terminated", "last": bool(ending)}
+            step
+            | {"first": first, "terminated": ending == "terminated", "last": bool(ending)}
+            | {"valid": ending != "left out"}
         )
-        seen, first = seen + (100 if ending else 1), bool(ending)
+        if ending == "left out":  # The episode goes on, but no window reaches across the gap.
+            for before in steps[-2:-1]:
+                before["last"] = True
+            seen, first = seen + 100, False
+        else:
+            seen, first = seen + (100 if ending else 1), bool(ending)
     return steps
 
 
@@ -77,7 +83,7 @@ def columns(found):
     return found.observation, found.action, found.reward, found.discount, found.next.observation
 
 
-ENDINGS = st.sampled_from(["", "", "", "terminated", "truncated", "restart"])
+ENDINGS = st.sampled_from(["", "", "", "terminated", "truncated", "restart", "left out"])
 
 
 @pytest.mark.parametrize(("ticks", "n_step"), [(1, 1), (1, 3), (3, 2), (6, 4)])
@@ -86,7 +92,10 @@ def test_every_window_is_what_a_list_gives(ticks, n_step, endings):
     observers = [play(own) for own in zip(*endings[: len(endings) // ticks * ticks], strict=True)]
     rings, windows, _ = filled(observers, ticks, n_step)
     frames = rings.frames["observation"].shape[1]
-    for index, steps in enumerate(observers):
+    for index, offered in enumerate(observers):
+        if not (steps := [step for step in offered if step["valid"]]):
+            assert rings.held[index] == 0
+            continue
         # It holds as many of the latest steps as have room for their observations.
         room = [
             n
@@ -112,11 +121,14 @@ def test_n_step_targets_for_a_value_of_10(endings, target):
     assert found.reward[0] + 10 * found.discount[0] == pytest.approx(target)
 
 
+@pytest.mark.parametrize("is_even", [True, False])
 @pytest.mark.parametrize("added", [3, 11])
-def test_each_held_step_is_drawn_equally_often_with_todays_reward_scale(added):
+def test_each_held_step_is_drawn_equally_often_with_todays_reward_scale(added, is_even):
     observers = [play([""] * added, np.arange(added) + 20 * index) for index in range(OBSERVERS)]
     rings, _, sample = filled(observers, 1, 1, reward_deviation=4)
-    rewards, counts = np.unique(sample(rings, jax.random.key(0)).reward, return_counts=True)
+    rewards, counts = np.unique(
+        sample(rings, jax.random.key(0), is_even).reward, return_counts=True
+    )
     latest = [step["raw_reward"] for steps in observers for step in steps[-ROWS:]]
     assert_allclose(4 * rewards, latest, 1e-5)
     assert stats.chisquare(counts).pvalue > 1e-3

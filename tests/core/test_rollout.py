@@ -50,7 +50,7 @@ def played(request):
         state = core.init(numbers)
         normalizers = jax.tree.map(lambda leaf: leaf + 0.5, state.normalizers)
         now = state.for_acting(numbers)._replace(params=packed, normalizers=normalizers)
-        envs, actor = core._envs(numbers), agent.actor(now, "sampled")
+        envs, actor = core._collector(numbers), agent.actor(now, "sampled")
         if agent.plays_whole_episodes:
             rollout = envs.play_episodes(actor, Stream(0, Purpose.TRAINING))
         else:

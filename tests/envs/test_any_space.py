@@ -170,7 +170,7 @@ def test_in_jax(observation_space, action_space):
     draw, inputs = policy_draws(env.spaces.actions, len(rows))
 
     def play(rows, *inputs):
-        step = jax.vmap(lambda *given: env.step(jax.random.key(0), *given, jnp.int32(1), {}))
+        step = jax.vmap(lambda *given: env.step_one(jax.random.key(0), *given, jnp.int32(1), {}))
         outcome = step(rows, draw(*inputs))
         return env.spaces.encode(outcome.view.observation), outcome.info["received"]
 

@@ -13,6 +13,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.encoding import describe_encoding, guesses
 from jaxrl.envs.registry import make_env
+from jaxrl.envs.task import Task
 from jaxrl.policy.transfer import inherit_encoding
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError
@@ -115,8 +116,8 @@ def test_a_jax_environment_is_read_alike():
 def inherit(name, overrides=None, resumed=False, config=None):
     folder = STORED / "version_1" / name
     loaded = load_config(folder / "config.yaml" if config is None else config, overrides)
-    config, notice = inherit_encoding(loaded, UserObjects(), folder if resumed else None)
-    return config, make_env(config.env, None, config.encoding).spaces, notice
+    config = inherit_encoding(loaded, UserObjects(), folder if resumed else None)
+    return config, make_env(config.env, None, config.encoding).spaces
 
 
 @pytest.fixture
@@ -124,23 +125,20 @@ def stored_envs(monkeypatch):
     monkeypatch.syspath_prepend(STORED)
 
 
-def test_a_new_run_from_an_old_config_corrects_only_what_was_wrong(stored_envs):
-    _, found, notice = inherit("frames_first/run")
+def test_a_new_run_from_an_old_config_reads_its_environment_afresh(stored_envs):
+    config, found = inherit("frames_first/run")
     assert (found.observation.scale, found.observation.height_axis) == (9, 1)
-    assert "by 255, not 9 and did not convolve the observation as 8x10 with 3 channels" in notice
-    _, found, notice = inherit("off_centre/run")
-    assert found.actions.centre.tolist() == [4, 0.5] and "centred the actions on 0" in notice
-    _, found, notice = inherit("off_centre/run", {"env.id": "Pendulum-v1"})
-    assert (found.actions.scaled_means, notice) == (False, "")
+    assert config.encoding.conventions == ()
+    assert inherit("off_centre/run")[1].actions.centre.tolist() == [4, 0.5]
 
 
 def test_resuming_and_init_from_keep_the_old_reading_whatever_the_config(stored_envs):
     own = {"env.id": "gymnasium:stored_envs:StoredFrames-v0", "network.kind": "cnn"}
     source = {"init_from": str(STORED / "version_1" / "frames_first" / "run")}
     for keys in ({"resumed": True}, {"overrides": source}):
-        config, found, _ = inherit("frames_first/run", config=own, **keys)
+        config, found = inherit("frames_first/run", config=own, **keys)
         assert (found.observation.scale, found.observation.height_axis) == (255, 0)
-        assert (config.network.channels, config.network.initial_std) == ((16,), 1)
+        assert config.network.channels == (16,)
     with pytest.raises(InputError, match=r"^init_from: env\.image_scale would give"):
         inherit("frames_first/run", source | {"env.image_scale": 9}, config=own)
     source = {"init_from": str(STORED / "version_1" / "off_centre" / "run")}
@@ -150,12 +148,10 @@ def test_resuming_and_init_from_keep_the_old_reading_whatever_the_config(stored_
     assert actions.distribution(np.ones(2), None, 0.0).mean.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(("initial_std", "mean"), [(None, 2), (0.5, 1), (10, 2)])
-def test_a_small_initial_std_on_centred_bounds_leaves_the_mean_in_its_own_units(initial_std, mean):
-    actions = make_env(
-        EnvConfig(id="gymnasium:Pendulum-v1"), None, None, initial_std
-    ).spaces.actions
-    assert actions.distribution(np.ones(1), None, 0.0).mean == mean
+@pytest.mark.parametrize("initial_std", [None, 0.5, 10])
+def test_an_output_of_1_means_the_bound_whatever_the_first_deviation(initial_std):
+    task = Task.of(load_config({"env.id": "Pendulum-v1", "network.initial_std": initial_std}))
+    assert task.spaces.actions.distribution(np.ones(1), None, 0.0).mean == 2
 
 
 def test_resuming_takes_arguments_as_the_run_had_them(tmp_path):
@@ -165,4 +161,4 @@ def test_resuming_takes_arguments_as_the_run_had_them(tmp_path):
     (tmp_path / "run.json").write_bytes((stored / "run.json").read_bytes())
     for given, expected in (({"at": (3,), "n": "72"}, {"at": [3], "n": 72}), ({"n": "x"},) * 2):
         config = load_config({"env": {"id": "gymnasium:Any-v0", "params": given}})
-        assert inherit_encoding(config, UserObjects(), tmp_path)[0].env.params == expected
+        assert inherit_encoding(config, UserObjects(), tmp_path).env.params == expected

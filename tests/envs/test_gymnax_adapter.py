@@ -37,9 +37,9 @@ KEY = jax.random.key(0, impl="threefry2x32")
 def play(given, actions, **keys):
     """The outcomes up to the episode's end."""
     env = make_env(EnvConfig(id="given:env", **keys), given)
-    (state, _), outcomes = env.reset(KEY, env.traced_params), []
+    (state, _), outcomes = env.reset_one(KEY, env.traced_params), []
     for length, action in enumerate(actions, 1):
-        outcome = env.step(KEY, state, np.int32(action), np.int32(length), env.traced_params)
+        outcome = env.step_one(KEY, state, np.int32(action), np.int32(length), env.traced_params)
         state, outcomes = outcome.state, [*outcomes, outcome]
         if outcome.terminated or outcome.truncated:
             break

@@ -23,8 +23,8 @@ def test_cartpoles_masses_take_effect_as_in_gymnasium(params):
 
     @jax.jit
     def push(numbers):
-        state, view = env.reset(key, numbers)
-        return view, env.step(key, state, np.int32(1), np.int32(1), numbers).view
+        state, view = env.reset_one(key, numbers)
+        return view, env.step_one(key, state, np.int32(1), np.int32(1), numbers).view
 
     before, after = push(env.traced_params)
     reference = gymnasium.make("CartPole-v1").unwrapped
@@ -102,8 +102,8 @@ class Shop(Corridor):
 
 def test_parameters_that_are_read_in_python_can_be_changed():
     env = make_env(EnvConfig(params={"demand": 9, "prices": [5, 4], "goal": 2}), Shop)
-    state, _ = env.reset(key := jax.random.key(0), env.traced_params)
-    assert env.step(key, state, np.int32(0), np.int32(1), env.traced_params).reward == 3 * 5
+    state, _ = env.reset_one(key := jax.random.key(0), env.traced_params)
+    assert env.step_one(key, state, np.int32(0), np.int32(1), env.traced_params).reward == 3 * 5
     assert env.traced_params == {"goal": 2}
 
 

@@ -22,14 +22,14 @@ def episodes(env, count, choose=None):
     """For each seed, its first view and every step's action and outcome."""
     actions, random = env.spaces.actions, np.random.default_rng(0)
     for seed in range(count):
-        state, view = env.reset(key(seed), {})
+        state, view = env.reset_one(key(seed), {})
         first, steps = view, []
         while not steps or not (steps[-1][1].terminated or steps[-1][1].truncated):
             mask = actions.flat_mask(jax.device_get(view.mask))
             action = actions.for_env(actions.random_on_host(random, mask))
             action = np.asarray(action if choose is None else choose(seed, len(steps), action))
             action = action.astype(actions.env_shapes().dtype)
-            outcome = env.step(key(0), state, action, np.int32(len(steps) + 1), {})
+            outcome = env.step_one(key(0), state, action, np.int32(len(steps) + 1), {})
             state, view = outcome[:2]
             steps.append((action, outcome))
         yield seed, first, steps

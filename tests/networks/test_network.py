@@ -10,6 +10,7 @@ from jaxrl.envs.actions import Discrete
 from jaxrl.envs.spaces import Field
 from jaxrl.networks.network import Network, Reader
 from jaxrl.networks.torsos import Torso
+from jaxrl.support.components import Component
 from jaxrl.support.errors import InputError
 from tests.networks import user_torsos
 
@@ -30,9 +31,9 @@ def build(fields=VECTOR, value=False, given=None, **keys):
     row = jax.tree.map(lambda field: jax.ShapeDtypeStruct((1, *field.shape), FLOAT), fields)
     images = [field for field in jax.tree.leaves(fields) if len(field.shape) > 1]
     axes = tuple((image.shape, image.height_axis or 0) for image in images)
-    torso = Torso(config, given, row, height_axes=axes)
+    torso = Torso(config, Component("network", config.kind, given), row, height_axes=axes)
     readers = dict.fromkeys(heads, Reader(torso, lambda inputs: inputs.observation))
-    network = Network(readers, heads, config.shared, 1.0)
+    network = Network(readers, heads, config.shared, 1.0, len(jax.tree.leaves(fields)[0].shape))
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, jax.random.key(0))
     params = jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), shapes)

@@ -91,8 +91,6 @@ class ReplayBuffer:
         self._gradient_steps = gradient_steps or observers * ticks
         self._is_ready = context.steps + context.config.num_observers * ticks >= learning_starts
         self._is_training = False
-        self._index = len(context.buffers)
-        context.buffers.append(self)
         self.warming_up: Bool[Array, ""] = context.steps < learning_starts
         """Fewer than `learning_starts` steps have been taken, so actions should be random."""
 
@@ -171,6 +169,12 @@ class ReplayBuffer:
         priorities = jnp.where(is_held, jnp.asarray(priorities, jnp.float32), jnp.nan)
         tree = rings.priorities.with_priorities(observer, count % self._rows, priorities)
         return self._put_back(learner, rings._replace(priorities=tree))
+
+    @property
+    def _index(self) -> int:
+        if self not in self._context.buffers:
+            raise InputError("make_buffer belongs in `setup`.")
+        return self._context.buffers.index(self)
 
     def _put_back(self, learner: Learner, rings: Rings) -> Learner:
         storage, index = learner._storage, self._index
