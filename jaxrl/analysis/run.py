@@ -108,11 +108,13 @@ class Run:
 
     def policy_at(self, checkpoint: Which, overrides: Mapping[str, Any] | None = None) -> "Policy":
         """The policy of the "last" checkpoint, the "best", or that of a step."""
+        import jax
         import numpy as np
 
         from jaxrl.policy.policy import Policy
 
-        trained = self._handed_over(checkpoint, overrides or {})
+        with jax.core.eval_context():  # The caller may be inside `jit`, and the policy outlasts it.
+            trained = self._handed_over(checkpoint, overrides or {})
         seed = trained.agent.config.seed
         return Policy(trained, self._generators.setdefault(seed, np.random.default_rng(seed)))
 

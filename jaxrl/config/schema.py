@@ -195,6 +195,9 @@ class NetworkConfig(Section):
     initial_std: Positive | None = None
     """The standard deviation of continuous actions at the start, in the actions' own units. Null
     uses half of their range."""
+    unscaled_means: Annotated[bool, Role.INTERPRETS] = False
+    """Take the network's output for a continuous action's mean as it is. By default, outputs of -1
+    and 1 stand for the action's bounds."""
     dtype: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
     """The precision of the hidden layers. `tensorfloat32` lets a recent NVIDIA GPU use its faster
     ten-bit products, and changes nothing on a CPU. Parameters, heads and losses stay float32."""

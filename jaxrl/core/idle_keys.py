@@ -140,12 +140,14 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
         else:
             yield from idle("critic_inputs", "algorithm.name", f"{name} has no critic")
     if not agent.actions.deviations:
-        yield from idle("initial_std", "env.id", "no action is continuous")
+        yield from idle("initial_std unscaled_means", "env.id", "no action is continuous")
     elif "network.initial_std" not in agent.used:
         knobs = [key for key, _ in config.algorithm if key in ("exploration_noise", "temperature")]
         remedy = "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
         reason = f"{name} has no such deviation"
         yield from idle("initial_std", "algorithm.name", reason, remedy)
+        if not agent.components.algorithm.is_users:
+            yield from idle("unscaled_means", "algorithm.name", f"{name} squashes its actions")
 
 
 def _refuse_or_word(config: Config, found: list[Idle]) -> list[str]:

@@ -28,9 +28,11 @@ class Task:
     @classmethod
     def of(cls, config: Config, passed: Any = None) -> "Task":
         """`passed` is what `fit` got as `env`."""
-        env, chosen = make_env(config.env, passed, config.encoding), config.env
+        if config.encoding.is_new and config.network.unscaled_means:
+            config = config.changed("encoding", scaled_means=False)
+        env = make_env(config.env, passed, config.encoding)
         groups = choose_groups(env.spaces, config.network, env.encoding.privileged)
-        is_terminal = chosen.time_limit_is_terminal
+        is_terminal = config.env.time_limit_is_terminal
         return cls(env, groups, env.horizon_is_task if is_terminal is None else is_terminal)
 
     @property

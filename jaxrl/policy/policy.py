@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
+from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.state import PolicyState, to_words
 from jaxrl.envs.actions import Discrete, Noise, as_member
@@ -18,6 +19,7 @@ from jaxrl.numerics import trees
 from jaxrl.numerics.streams import to_uniform
 from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import Checkpoint
+from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError
 
 
@@ -55,7 +57,7 @@ class Policy:
     """
 
     def __init__(self, trained: Trained, random: np.random.Generator) -> None:
-        self._agent = trained.agent
+        self._trained, self._agent = trained, trained.agent
         self._act = jax.jit(partial(_act_on_bits, trained))
         self.samples = trained.selection == "sampled"
         """Whether it draws its actions. Otherwise it takes the likeliest."""
@@ -68,6 +70,12 @@ class Policy:
                 "and call state, actions = policy.step(state, observations)."
             )
         return self.step({}, observations, mask=mask, key=key)[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it is made from, for an environment that holds it: to be copied or fingerprinted."""
+        agent, state, steps, selection, _ = vars(self._trained).values()
+        objects = UserObjects(*(component.passed for component in agent.components))
+        return _rebuilt, (agent.config, objects, jax.device_get(state), steps, selection)
 
     def initial_state(self, n: int = 1) -> PyTree[Array]:
         """The memory of `n` observers at the start of an episode."""
@@ -97,6 +105,11 @@ class Policy:
             )
         actions = as_member(self._agent.actions, actions)
         return state, actions if is_batch else trees.take(actions, 0)
+
+
+def _rebuilt(config: Config, objects: UserObjects, *trained: Any) -> Policy:
+    # Unseeded, or the copies of an environment would all draw the same actions.
+    return Policy(Trained(Agent(config, objects), *trained), np.random.default_rng())
 
 
 def act(

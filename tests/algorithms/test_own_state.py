@@ -43,7 +43,7 @@ class Idle(jaxrl.Algorithm):
         return learner, {}
 
 
-def stepped(algorithm, updates, env=Clock, **keys):
+def stepped(algorithm, updates, keys=None, env=Clock):
     trainer = jaxrl.make(SMALL, keys, env=env, algorithm=algorithm)
     state, metrics = jax.lax.scan(lambda x, _: trainer.step(x), trainer.init(0), length=updates)
     return trainer.params(state), {
@@ -59,7 +59,7 @@ class TwoBuffers(Idle):
         self.request_info("cost")
         self.every = self.make_buffer(40, 400, gradient_steps=2, columns={"cost": ()})
         columns = {"tag": jnp.zeros(2, jnp.int32)}
-        self.late = self.make_buffer(24, 2000, n_step=3, columns=columns, prioritized=True)
+        self.late = self.make_buffer(200, 2000, n_step=3, columns=columns, prioritized=True)
 
     def update(self, learner, rollout, key):
         def learn(learner, steps, key):
@@ -87,7 +87,7 @@ def test_two_buffers_keep_their_own_steps_columns_and_priorities():
     assert not found["cost_error"].any() and not found["tag_error"].any()
     assert (found["earliest"] == 2).all() and (found["valid"] == 1).all()
     assert (found["window_end"][1:] == 4).all()
-    # After whole episodes, half of the steps are last ones, and those have three times the priority.
+    # Half of the steps are last ones, and those have three times the priority.
     assert 0.65 < found["last_share"][-1] < 0.77
     assert found["weighted_share"][-1] == pytest.approx(0.5, abs=0.03)
 
@@ -147,7 +147,7 @@ class Bonus(Idle):
 def test_a_changed_reward_is_stored_or_refused():
     assert (stepped(Bonus, 2)[1]["least"] >= 7).all()
     with pytest.raises(jaxrl.InputError, match="Change `raw_reward`"):
-        stepped(Bonus, 1, **{"normalize.rewards": True})
+        stepped(Bonus, 1, {"normalize.rewards": True})
 
 
 def test_a_buffer_that_a_subclass_replaced_is_not_stored():
@@ -215,7 +215,7 @@ def test_each_network_moves_by_its_own_optimiser_and_rate():
             return self.descend(learner, gradient, {"other_head": self.progress == 0})
 
     keys = {"algorithm": {"learning_rate": 0.01, "schedule": "linear"}, "total_steps": 24}
-    params, metrics = stepped(Split, 2, **keys)
+    params, metrics = stepped(Split, 2, keys)
     # Biases start at 0. Adam's steps are as long as its rate, which halves for the second.
     moved = {name: -params[f"{name}_head"]["bias"][0] for name in ("policy", "value", "other")}
     assert moved == pytest.approx({"policy": 0.015, "value": 3 * 0.75, "other": 0.125}, 1e-4)

@@ -33,7 +33,7 @@ def compiled(ticks, n_step, reward_deviation=None):
 
 
 def play(endings, rewards=None):
-    """One observer's steps. An ending is "" or "terminated", "truncated", "restart" or "left out"."""
+    """One observer's steps, each with one of `ENDINGS`."""
     steps, seen, first = [], 0, True
     for index, ending in enumerate(endings):
         reward = index + 1 if rewards is None else rewards[index]

@@ -134,5 +134,8 @@ def test_a_search_keeps_a_winner_that_was_edited(tmp_path, capsys, old, new):
 @pytest.mark.parametrize("folder", sorted(HERE.glob("version_*/episodes/*")), ids=name_of)
 @pytest.mark.slow
 def test_its_config_gives_the_same_episodes(folder, tmp_path):
-    run = jaxrl.fit(folder / "config.yaml", {"evaluation.episodes": 0}, run_dir=tmp_path)
+    changes = {"evaluation.episodes": 0}
+    if name_of(folder) == "version_1/episodes/ppo_continuous":
+        changes["network.unscaled_means"] = True  # The changelog's step.
+    run = jaxrl.fit(folder / "config.yaml", changes, run_dir=tmp_path)
     assert_same_episodes(run.path / "episodes.csv", folder / "episodes.csv")
