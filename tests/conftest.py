@@ -6,8 +6,10 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
+from jaxtyping import install_import_hook
 
 from jaxrl.cli.process import collect_garbage_less_often
+from tests import shapes
 
 # Trackio reads its variable once, when it is imported.
 _trackio_folder = tempfile.TemporaryDirectory()
@@ -20,6 +22,7 @@ os.environ.update(
     DO_NOT_TRACK="true",
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
+    JAX_NUMPY_RANK_PROMOTION="raise",
 )
 # Compiling is most of the tests' time, and these cut it to a third. A GPU's tests, and those
 # that run a command as a user would, go without.
@@ -29,6 +32,7 @@ if version("jaxlib").startswith("0.10."):
 if not shutil.which("nvidia-smi"):
     os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}".strip()
 
+install_import_hook([f"jaxrl.{name}" for name in shapes.PACKAGES], "tests.shapes.checked")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 collect_garbage_less_often()

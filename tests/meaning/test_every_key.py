@@ -13,7 +13,7 @@ from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
-from jaxrl.config.schema import Config, Layer
+from jaxrl.config.schema import Config
 
 CONTINUOUS = ("reinforce", "ppo", "sac", "td3")
 BASE = {
