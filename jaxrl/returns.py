@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Shaped
 
 from jaxrl.numerics.sums import scan_ticks
 
@@ -57,7 +57,7 @@ def gae(
 
 
 def _sum_backwards(
-    terms: Float[Array, "time *observer"], ends: Bool[Array, "time *observer"], decay: ArrayLike
+    terms: Shaped[Array, "time *observer"], ends: Bool[Array, "time *observer"], decay: ArrayLike
 ) -> Float[Array, "time *observer"]:
     terms = terms.astype(jnp.result_type(terms, decay, jnp.float32))
 
