@@ -1,4 +1,4 @@
-"""A chunk: several updates in one compiled loop, and the report that the host reads."""
+"""A chunk: several updates in one compiled loop, and the result that the host reads."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,38 +62,38 @@ def run_chunk(
     result = jax.eval_shape(step, state, hyperparameters)[1]
 
     def start(result: UpdateResult, status: Array) -> ChunkResult:
-        return empty_report(result, status, members, core.device_axis.size)
+        return empty_result(result, status, members, core.device_axis.size)
 
-    def going(state: State, report: ChunkResult) -> Array:
-        def own(progress: Progress, report: ChunkResult, limits: Limits, ended: Array) -> Array:
-            return may_go_on(progress, report, limits, len(ended), core.device_axis)
+    def going(state: State, chunk: ChunkResult) -> Array:
+        def own(progress: Progress, chunk: ChunkResult, limits: Limits, ended: Array) -> Array:
+            return may_go_on(progress, chunk, limits, len(ended), core.device_axis)
 
-        return each(own)(state.progress, report, limits, jnp.zeros_like(result.ended))
+        return each(own)(state.progress, chunk, limits, jnp.zeros_like(result.ended))
 
     def advance(loop: tuple[State, ChunkResult, Array]) -> tuple[State, ChunkResult, Array]:
-        before, report, active = loop
+        before, chunk, active = loop
         state, result = step(before, hyperparameters)
         state = each(keep_sound)(before, state)
         if active.size > 1:
             kept = trees.select(active, state.with_storage(None), before.with_storage(None))
             state = kept.with_storage(state.storage)
-        report = each(add_update)(report, state.progress, result, active)
-        return state, report, going(state, report)
+        chunk = each(add_update)(chunk, state.progress, result, active)
+        return state, chunk, going(state, chunk)
 
     def goes_on(active: Array) -> Array:
         if not core.agent.has_storage:
             return active.any()
-        # A buffer is too large to put back, so all wait for a member that has more to do later.
+        # Storage is too large to put back, so all wait for a member that has more to do later.
         is_over = ~limits.pause_at.any(axis=-1)
         return active.any() & (active | is_over).all()
 
-    report = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
-    first = (state, report, going(state, report))
+    chunk = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
+    first = (state, chunk, going(state, chunk))
     return jax.lax.while_loop(lambda loop: goes_on(loop[2]), advance, first)[:2]
 
 
 def keep_sound(before: State, after: State) -> State:
-    """Undo an update that failed, but for its status. `replay.rewound` sees to the buffer."""
+    """Undo an update that failed, but for its status. `replay.rewound` sees to the storage."""
     status = after.progress.status
     unchanged: Any = None
     old, new = (each.with_storage(None)._replace(peak=unchanged) for each in (before, after))
@@ -102,19 +102,19 @@ def keep_sound(before: State, after: State) -> State:
 
 
 def may_go_on(
-    progress: Progress, report: ChunkResult, limits: Limits, rows: int, device_axis: DeviceAxis
+    progress: Progress, chunk: ChunkResult, limits: Limits, rows: int, device_axis: DeviceAxis
 ) -> Bool[Array, ""]:
-    """An update may end `rows` episodes of one observer, so the report must have room for them."""
+    """An update may end `rows` episodes of one observer, so the result must have room for them."""
     return (
         (progress.status == Status.RUNNING)
         & is_below(progress.steps, limits.pause_at)
-        & (report.steps.sum() < limits.chunk_steps)
-        & (report.updates < len(report.steps))
-        & (device_axis.max(report.episode_count) + rows <= len(report.episode_update))
+        & (chunk.steps.sum() < limits.chunk_steps)
+        & (chunk.updates < len(chunk.steps))
+        & (device_axis.max(chunk.episode_count) + rows <= len(chunk.episode_update))
     )
 
 
-def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int) -> ChunkResult:
+def empty_result(shapes: UpdateResult, status: Array, members: int, shards: int) -> ChunkResult:
     rows, observers = shapes.ended.shape
     updates = MOST_UPDATES
     if shapes.transitions is not None:
@@ -140,13 +140,13 @@ def empty_report(shapes: UpdateResult, status: Array, members: int, shards: int)
 
 
 def add_update(
-    report: ChunkResult, progress: Progress, result: UpdateResult, active: Any
+    chunk: ChunkResult, progress: Progress, result: UpdateResult, active: Any
 ) -> ChunkResult:
     """Append an update. Of one that met a non-finite value, only the status is kept."""
-    index, sound = report.updates, active & (progress.status <= Status.SOLVED)
+    index, sound = chunk.updates, active & (progress.status <= Status.SOLVED)
     ended = result.ended & sound
-    slot = report.episode_count[None] + jnp.cumsum(ended, axis=0, dtype=jnp.int32) - 1
-    slot = jnp.where(ended, slot, len(report.episode_update))
+    slot = chunk.episode_count[None] + jnp.cumsum(ended, axis=0, dtype=jnp.int32) - 1
+    slot = jnp.where(ended, slot, len(chunk.episode_update))
     column = jnp.arange(ended.shape[1])[None]
 
     def append(log: Array, entries: Array) -> Array:
@@ -155,14 +155,14 @@ def add_update(
     return ChunkResult(
         updates=index + sound,
         status=progress.status,
-        steps=trees.put_row(report.steps, index, result.steps * sound),
-        score=trees.put_row(report.score, index, progress.stop_score.score),
-        metrics=trees.put_row(report.metrics, index, pack(result.metrics)),
-        episode_count=report.episode_count + ended.sum(axis=0, dtype=jnp.int32),
-        episode_update=append(report.episode_update, index),
-        episodes=jax.tree.map(append, report.episodes, result.endings),
-        transitions=trees.put_row(report.transitions, index, result.transitions),
+        steps=trees.put_row(chunk.steps, index, result.steps * sound),
+        score=trees.put_row(chunk.score, index, progress.stop_score.score),
+        metrics=trees.put_row(chunk.metrics, index, pack(result.metrics)),
+        episode_count=chunk.episode_count + ended.sum(axis=0, dtype=jnp.int32),
+        episode_update=append(chunk.episode_update, index),
+        episodes=jax.tree.map(append, chunk.episodes, result.endings),
+        transitions=trees.put_row(chunk.transitions, index, result.transitions),
         invalid_categories=trees.select(
-            jnp.asarray(active), result.invalid_categories, report.invalid_categories
+            jnp.asarray(active), result.invalid_categories, chunk.invalid_categories
         ),
     )

@@ -44,13 +44,15 @@ class CompiledProgram:
         traced: dict[str, Any] = {}
         self.executables = Executables(traced, agent, layout)
 
-        def trace(name: str, function: Any, given: Any, takes: Any, gives: Any, **more: Any) -> Any:
+        def trace(
+            name: str, function: Any, shapes: Any, takes: Any, gives: Any, **more: Any
+        ) -> Any:
             spread = layout.spread(function, takes, gives)
             if cache is not None:
-                spread = cache.recall(name, spread, given)
+                spread = cache.recall(name, spread, shapes)
             more.setdefault("out_shardings", layout.shardings(gives))
             jitted = jax.jit(spread, in_shardings=layout.shardings(takes), **more)
-            traced[name] = jitted.trace(*given)
+            traced[name] = jitted.trace(*shapes)
             if cache is not None:  # It is all our own code, so tracing the rest will find no fault.
                 self.executables.compile()
             return traced[name].out_info
@@ -61,8 +63,8 @@ class CompiledProgram:
         def start(each: Any, hyperparameters: Hyperparameters) -> State:
             return each(core.init)(hyperparameters)
 
-        def chunk(each: Any, buffer: Any, state: State, *rest: Any) -> tuple[State, ChunkResult]:
-            return run_chunk(core, members, each, state.with_storage(buffer), *rest)
+        def chunk(each: Any, storage: Any, state: State, *rest: Any) -> tuple[State, ChunkResult]:
+            return run_chunk(core, members, each, state.with_storage(storage), *rest)
 
         hyperparameters = for_members(agent.own_hyperparameters)
         self.state_shapes = state = trace("start", start, (hyperparameters,), (SHARED,), _STATE)
@@ -71,9 +73,14 @@ class CompiledProgram:
         )
         if agent.config.evaluation.episodes:
             policy = trees.shapes_of(state.peak.policy)
-            given, takes = (policy, hyperparameters, for_members(np.int32(Play.NOT))), (SHARED,) * 3
-            trace("evaluate", self._evaluate, given, takes, SHARED, out_shardings=layout.everywhere)
-        # Only the buffer is given up, so that the rest outlasts a chunk that raises.
+            shapes, takes = (
+                (policy, hyperparameters, for_members(np.int32(Play.NOT))),
+                (SHARED,) * 3,
+            )
+            trace(
+                "evaluate", self._evaluate, shapes, takes, SHARED, out_shardings=layout.everywhere
+            )
+        # Only the storage is donated, so that the rest outlasts a chunk that raises.
         trace(
             "chunk",
             chunk,
@@ -89,30 +96,32 @@ class CompiledProgram:
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)
 
-    def _evaluate(self, each: Any, policy: Snapshot, hyperparameters: Any, orders: Array) -> Scores:
+    def _evaluate(
+        self, each: Any, snapshot: Snapshot, hyperparameters: Any, orders: Array
+    ) -> Scores:
         agent, info = self.agent, self.agent.config.logging.info
         episodes = agent.config.evaluation.episodes
 
-        def score(agent: Agent, now: Any, update: Array, samples: Array) -> Scores:
-            hyperparameters = now.hyperparameters
-            envs = Collector(
+        def score(agent: Agent, policy: PolicyState, update: Array, samples: Array) -> Scores:
+            hyperparameters = policy.hyperparameters
+            collector = Collector(
                 agent, hyperparameters.env, jnp.arange(episodes), self.layout.tuning, info
             )
             stream = Stream(hyperparameters.seed, Purpose.EVALUATION, update)
-            scores = play_evaluation(envs, agent.actor(now, samples), stream)
+            scores = play_evaluation(collector, agent.actor(policy, samples), stream)
             return scores._replace(
                 scenarios={
-                    name: score(other, agent.in_scenario(name, now), update, samples)
+                    name: score(other, agent.in_scenario(name, policy), update, samples)
                     for name, other in agent.scenarios.items()
                 }
             )
 
-        def play(now: Any, update: Array, order: Int[Array, ""]) -> Scores:
+        def play(policy: PolicyState, update: Array, order: Int[Array, ""]) -> Scores:
             nothing = partial(Scores.zeros, episodes, info, agent.scenarios)
-            scoring = partial(score, agent, now, update, order == int(Play.SAMPLED))
+            scoring = partial(score, agent, policy, update, order == int(Play.SAMPLED))
             return jax.lax.cond(order != int(Play.NOT), scoring, nothing)
 
-        return each(play)(PolicyState.of(policy, hyperparameters), policy.updates, orders)
+        return each(play)(PolicyState.of(snapshot, hyperparameters), snapshot.updates, orders)
 
 
 class CompiledDriver:
@@ -131,15 +140,15 @@ class CompiledDriver:
             self._layout.place(trees.stack(hyperparameters[call])) for call in self._calls
         ]
         self._before: deque[list[State]] = deque(maxlen=2)
-        """Without buffers, the states that the chunks in flight began from."""
+        """Without storage, the states that the chunks in flight began from."""
 
     def start(self) -> None:
         self.states: list[State] = list(map(self._run["start"], self._hyperparameters))
 
     def chunk(self, limits: Limits) -> list[ChunkResult]:
         self._before.append(rest := [state.with_storage(None) for state in self.states])
-        buffers = [state.storage for state in self.states]
-        results = self._run_each("chunk", limits, buffers, rest)
+        storages = [state.storage for state in self.states]
+        results = self._run_each("chunk", limits, storages, rest)
         self.states = [state for state, _ in results]
         return [report for _, report in results]
 
@@ -161,7 +170,7 @@ class CompiledDriver:
         ]
 
     def restore(self, states: Sequence[State]) -> None:
-        self.states = []  # Frees the buffers first.
+        self.states = []  # Frees the storage first.
         for call in self._calls:
             placed = self._layout.place(trees.stack(states[call]), _STATE)
             self.states.append(trees.with_keys(placed, self._shapes))

@@ -66,12 +66,12 @@ class Layout:
         self.members_here = members // len(devices) if self._splits_members else members
         self._mesh = Mesh(np.array(devices), (_AXIS,)) if len(devices) > 1 else None
 
-    def for_one_call(self, has_buffers: bool) -> "Layout":
+    def for_one_call(self, has_storage: bool) -> "Layout":
         """Members with buffers that train in turn each get a call of their own.
 
         A loop over members within the program would copy each one's buffer in and out.
         """
-        if self.tuning.vectorize_members or not has_buffers:
+        if self.tuning.vectorize_members or not has_storage:
             return self
         observers = self.observers_here * self.device_axis.size
         return Layout(self.devices, self.members // self.members_here, observers, self.tuning)

@@ -30,12 +30,12 @@ class TraceCache:
         key = repr((work, sys.executable, sys.path[1:]))
         self._stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
 
-    def recall(self, name: str, function: Callable[..., Any], given: Any) -> Callable[..., Any]:
-        """What `function` does to arguments of the `given` shapes, traced only if it must be."""
+    def recall(self, name: str, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+        """What `function` does to `arguments` of these shapes, traced only if it must be."""
         import jax
 
         file = self._stem.with_suffix(f".{name}")
-        takes: Any = jax.tree.structure(given)
+        takes: Any = jax.tree.structure(arguments)
         try:
             program, (gives, noted) = _read(file)
             exported = jax.export.deserialize(program)
@@ -48,13 +48,13 @@ class TraceCache:
                 found.append(structure)
                 return results
 
-            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(given)]
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(arguments)]
             exported, gives = jax.export.export(jax.jit(flat), platforms=["cpu"])(*shapes), found[0]
             with suppress(OSError):
                 _write(file, exported.serialize(), (gives, self._noted))
 
-        def recalled(*arguments: Any) -> Any:
-            return gives.unflatten(exported.call(*jax.tree.leaves(arguments)))
+        def recalled(*values: Any) -> Any:
+            return gives.unflatten(exported.call(*jax.tree.leaves(values)))
 
         recalled.__name__ = name
         return recalled

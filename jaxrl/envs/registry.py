@@ -45,12 +45,12 @@ _REFUSED = {
 
 def make_env(
     config: EnvConfig,
-    given: Any = None,
+    passed_env: Any = None,
     encoding: EncodingConfig | None = None,
 ) -> Environment:
-    """`given` is an environment, a function or class that makes one, or `(env, params)`."""
+    """`passed_env` is an environment, a function or class that makes one, or `(env, params)`."""
     try:
-        return adapt(find_env(config, given), config, encoding or EncodingConfig())
+        return adapt(find_env(config, passed_env), config, encoding or EncodingConfig())
     except InputError:
         raise
     except Exception as error:
@@ -83,12 +83,12 @@ def adapt(
     return env
 
 
-def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
+def find_env(config: EnvConfig, passed_env: Any = None) -> Maker | Found:
     """How to make a Gymnasium environment, or else a JAX one."""
-    if (component := Component("env", config.id, given)).origin is Origin.PASSED:
-        given = component.object
+    if (component := Component("env", config.id, passed_env)).origin is Origin.PASSED:
+        passed_env = component.object
     config = config.model_copy(update={"params": reveal(config.params, "env.params")})
-    suite, name = split_id(config.id) if given is None else (None, "")
+    suite, name = split_id(config.id) if passed_env is None else (None, "")
     found: Any
     if suite == "gymnasium":
         found = making.registered_id(name)
@@ -97,7 +97,7 @@ def find_env(config: EnvConfig, given: Any = None) -> Maker | Found:
     elif not component.is_users:
         found = _find_in_gymnax(name, config.params)
     else:
-        found = _find_own(_import(name) if given is None else given, config)
+        found = _find_own(_import(name) if passed_env is None else passed_env, config)
     if not isinstance(found, Found):
         wrappers = tuple(
             (import_object(name, "env.wrappers"), reveal(arguments, f"env.wrappers.{i}.{name}"))

@@ -23,7 +23,9 @@ class FromNNX(nn.Module):
     @nn.compact
     def __call__(self, *inputs: Any, train: bool) -> Any:
         params, key = self.param("nnx", self.first_params), jax.random.key(0)
-        if train and jaxprs.depends(lambda *given: self.call(*given, True), key, params, inputs):
+        if train and jaxprs.depends(
+            lambda *arguments: self.call(*arguments, True), key, params, inputs
+        ):
             key = self.make_rng("dropout")
         return self.call(key, params, inputs, train)
 
@@ -32,11 +34,11 @@ class RecurrentFromNNX(FromNNX):
     initial_state: Callable[[int], Any]
 
 
-def as_linen(given: Any, name: str, switched: Callable[..., dict[str, bool]]) -> FromNNX:
+def as_linen(source: Any, name: str, switched: Callable[..., dict[str, bool]]) -> FromNNX:
     """An instance starts from the weights that it has. A class or a function draws them anew."""
 
     def make(key: Key[Array, ""]) -> Any:
-        return given if isinstance(given, nnx.Module) else given(rngs=nnx.Rngs(key))
+        return source if isinstance(source, nnx.Module) else source(rngs=nnx.Rngs(key))
 
     try:
         example = make(jax.random.key(0))

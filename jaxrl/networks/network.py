@@ -73,9 +73,9 @@ class Network:
             outputs = self._step(params, trees.merge_leading_axes(steps), list(self._heads))
             return jax.tree.map(lambda leaf: leaf.reshape(*shape[:2], *leaf.shape[1:]), outputs)
 
-        def advance(memory: PyTree[Array], now: Batch) -> tuple[PyTree[Array], Batch]:
-            now = now.replace(memory=trees.select(now.first, now.memory, memory))
-            outputs = self._step(params, now, list(self._heads))
+        def advance(memory: PyTree[Array], tick: Batch) -> tuple[PyTree[Array], Batch]:
+            tick = tick.replace(memory=trees.select(tick.first, tick.memory, memory))
+            outputs = self._step(params, tick, list(self._heads))
             return outputs.memory, outputs
 
         return jax.lax.scan(advance, trees.take(steps.memory, 0), steps)[1]

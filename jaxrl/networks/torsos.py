@@ -83,14 +83,16 @@ class CNN(nn.Module):
 
 def _convolutions(config: NetworkConfig, shorter_side: int) -> list[tuple[int, int, int | None]]:
     """Each layer's channels, kernel and stride. A stride of None follows the size of its input."""
-    given = [each for each in (config.channels, config.kernels, config.strides) if each is not None]
-    if not given and shorter_side < 36:
+    chosen = [
+        each for each in (config.channels, config.kernels, config.strides) if each is not None
+    ]
+    if not chosen and shorter_side < 36:
         return [(16, 3, None)]
-    if not given:
+    if not chosen:
         # The layers of Mnih et al. (2015), and one more for each doubling of their 84 pixels.
         doublings = max(int(math.log2(shorter_side / 84) + 0.5), 0)
         return [(32, 8, 4), (64, 4, 2), *[(64, 4, 2)] * doublings, (64, 3, 1)]
-    count = len(given[0])
+    count = len(chosen[0])
     channels = config.channels or [32, *[64] * count][:count]
     strides: Any = config.strides or [1 if config.kernels else None] * count
     return list(zip(channels, config.kernels or [3] * count, strides, strict=True))

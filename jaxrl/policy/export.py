@@ -23,16 +23,16 @@ def export_onnx(
 ) -> tuple[list[str], list[str]]:
     """Write the file, and return the names of its inputs and outputs. `run` is metadata."""
     agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
-    whole, mask, _ = spaces.view_shapes(1)
+    every, mask, _ = spaces.view_shapes(1)
     memory = jax.device_get(agent.initial_memory(1))
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
     first = memory["policy"] if by_head else memory
     key = spaces.mask_key
-    mask_is_inside = key is not None and entry(whole, key) is not None
+    mask_is_inside = key is not None and entry(every, key) is not None
     inside = [x for x in agent.task.groups.every if is_within(x, f"observation.{key}")]
     observation = agent.task.groups.only(
-        whole, {*agent.task.groups.policy, *(inside if mask_is_inside else ())}
+        every, {*agent.task.groups.policy, *(inside if mask_is_inside else ())}
     )
     state = trees.shapes_of(first)
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
@@ -41,12 +41,12 @@ def export_onnx(
     draws = {kind: size for kind, size in draws.items() if size and trained.selection == "sampled"}
 
     def policy(**arrays: Any) -> tuple[Any, ...]:
-        given = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
+        parts = jax.tree.unflatten(structure, [arrays[name] for name in inputs])
         allowed = (
-            as_mask(entry(given["observation"], key), jnp) if mask_is_inside else given["mask"]
+            as_mask(entry(parts["observation"], key), jnp) if mask_is_inside else parts["mask"]
         )
         seen = with_blanks(agent, [arrays[name] for name in agent.task.groups.policy])
-        before = _swapped(given["state"], first)
+        before = _swapped(parts["state"], first)
         before = dict.fromkeys(memory, before) if by_head else before
         noise = jnp.concatenate([arrays[kind] for kind in draws], axis=1) if draws else None
         after, action = act(agent, trained.state, before, View(seen, allowed), noise)

@@ -203,23 +203,23 @@ def _check_finite(array: Shaped[np.ndarray, "..."]) -> None:
         )
 
 
-def _laid_out(like: Any, whole: Any, given: Any) -> Any:
+def _laid_out(like: Any, full: Any, value: Any) -> Any:
     """Named parts in the containers of `like`, whether they came in those or in mappings.
 
-    Any other part of the `whole` observation may be given too, and is left out.
+    Any other part of the `full` observation may be given too, and is left out.
     """
     names = list(like) if isinstance(like, dict) else getattr(like, "_fields", None)
     if not jax.tree.leaves(like):
         return like
     if names is None:
         return jax.tree.map(
-            lambda own, part: own and part, like, given, is_leaf=lambda x: x is None
+            lambda own, part: own and part, like, value, is_leaf=lambda x: x is None
         )
-    keys = set(given.keys() if isinstance(given, Mapping) else getattr(given, "_fields", ()))
+    keys = set(value.keys() if isinstance(value, Mapping) else getattr(value, "_fields", ()))
     needed = [name for name in names if jax.tree.leaves(entry(like, name))]
-    if not set(needed) <= keys <= set(whole if isinstance(whole, dict) else names):
+    if not set(needed) <= keys <= set(full if isinstance(full, dict) else names):
         raise InputError(f"Expected a dict with the keys {sorted(needed)}.")
-    parts = {x: _laid_out(entry(like, x), entry(whole, x), entry(given, x)) for x in names}
+    parts = {x: _laid_out(entry(like, x), entry(full, x), entry(value, x)) for x in names}
     return parts if isinstance(like, dict) else type(like)(**parts)
 
 
@@ -249,10 +249,10 @@ def _checked_mask(spaces: Spaces, mask: Any, size: int) -> Any:
         raise InputError(f"Expected a mask laid out as the environment's: {layout}.") from None
 
 
-def _nested(like: Any, given: Any) -> Any:
+def _nested(like: Any, value: Any) -> Any:
     """Lists and other mappings, as the tuples and dicts of `like`."""
     if isinstance(like, dict):
-        return {key: _nested(part, given[key]) for key, part in like.items()}
+        return {key: _nested(part, value[key]) for key, part in like.items()}
     if isinstance(like, tuple):
-        return tuple(_nested(*pair) for pair in zip(like, given, strict=True))
-    return given
+        return tuple(_nested(*pair) for pair in zip(like, value, strict=True))
+    return value

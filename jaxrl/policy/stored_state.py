@@ -15,6 +15,7 @@ from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.numerics.trees import Tree
 from jaxrl.runs.checkpoints import STORAGE
+from jaxrl.runs.migration import upgraded_arrays
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 
@@ -83,11 +84,16 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
 
 
 def to_arrays(state: State) -> dict[str, np.ndarray]:
+    state = state.with_storage(state.storage and tuple(map(filled_part, state.storage)))
+    return {name: np.asarray(leaf) for name, leaf in _named_state(state).items()}
+
+
+def _named_state(state: State) -> dict[str, Any]:
     parts = {stored: getattr(state.learner, field) for field, stored in _LEARNER.items()}
     parts |= {"normalizers": state.normalizers, "progress": state.progress, "peak": state.peak}
-    parts |= {_buffer_name(at): filled_part(rings) for at, rings in enumerate(state.storage or ())}
+    parts |= {_buffer_name(index): rings for index, rings in enumerate(state.storage or ())}
     return {
-        name: np.asarray(leaf)
+        name: leaf
         for prefix, part in (parts | {"rollout": state.unfinished}).items()
         for name, leaf in _named_leaves(prefix, _unpacked(part)).items()
     }
@@ -105,8 +111,7 @@ def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
 
 def from_arrays(arrays: Arrays, fresh: State) -> State:
     """Fill a state with the shapes of `fresh`. What must start afresh is None."""
-    if "peak/score" not in arrays:
-        arrays = _from_format_1(arrays, fresh)
+    arrays = upgraded_arrays(arrays, _named_state(_without_memory(fresh)))
     learner = {
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()
@@ -146,32 +151,9 @@ def _read_unfinished(arrays: Arrays, fresh: Unfinished) -> Unfinished:
     return Unfinished(own or None, read_part(arrays, "rollout/tally", fresh.sums))
 
 
-def _from_format_1(arrays: Arrays, fresh: State) -> Arrays:
-    """It had no peak and no cohorts, and at first no remainder of the returns."""
-    found, standing = dict(arrays), "progress/standing"
-    if fresh.progress.stop_score.weight is not None and f"{standing}/sums" in found:
-        found[f"{standing}/weight"] = found.pop(f"{standing}/sums").reshape(())
-        del found[f"{standing}/counts"]
-    newer = _named_leaves(standing, fresh.progress.stop_score)
-    newer["rollout/tally/remainder"] = fresh.unfinished.sums.remainder
-    for rings in (fresh.storage or ())[:1]:
-        newer |= _named_leaves(STORAGE, {"left_out": rings.left_out, "before": rings.before})
-    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in newer.items()}
-    found = (
-        zeros | found | {"peak/score": np.array(-np.inf, "f4"), "peak/episodes": np.array(0, "i4")}
-    )
-    for name, array in arrays.items():
-        if name.startswith(("params/", "normalizers/", "progress/steps", "progress/updates")):
-            found[f"peak/policy/{name.removeprefix('progress/')}"] = array
-            if fresh.peak.awaiting is not None:
-                found[f"peak/awaiting/{name.removeprefix('progress/')}"] = array
-    return found
-
-
 def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
     """`like` has the shapes and dtypes that the part must have."""
-    # Arrays that take no memory, which can be unpacked where bare shapes cannot.
-    plain = _unpacked(jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), like))
+    plain = _unpacked(_without_memory(like))
     wanted = _named_leaves(prefix, plain)
     stored = {name for name in arrays if f"{name}/".startswith(f"{prefix}/")}
     if odd := sorted(stored ^ wanted.keys()):
@@ -190,6 +172,11 @@ def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
         leaves.append(array)
     found = jax.tree.unflatten(jax.tree.structure(plain), leaves)
     return jax.tree.map(lambda a, b: pack(b) if is_packed(a) else b, like, found, is_leaf=is_packed)
+
+
+def _without_memory(shapes: Tree) -> Tree:
+    """Arrays that take no memory, which can be unpacked where bare shapes cannot."""
+    return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
 
 def _padded(stored: np.ndarray, like: np.ndarray) -> np.ndarray:

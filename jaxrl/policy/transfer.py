@@ -48,8 +48,8 @@ class Source(NamedTuple):
         pairs = zip(self.normalizers, state.normalizers, strict=True)
         normalizers = Normalizers(*(own if theirs is None else theirs for theirs, own in pairs))
         params = pack(state.learner.params | self.params)
-        now = state.for_acting(hyperparameters)._replace(params=params, normalizers=normalizers)
-        learner = agent.new_learner(now)
+        policy = state.for_acting(hyperparameters)._replace(params=params, normalizers=normalizers)
+        learner = agent.new_learner(policy)
         if self.act_state is not None:
             learner = learner.replace(act_state=self.act_state)
         return state.with_learner(learner)._replace(normalizers=normalizers)

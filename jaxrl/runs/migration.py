@@ -1,7 +1,9 @@
 """Reading what a run of format 1 stored as format 2 states it. The files are left as they are."""
 
 import json
+import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,10 @@ from jaxrl.support.errors import InputError
 from jaxrl.support.files import digest
 from jaxrl.support.redaction import HIDDEN, is_secret, scrub
 
+_ADDED_ARRAYS = (
+    *("peak/", "progress/standing/", "rollout/tally/remainder"),
+    *("buffer/left_out", "buffer/before/"),
+)
 # Format 1 dropped a secret from the config with no mark, but the stored command shows where.
 _DROPPED = re.compile(r"\benv\.params\.(\w+)=\*\*\*")
 
@@ -81,6 +87,27 @@ def upgraded_study(study: dict[str, Any], winner: Path) -> dict[str, Any]:
                 winners = [digest(content)]
     points = [x | {"config": upgraded_config(x["config"], study)} for x in study["points"]]
     return study | {"points": points, "winners": winners}
+
+
+def upgraded_arrays(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`wanted` has what a checkpoint of this run holds today, as zeros.
+
+    Format 1 had no peak, so that starts from the checkpoint's own policy, with no score yet.
+    """
+    if "peak/score" in arrays:
+        return arrays
+    found, standing = dict(arrays), "progress/standing"
+    if f"{standing}/weight" in wanted and f"{standing}/sums" in found:
+        found[f"{standing}/weight"] = found.pop(f"{standing}/sums").reshape(())
+        del found[f"{standing}/counts"]
+    for name, zeros in wanted.items():
+        if name.startswith(("peak/policy/", "peak/awaiting/")):
+            own = name.split("/", 2)[2]
+            found[name] = arrays.get(own, arrays.get(f"progress/{own}", zeros))
+        elif name.startswith(_ADDED_ARRAYS):
+            found.setdefault(name, zeros.copy())
+    found["peak/score"][...] = -math.inf
+    return found
 
 
 def _with_stated_encoding(config: dict[str, Any]) -> dict[str, Any]:

@@ -125,9 +125,9 @@ class Trainer:
                 "memory, actions = trainer.act(state, observations, memory=memory)."
             )
         view, is_batch = checked_view(self._agent, observations, mask)
-        now = state.state.for_acting(state.hyperparameters)
+        policy = state.state.for_acting(state.hyperparameters)
         after, actions = _unchecked(
-            self._compiled_act, (now, {} if memory is None else memory, view)
+            self._compiled_act, (policy, {} if memory is None else memory, view)
         )
         actions = actions if is_batch else trees.take(actions, 0)
         return actions if memory is None else (after, actions)
@@ -154,9 +154,9 @@ class Trainer:
             result, self._agent.config.logging.info
         )
 
-    def _act(self, given: Any) -> Any:
-        now, memory, view = given
-        return act(self._agent, now, memory, view, None)
+    def _act(self, arguments: Any) -> Any:
+        policy, memory, view = arguments
+        return act(self._agent, policy, memory, view, None)
 
 
 def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, Array]:

@@ -20,7 +20,7 @@ from jaxrl.drivers.chunk import (
     ChunkResult,
     Limits,
     add_update,
-    empty_report,
+    empty_result,
     keep_sound,
     may_go_on,
 )
@@ -73,7 +73,7 @@ class HostProgram:
             return core.learn(state, hyperparameters, with_decisions(agent, actor, *played))
 
         def begin(progress: Any, limits: Limits) -> tuple[ChunkResult, Array]:
-            result = empty_report(update_result, progress.status, layout.members, 1)
+            result = empty_result(update_result, progress.status, layout.members, 1)
             return result, may_go_on(
                 progress, result, limits, len(update_result.ended), core.device_axis
             )

@@ -160,11 +160,11 @@ def _bounds_actions(env: Any, params: Any, name: str) -> bool:
     if not isinstance(value, int | float | jax.Array | np.ndarray | tuple | list):
         return False
     nudged = jax.tree.map(lambda x: x if isinstance(x, str) else x + 1, value)
-    now, moved = (
+    before, moved = (
         repr(describe_actions(env.action_space(replace(params, {name: each}))))
         for each in (value, nudged)
     )
-    return now != moved
+    return before != moved
 
 
 def _can_be_traced(play: Callable[[TracedParams], Any], name: str, value: Any) -> bool:
