@@ -70,15 +70,16 @@ def run_chunk(
 
         return each(own)(state.progress, chunk, limits, jnp.zeros_like(result.ended))
 
-    def advance(loop: tuple[State, ChunkResult, Array]) -> tuple[State, ChunkResult, Array]:
-        before, chunk, active = loop
+    def advance(loop: tuple[State, ChunkResult, Array, State]) -> Any:
+        before, chunk, active, earlier = loop
         state, result = step(before, hyperparameters)
-        state = each(keep_sound)(before, state)
+        latest = _undoable(before)
         if active.size > 1:
-            kept = trees.select(active, state.with_storage(None), before.with_storage(None))
+            both = (state.with_storage(None), latest), (before.with_storage(None), earlier)
+            kept, latest = trees.select(active, *both)
             state = kept.with_storage(state.storage)
         chunk = each(add_update)(chunk, state.progress, result, active)
-        return state, chunk, going(state, chunk)
+        return state, chunk, going(state, chunk), latest
 
     def goes_on(active: Array) -> Array:
         if not core.agent.has_storage:
@@ -88,17 +89,24 @@ def run_chunk(
         return active.any() & (active | is_over).all()
 
     chunk = each(start)(jax.tree.map(jnp.zeros_like, result), state.progress.status)
-    first = (state, chunk, going(state, chunk))
-    return jax.lax.while_loop(lambda loop: goes_on(loop[2]), advance, first)[:2]
+    first = (state, chunk, going(state, chunk), _undoable(state))
+    state, chunk, _, before = jax.lax.while_loop(lambda loop: goes_on(loop[2]), advance, first)
+    # Only a member's last update can have failed, so once is enough.
+    return each(keep_sound)(before, state), chunk
 
 
 def keep_sound(before: State, after: State) -> State:
     """Undo an update that failed, but for its status. `replay.rewound` sees to the storage."""
     status = after.progress.status
-    unchanged: Any = None
-    old, new = (each.with_storage(None)._replace(peak=unchanged) for each in (before, after))
-    kept = trees.select(status <= Status.SOLVED, new, old).with_storage(after.storage)
-    return kept._replace(progress=kept.progress._replace(status=status), peak=after.peak)
+    kept = trees.select(status <= Status.SOLVED, _undoable(after), _undoable(before))
+    progress = kept.progress._replace(status=status)
+    return kept._replace(progress=progress, peak=after.peak, storage=after.storage)
+
+
+def _undoable(state: State) -> State:
+    """A failed update leaves the peak alone, and storage is too large to keep twice."""
+    nothing: Any = None
+    return state._replace(peak=nothing, storage=None)
 
 
 def may_go_on(

@@ -104,7 +104,8 @@ def byte_count(tree: Any) -> int:
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
     floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool))
+    # Zero times a NaN or an infinity is NaN, and a CPU sums floats faster than it joins flags.
+    return jnp.isfinite(sum((leaf * 0).sum(dtype=jnp.float32) for leaf in floats))
 
 
 def even_block(rows: int, largest: int) -> int:
