@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 from jaxrl.cli.process import collect_garbage_less_often
 from tests import shapes
@@ -32,7 +31,7 @@ if version("jaxlib").startswith("0.10."):
 if not shutil.which("nvidia-smi"):
     os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}".strip()
 
-install_import_hook([f"jaxrl.{name}" for name in shapes.PACKAGES], "tests.shapes.checked")
+shapes.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 collect_garbage_less_often()

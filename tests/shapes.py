@@ -1,39 +1,73 @@
 """Checks arrays against the shapes and dtypes in their annotations, whenever a function is called.
 
-Only those are checked: an array may be JAX's, NumPy's or a mere `ShapeDtypeStruct`.
+Nothing else is checked: an array may be JAX's, NumPy's or a mere `ShapeDtypeStruct`. jaxtyping's
+own import hook wraps every nested function each time that it is defined, which slows tracing.
 """
 
 import functools
 import inspect
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any, get_args, get_origin
 
-from jaxtyping import AbstractArray
-
-PACKAGES = ["returns", "numerics", "networks", "algorithms", "core", "envs.jax", "envs.actions"]
-PACKAGES += ["envs.spaces", "drivers.chunk", "drivers.compiled", "policy"]
+from jaxtyping import AbstractArray, jaxtyped
 
 
-def check(annotation, value):
-    if get_origin(annotation) is tuple and isinstance(value, tuple):
-        if ... not in (parts := get_args(annotation)):
-            for part, item in zip(parts, value, strict=True):
-                check(part, item)
-    elif inspect.isclass(annotation) and issubclass(annotation, AbstractArray):
-        is_array = hasattr(value, "shape") and hasattr(value, "dtype")
-        if is_array and not isinstance(value, annotation.dtype[Any, annotation.dim_str]):
-            raise TypeError(f"{value.dtype}{list(value.shape)} is no {annotation.__name__}")
+def has_shape(annotation):
+    if get_origin(annotation) is tuple:
+        return ... not in get_args(annotation) and any(map(has_shape, get_args(annotation)))
+    return inspect.isclass(annotation) and issubclass(annotation, AbstractArray)
+
+
+def check(annotation, value, name):
+    if get_origin(annotation) is tuple:
+        for part, item in zip(get_args(annotation), value, strict=True):
+            if has_shape(part):
+                check(part, item, name)
+    elif hasattr(value, "dtype") and not isinstance(value, annotation.dtype[Any, annotation.dim_str]):
+        raise TypeError(f"{name} is {value.dtype}{list(value.shape)}, not {annotation.__name__}")
 
 
 def checked(function):
-    """For jaxtyping, which makes the axes of one call agree."""
+    shaped = {name: kind for name, kind in function.__annotations__.items() if has_shape(kind)}
+    if not shaped:
+        return function
     signature = inspect.signature(function)
 
     @functools.wraps(function)
     def call(*arguments, **keywords):
-        for name, value in signature.bind(*arguments, **keywords).arguments.items():
-            check(signature.parameters[name].annotation, value)
-        result = function(*arguments, **keywords)
-        check(signature.return_annotation, result)
+        with jaxtyped("context"):  # Within one call, axes of the same name must agree.
+            for name, value in signature.bind(*arguments, **keywords).arguments.items():
+                if name in shaped:
+                    check(shaped[name], value, f"{function.__qualname__}'s {name}")
+            result = function(*arguments, **keywords)
+            if "return" in shaped:
+                check(shaped["return"], result, f"{function.__qualname__}'s result")
         return result
 
     return call
+
+
+class CheckingImporter(SourceFileLoader):
+    @classmethod
+    def find_spec(cls, name, path, target=None):
+        spec = PathFinder.find_spec(name, path) if name.startswith("jaxrl.") else None
+        if spec is not None:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module):
+        super().exec_module(module)
+
+        def own(holder):
+            members = vars(holder).items()
+            return [x for x in members if getattr(x[1], "__module__", None) == module.__name__]
+
+        for holder in (module, *(kind for _, kind in own(module) if inspect.isclass(kind))):
+            for name, member in own(holder):
+                if inspect.isfunction(member) and not name.startswith("__"):
+                    setattr(holder, name, checked(member))
+
+
+def install():
+    sys.meta_path.insert(0, CheckingImporter)

@@ -1,7 +1,6 @@
 """The checks that every other test runs under can fail."""
 
 import jax.numpy as jnp
-import jaxtyping
 import pytest
 
 from jaxrl.numerics.batch import DeviceAxis
@@ -13,5 +12,5 @@ def test_arrays_of_different_ranks_are_not_broadcast():
 
 
 def test_an_argument_of_the_wrong_shape_is_refused():
-    with pytest.raises(jaxtyping.TypeCheckError, match="standardize"):
+    with pytest.raises(TypeError, match=r"standardize's valid is bool\[2\]"):
         DeviceAxis().standardize(jnp.ones((2, 3)), jnp.ones(2, bool))

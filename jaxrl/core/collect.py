@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Integer, UInt32
 
 from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.state import Observers
@@ -36,7 +36,7 @@ class Draws(NamedTuple):
 
 
 def draw_ticks(
-    agent: Agent, stream: Stream, ticks: Int[Array, " time"], observers: Int[Array, " observer"]
+    agent: Agent, stream: Stream, ticks: Integer[Array, " time"], observers: Integer[Array, " observer"]
 ) -> Draws:
     columns = observers
     if agents := len(agent.task.spaces.agents):

@@ -1,5 +1,6 @@
 """All that training carries from one update to the next, and the numbers that steer it."""
 
+from jaxrl.algorithms.parts.replay import rewound
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -131,6 +132,10 @@ class State(NamedTuple):
 
     def with_storage(self, storage: Any) -> "State":
         return self._replace(storage=storage)
+
+    def with_storage_rewound(self) -> "State":
+        """On the host: without what a failed update added."""
+        return self._replace(storage=self.storage and rewound(self.storage))
 
     def with_learner(self, learner: Learner) -> "State":
         """`learner` is as an algorithm has it, with its storage inside."""

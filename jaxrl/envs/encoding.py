@@ -27,8 +27,6 @@ _MOST_DESCRIBED = 12
 
 def choose_encoding(env: Environment, config: EnvConfig, stored: EncodingConfig) -> EncodingConfig:
     """Fill in what `stored` leaves open."""
-    if not stored.is_new:
-        return stored
     images, reals = _images(env.spaces).values(), env.spaces.actions.reals
     chosen: dict[str, Any] = {"carried": env.carried}
     if stored.privileged is None:

@@ -166,7 +166,7 @@ def _total(columns: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, columns)
 
 
-Action = Float[Array, "batch action"]
+Action = Float[Array, "*batch action"]
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class Squashed:
     inner: Gaussian
     box: BoundedBox = field(metadata={"static": True})
 
-    def unit_sample(self, noise: Action) -> tuple[Action, Float[Array, " batch"]]:
+    def unit_sample(self, noise: Action) -> tuple[Action, Float[Array, "*batch"]]:
         """A draw from -1 to 1, and its log-probability on that scale. Gradients pass through."""
         raw = self.inner.sample(noise)
         density = -0.5 * noise**2 - self.inner.log_std - 0.5 * math.log(2 * math.pi)
@@ -223,7 +223,7 @@ class Squashed:
     def mode(self) -> Action:
         return self.box._from_unit(jnp.tanh(self.inner.mean))
 
-    def log_prob(self, action: Action) -> Float[Array, " batch"]:
+    def log_prob(self, action: Action) -> Float[Array, "*batch"]:
         raw = jnp.arctanh(self.box.to_unit(action).clip(-1 + 1e-6, 1 - 1e-6))
         return self.inner.log_prob(raw) - _log_slope(raw).sum(-1) - self.box._log_scale
 
@@ -234,7 +234,7 @@ class WarmUp:
     """A policy that draws uniformly in some rows. Its mode stays the policy's own."""
 
     policy: Any
-    is_uniform: Bool[Array, " batch"]
+    is_uniform: Bool[Array, "*batch"]
     box: BoundedBox = field(metadata={"static": True})
 
     def sample(self, noise: Action) -> Action:
@@ -244,7 +244,7 @@ class WarmUp:
     def mode(self) -> Action:
         return self.policy.mode()
 
-    def log_prob(self, action: Action) -> Float[Array, " batch"]:
+    def log_prob(self, action: Action) -> Float[Array, "*batch"]:
         uniform = -self.box.size * math.log(2) - self.box._log_scale
         return jnp.where(self.is_uniform, uniform, self.policy.log_prob(action))
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.random import define_prng_impl
 from jax.interpreters import batching, mlir
-from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
+from jaxtyping import Array, ArrayLike, Float, Integer, Key, UInt32
 
 _MULTIPLIERS = {2: (0xD256D193,), 4: (0xD2511F53, 0xCD9E8D57)}
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -45,7 +45,7 @@ class Stream(NamedTuple):
     update: ArrayLike = 0
 
     def bits(
-        self, what: Draw, ticks: Int[Array, " time"], observers: Int[Array, " observer"], lanes: int
+        self, what: Draw, ticks: Integer[Array, " time"], observers: Integer[Array, " observer"], lanes: int
     ) -> UInt32[Array, "time observer lane"]:
         # Lanes share an axis with observers, as XLA vectorises along the last axis alone.
         columns = jnp.repeat(observers, lanes), jnp.tile(jnp.arange(lanes), len(observers))

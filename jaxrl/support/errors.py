@@ -10,7 +10,6 @@ from jaxrl.support.redaction import hide_secrets
 _LIBRARIES = (
     *("jax.", "jaxlib.", "flax.", "optax.", "numpy.", "jaxrl.", "contextlib.", "gymnax.wrappers."),
     *("gymnax.environments.environment.", "gymnasium.core.", "gymnasium.wrappers."),
-    "jaxtyping.",
 )
 _MOST_LISTED = 6
 

@@ -268,7 +268,7 @@ class Member:
             writer.concluded = True
         storage = state.storage
         if self.diverged:  # It is saved as it was before that update.
-            state = _running(state).with_storage(storage and rewound(storage))
+            state = _running(state).with_storage_rewound()
         earlier_peak, peak = self._peak, state.peak
         if np.isfinite(peak.score):
             self._peak = {"step": from_words(peak.policy.steps), "return": float(peak.score)}
