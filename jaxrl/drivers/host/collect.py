@@ -3,6 +3,8 @@
 An actor steps some observers, and the collector reduces their ticks to a rollout or to scores.
 """
 
+from jaxrl.core.evaluate import score_in_waves
+from functools import partial
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -120,25 +122,21 @@ class HostCollector:
 
         With `in_turn`, the episodes are the same, and each starts once the last has ended.
         """
-        width, limit = self.pool.observers, self.agent.env.limit or LONGEST_EPISODE
+        width = self.pool.observers
         seeds = episode_seeds(seed, Purpose.EVALUATION, update, -(-episodes // width) * width)
-        at_once, waves = 1 if in_turn else width, []
+        at_once = 1 if in_turn else width
         self.pool.discard("evaluation")  # Its copies may keep something of earlier evaluations.
-        for episode in range(0, episodes, at_once):
+
+        def wave(episode: int, limit: int) -> Iterator[tuple[Any, ...]]:
             first = episode - episode % width
             indices = first + np.arange(width)
             playing = (episode <= indices) & (indices < min(episode + at_once, episodes))
             group = self.start("evaluation", seeds[indices], restarts=False, playing=playing)
-            scores = starts = Scores.zeros(width, self.agent.config.logging.info)
-            ticks = self.play(actor, group, limit, Address(seed, update, first))
-            for tick, (*_, records) in enumerate(ticks):
-                scores = scores.add(group.playing, records["reward"], records["info"])
-                starts = scores if tick < CUT_AT else starts
-            if self.agent.env.limit is None:
-                limit = CUT_AT if group.playing[playing].all() else limit
-                scores = whole_or_cut(scores, starts)
-            waves.append(trees.take(scores, playing))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *waves)
+            for *_, records in self.play(actor, group, limit, Address(seed, update, first)):
+                yield group.playing, records["reward"], records["info"]
+
+        waves = (partial(wave, episode) for episode in range(0, episodes, at_once))
+        return score_in_waves(waves, self.agent.env.limit, self.agent.config.logging.info)
 
 
 def episode_seeds(seed: int, purpose: Purpose, update: int, count: int) -> np.ndarray:
