@@ -24,7 +24,9 @@ def check(annotation, value, name):
         for part, item in zip(get_args(annotation), value, strict=True):
             if has_shape(part):
                 check(part, item, name)
-    elif hasattr(value, "dtype") and not isinstance(value, annotation.dtype[Any, annotation.dim_str]):
+    elif hasattr(value, "dtype") and not isinstance(
+        value, annotation.dtype[Any, annotation.dim_str]
+    ):
         raise TypeError(f"{name} is {value.dtype}{list(value.shape)}, not {annotation.__name__}")
 
 

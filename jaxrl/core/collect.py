@@ -36,7 +36,10 @@ class Draws(NamedTuple):
 
 
 def draw_ticks(
-    agent: Agent, stream: Stream, ticks: Integer[Array, " time"], observers: Integer[Array, " observer"]
+    agent: Agent,
+    stream: Stream,
+    ticks: Integer[Array, " time"],
+    observers: Integer[Array, " observer"],
 ) -> Draws:
     columns = observers
     if agents := len(agent.task.spaces.agents):

@@ -1,6 +1,5 @@
 """All that training carries from one update to the next, and the numbers that steer it."""
 
-from jaxrl.algorithms.parts.replay import rewound
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl.algorithms.parts.learner import Learner
+from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.core.stopping import Peak, Snapshot, StopScore
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Normalizers

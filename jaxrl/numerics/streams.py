@@ -45,7 +45,11 @@ class Stream(NamedTuple):
     update: ArrayLike = 0
 
     def bits(
-        self, what: Draw, ticks: Integer[Array, " time"], observers: Integer[Array, " observer"], lanes: int
+        self,
+        what: Draw,
+        ticks: Integer[Array, " time"],
+        observers: Integer[Array, " observer"],
+        lanes: int,
     ) -> UInt32[Array, "time observer lane"]:
         # Lanes share an axis with observers, as XLA vectorises along the last axis alone.
         columns = jnp.repeat(observers, lanes), jnp.tile(jnp.arange(lanes), len(observers))

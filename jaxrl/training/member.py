@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from jaxrl.algorithms.parts.replay import rewound
 from jaxrl.config.loading import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State, Status, from_words

@@ -3,10 +3,9 @@
 An actor steps some observers, and the collector reduces their ticks to a rollout or to scores.
 """
 
-from jaxrl.core.evaluate import score_in_waves
-from functools import partial
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from jaxtyping import Array, Bool, Int, PyTree, UInt32
 
 from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.collect import to_steps, until_done, zero_padding
-from jaxrl.core.evaluate import CUT_AT, LONGEST_EPISODE, Scores, whole_or_cut
+from jaxrl.core.evaluate import Scores, score_in_waves
 from jaxrl.envs.host.pool import Pool
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
