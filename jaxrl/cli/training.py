@@ -158,12 +158,13 @@ def default_config(overrides: Mapping[str, Any]) -> "NamedConfig":
     """For `env.id=...` with no config: PPO, set to suit its spaces. The overrides go on top."""
     from jaxrl.config.loading import NamedConfig, load_config
     from jaxrl.config.raw import flatten
+    from jaxrl.config.schema import EncodingConfig
 
     config = load_config({"algorithm.name": "ppo"}, overrides)
 
     from jaxrl.envs.registry import make_env  # Only now, as it imports JAX.
 
-    spaces = make_env(config.env).spaces
+    spaces = make_env(config.env, None, EncodingConfig(carried=())).spaces  # Training probes it.
     images = [
         field
         for name, field in spaces.fields.items()

@@ -333,6 +333,7 @@ def _class_contents(kind: type) -> list[Any]:
         name: member
         for name, member in sorted(vars(kind).items())
         if not name.startswith("__") or isinstance(member, FunctionType)
+        if not name.startswith("__annotate")  # Python 3.14 keeps annotations as a function.
     }
     return [kind.__name__, kind.__bases__, members]
 

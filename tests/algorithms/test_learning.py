@@ -60,7 +60,7 @@ def test_continuous_actions_are_clipped_for_the_environment_only_and_learn_in_bf
         "num_observers": 256,
         "algorithm": {"learning_rate": 0.05, "schedule": "linear"},
         "env.time_limit": 1,
-        "network": {"hidden": [8], "dtype": "bfloat16", "initial_std": 2},
+        "network": {"hidden": [8], "dtype": "bfloat16", "initial_std": 2, "unscaled_means": True},
     }
     training = Training(make_program(keys, Aim(), transitions=True)).until()
     actions, log_probs = (

@@ -148,7 +148,7 @@ class Unrelated(jaxrl.PPO):
             {},
             r"Mine.step_loss \(.*, line \d+\) must give one number for each step",
         ),
-        (with_loss(lambda _, t: {"loss": t["loss"] + t["kl"][:, None]}), {}, r"\[32, 32\]"),
+        (with_loss(lambda _, t: {"loss": t["loss"][None] + t["kl"][:, None]}), {}, r"\[32, 32\]"),
         (with_loss(lambda _, t: {"total": t["loss"]}), {}, "Mine.step_loss .* the term 'loss'"),
         (with_loss(lambda _, t: t["loss"]), {}, "returned no dict"),
         (with_loss(lambda _, t: t | {"learning_rate": 1}), {}, "jaxrl logs itself"),

@@ -131,7 +131,7 @@ def test_in_gymnasium(dtype, data):
             self.observation_space, self.action_space = observation_space, action_space
 
         def reset(self, *, seed=None, options=None):
-            return shown[seed or 0], {}
+            return shown[(seed or 0) % len(shown)], {}
 
         def step(self, action):
             received.append(action)

@@ -13,6 +13,7 @@ from gymnax.environments import spaces as gymnax_spaces
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.host.objects import shared_by_resets
 from jaxrl.envs.registry import make_env
 from tests.meaning import simulators
 from tests.meaning.simulators import Task, Traffic
@@ -314,3 +315,15 @@ def test_jax_twins_and_an_ignored_limit_are_caught():
     assert any("fixed key" in line for line in make_env(EnvConfig(), FixedKey()).warnings)
     with pytest.raises(jaxrl.InputError, match="still ends its episodes after 2 steps"):
         make_env(EnvConfig(params={"max_steps_in_episode": 9}), Stubborn())
+
+
+RESETS = 1
+
+
+def test_a_global_that_a_reset_sets_to_a_small_number_is_seen_in_every_python():
+    class Zeroing(gymnasium.Env):
+        def reset(self, *, seed=None, options=None):
+            global RESETS
+            RESETS = 0
+
+    assert shared_by_resets(Zeroing()) == ["RESETS"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree, UInt32
+from jaxtyping import Array, Bool, Integer, PyTree, UInt32
 
 from jaxrl.core.agent import Actor, Agent
 from jaxrl.core.collect import to_steps, until_done, zero_padding
@@ -63,7 +63,7 @@ class HostCollector:
     def start(
         self,
         name: Hashable,
-        seeds: Int[np.ndarray, " observer"],
+        seeds: Integer[np.ndarray, " observer"],
         restarts: bool,
         playing: Bool[np.ndarray, " observer"] | None = None,
         traced: bool = False,

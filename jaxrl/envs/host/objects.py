@@ -33,6 +33,7 @@ Path = tuple[Key, ...]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 MISSING: Any = object()
+_LOADS_A_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _MOST_COMPARED = 500
 
 
@@ -197,7 +198,7 @@ def shared_by_resets(env: gymnasium.Env) -> list[str]:
         resets = (vars(kind).get("reset") for kind in type(layer).__mro__ if scope.owns(kind))
         for reset in (each for each in resets if isinstance(each, FunctionType)):
             for first, second in pairwise(dis.get_instructions(reset)):
-                if second.opname == "STORE_GLOBAL" and first.opname == "LOAD_CONST":
+                if second.opname == "STORE_GLOBAL" and first.opname in _LOADS_A_CONSTANT:
                     found.append(second.argval)
                 elif second.argval == "clear" and first.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
                     name, is_global = first.argval, first.opname == "LOAD_GLOBAL"
