@@ -339,7 +339,7 @@ def spans(log: ChunkLog, every: int) -> list[Span]:
 
 
 def _ended(
-    columns: Mapping[str, np.ndarray], edges: Int[np.ndarray, " span+1"]
+    columns: Mapping[str, np.ndarray], edges: Int[np.ndarray, " edge"]
 ) -> dict[int, EpisodeStatistics]:
     """By the index of each span that ended any episode."""
     filled = np.flatnonzero(np.diff(edges))

@@ -108,7 +108,7 @@ def test_a_skipped_network_keeps_its_parameters_and_its_moments(optimizer):
     given = {"optimizer": "optax:adam"} if optimizer else {}
     algorithm = make_algorithm(name="ppo", **given)
     params = {"policy_head": {"w": np.ones(2, "f4")}, "q1_head": {"w": np.ones(3, "f4")}}
-    learner = algorithm._new_learner(pack(params))
+    learner = algorithm._new_learner(pack(params), jax.random.key(0))
     step = jax.jit(
         lambda learner, waits: algorithm.descend(learner, params, {"policy_head": waits})[0]
     )

@@ -14,7 +14,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def everything(weights, x):
-    hidden = jax.nn.standardize(x @ weights["kernel"] + 2 * weights["bias"])
+    hidden = jax.nn.standardize(x @ weights["kernel"] + 2 * weights["bias"][None])
     ways = [getattr(jax.nn, name) for name in ("relu", "tanh", "gelu", "silu", "elu")]
     wide = jnp.concatenate([way(hidden) for way in ways], axis=-1)
     best = jax.nn.one_hot(wide[:, 1::2].argmax(-1), 3)

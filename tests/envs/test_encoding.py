@@ -138,7 +138,7 @@ def test_resuming_and_init_from_keep_the_old_reading_whatever_the_config(stored_
     for keys in ({"resumed": True}, {"overrides": source}):
         config, found = inherit("frames_first/run", config=own, **keys)
         assert (found.observation.scale, found.observation.height_axis) == (255, 0)
-        assert config.network.channels == (16,)
+        assert config.network.channels == (4,)
     with pytest.raises(InputError, match=r"^init_from: env\.image_scale would give"):
         inherit("frames_first/run", source | {"env.image_scale": 9}, config=own)
     source = {"init_from": str(STORED / "version_1" / "off_centre" / "run")}

@@ -72,9 +72,8 @@ def test_equal_returns_give_no_interval():
 
 
 def test_an_episode_that_was_cut_off_is_never_passed_off_as_whole(tmp_path, monkeypatch, capsys):
-    for module in ("core.evaluate", "drivers.host.collect"):
-        monkeypatch.setattr(f"jaxrl.{module}.LONGEST_EPISODE", 80)
-        monkeypatch.setattr(f"jaxrl.{module}.CUT_AT", 50)
+    monkeypatch.setattr("jaxrl.core.evaluate.LONGEST_EPISODE", 80)
+    monkeypatch.setattr("jaxrl.core.evaluate.CUT_AT", 50)
     keys = {"env.id": env_id("Endless"), "env.workers": 0, "evaluation.episodes": 3}
     run = jaxrl.fit(PPO, keys | {"logging.sinks": ["console"]}, run_dir=tmp_path)
     assert "3 of the episodes did not end" in capsys.readouterr().out

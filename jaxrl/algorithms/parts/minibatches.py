@@ -51,7 +51,7 @@ class Minibatches:
         The metric `epochs` then says how many passes were made.
         """
         steps, turns = flattened(rollout), self._epochs * self._count
-        minibatch, each_turn = self._shuffle(steps, short_key(key))
+        minibatch, each_turn = self._shuffle(steps, key)
 
         def take_turn(learner: Learner, turn: Any) -> tuple[Learner, Packed]:
             learner, metrics = learn(learner, minibatch(turn))
@@ -82,7 +82,8 @@ class Minibatches:
         if self._count == 1:
             return lambda _: steps, None
         size, in_sequences = steps.valid.shape[-1], steps.valid.ndim > 1
-        orders = jax.vmap(lambda key: shuffled(key, size))(jax.random.split(key, self._epochs))
+        keys = jax.random.split(short_key(key), self._epochs)
+        orders = jax.vmap(lambda key: shuffled(key, size))(keys)
         orders = orders.reshape(self._epochs * self._count, -1)
 
         def minibatch(rows: Int[Array, " row"]) -> Batch:
