@@ -160,11 +160,19 @@ class Algorithm:
         max_grad_norm: ArrayLike | None = None,
     ) -> None:
         """Give a head with its torso, or a key of the parameters, an optimiser of its own."""
+        if callable(learning_rate):
+            raise InputError(
+                "set_optimizer: learning_rate must be a number. It follows algorithm.schedule, or "
+                "compute it from self.progress."
+            )
         self._context.optimizers[name] = OwnOptimizer(optimizer, learning_rate, max_grad_norm)
 
-    def request_info(self, *names: str) -> None:
-        """Have these numbers of each step's `info` in the rollout, as `rollout.info[name]`."""
-        self._context.requested_info.extend(names)
+    def request_info(self, *names: str, default: float | None = None) -> None:
+        """Have these numbers of each step's `info` in the rollout, as `rollout.info[name]`.
+
+        A step that lacks one gets the `default`. With none, it stops the run.
+        """
+        self._context.requested_info.update(dict.fromkeys(names, default))
 
     def make_minibatches(self, epochs: int, count: int) -> Minibatches:
         """Several passes over a rollout, each shuffled into `count` parts. Make networks first."""

@@ -1,7 +1,7 @@
 """A task and an algorithm, fitted together from a config."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -69,7 +69,7 @@ class Agent:
             self.initial_memory, self.noise_color = algorithm.initial_memory, algorithm.noise_color
             self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
             self.param_shapes = jax.eval_shape(self.initial_params, self.own_hyperparameters)
-        self.requested_info = tuple(algorithm._context.requested_info)
+        self.requested_info = algorithm._context.requested_info
         self.has_storage = bool(algorithm._context.buffers)
         if self.has_storage and self.recurrent:
             raise InputError(
@@ -155,6 +155,14 @@ class Agent:
         """With the policy's parameters, and empty storage."""
         key = Stream(policy.hyperparameters.seed, Purpose.START).ordinary_key()
         return self.algorithm(policy, "start", **context)._new_learner(policy.params, key)
+
+    def first_act_state(self, policy: PolicyState, keys: Mapping[str, Any]) -> Any:
+        """What `start` would give, if the `algorithm` block had these keys."""
+        other, traced = copy.copy(self), policy.hyperparameters.algorithm
+        other._keys = self._keys.model_copy(update=keys)
+        traced = traced | {key: np.float32(keys[key]) for key in traced.keys() & keys.keys()}
+        hyperparameters = policy.hyperparameters._replace(algorithm=traced)
+        return other.new_learner(policy._replace(hyperparameters=hyperparameters)).act_state
 
     @cached_property
     def act_state_shapes(self) -> Any:

@@ -51,6 +51,10 @@ class Status(IntEnum):
     PARAMETERS = 6
     CATEGORY = 7
     """No NaN, but an integer outside its Discrete space."""
+    INFO = 8
+    """An entry that the algorithm asked for is missing or NaN."""
+    DEVICES = 9
+    """A user's algorithm has left the devices with different learners."""
 
 
 class Progress(NamedTuple):

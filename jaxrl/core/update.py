@@ -44,7 +44,7 @@ class Recording(NamedTuple):
 
     def for_agent(self, agent: Agent) -> "Recording":
         """With the entries of `info` that its algorithm asks for."""
-        return self._replace(info=tuple(dict.fromkeys(self.info + agent.requested_info)))
+        return self._replace(info=tuple(dict.fromkeys((*self.info, *agent.requested_info))))
 
 
 class Endings(NamedTuple):
@@ -162,6 +162,8 @@ class Core:
         measured = {name: jnp.where(is_measured, value, 0) for name, value in metrics.items()}
         kept = learner._params, normalizers
         status = self._status(solved, rollout, measured, kept)
+        if agent.components.algorithm.is_users:
+            status = self._with_users_faults(status, learner, steps)
         invalid = self._invalid_categories(steps)
         for value in invalid.values():
             status = jnp.where(value != ALL_VALID, int(Status.CATEGORY), status)
@@ -227,7 +229,10 @@ class Core:
         is_terminal, shape = self.agent.task.time_limit_is_terminal, rollout.valid.shape
         terminated = rollout.terminated | (rollout.truncated & is_terminal)
         # The other entries of `info` depend on the callbacks, and results must not.
-        info = {name: rollout.info[name] for name in self.agent.requested_info}
+        info = {}
+        for name, default in self.agent.requested_info.items():
+            entry = rollout.info[name].reshape(shape).astype(jnp.float32)
+            info[name] = entry if default is None else jnp.where(jnp.isnan(entry), default, entry)
         if "acts" in rollout:
             rollout = rollout.replace(valid=rollout.valid & rollout.acts)
         return rollout.replace(
@@ -235,7 +240,7 @@ class Core:
             raw_reward=rollout.reward,
             terminated=terminated,
             truncated=rollout.truncated & ~terminated,
-            info={name: entry.reshape(shape).astype(jnp.float32) for name, entry in info.items()},
+            info=info,
         )
 
     def _for_callbacks(self, rollout: Batch) -> dict[str, Any]:
@@ -273,6 +278,23 @@ class Core:
             jnp.asarray(False),
         )
         return jnp.where(on_any_device(is_bad), int(Status.OBSERVATION), status)
+
+    def _with_users_faults(self, status: Array, learner: Learner, steps: Batch) -> Int[Array, ""]:
+        device_axis = self.device_axis
+        if device_axis.size > 1:
+            kept = jax.tree.leaves((learner._params, learner.extra, learner.act_state))
+            arrays = [
+                jnp.nan_to_num(x.astype("f4"), posinf=0, neginf=0)
+                for x in kept
+                if not trees.is_key(x)
+            ]
+            sums = jnp.array([array.sum() for array in arrays])
+            differ = (
+                jax.lax.pmax(sums, device_axis.name) != jax.lax.pmin(sums, device_axis.name)
+            ).any()
+            status = jnp.where(differ & (status <= Status.SOLVED), int(Status.DEVICES), status)
+        is_missing = device_axis.max(jnp.int32(~trees.all_finite(steps.info))) > 0
+        return jnp.where(is_missing, int(Status.INFO), status)
 
     def _invalid_categories(self, steps: Batch) -> dict[str, Int[Array, ""]]:
         """One-hot encoding would turn them into zeros. Where an episode terminates, no matter."""

@@ -190,7 +190,7 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
         agent.env.processes(1, groups=2)  # Evaluation then plays between training's steps.
     agent.env.check_info(config.logging.info)
     try:
-        agent.env.check_info(agent.requested_info)
+        agent.env.check_info(list(agent.requested_info))
     except InputError as error:
         raise InputError(str(error).replace("logging.info", "request_info", 1)) from None
     agent.scenarios  # noqa: B018 (Making them checks them.)

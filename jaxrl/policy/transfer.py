@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
@@ -39,6 +40,8 @@ class Source(NamedTuple):
     params: dict[str, Any]
     normalizers: Normalizers
     act_state: Any
+    keys: dict[str, Any]
+    """Its values of those keys of the `algorithm` block that the new run changes."""
     record: dict[str, Any]
     """For `run.json`."""
     notice: str
@@ -51,7 +54,12 @@ class Source(NamedTuple):
         policy = state.for_acting(hyperparameters)._replace(params=params, normalizers=normalizers)
         learner = agent.new_learner(policy)
         if self.act_state is not None:
-            learner = learner.replace(act_state=self.act_state)
+            # An array that a changed key starts otherwise is the user's choice, and not inherited.
+            def choose(ours: Any, unchanged: Any, trained: Any) -> Any:
+                return jnp.where((ours == unchanged).all(), trained, ours)
+
+            arrays = learner.act_state, agent.first_act_state(policy, self.keys), self.act_state
+            learner = learner.replace(act_state=jax.tree.map(choose, *arrays))
         return state.with_learner(learner)._replace(normalizers=normalizers)
 
 
@@ -128,7 +136,13 @@ def _load(path: Path, config: Config, agent: Agent) -> Source:
     act_state = None
     if any(name.partition("/")[0] == "act_state" for name in arrays):  # Its policy depends on it.
         act_state = read_part(arrays, "act_state", agent.act_state_shapes)
-    return Source(params, normalizers, act_state, record, notice)
+    own, others = dict(config.algorithm), dict(theirs.algorithm)
+    changed = {
+        key: others[key]
+        for key in own.keys() & others.keys() - {"name", "optimizer", "anneal"}
+        if isinstance(others[key], type(own[key])) and others[key] != own[key]
+    }
+    return Source(params, normalizers, act_state, changed, record, notice)
 
 
 def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> None:

@@ -138,17 +138,17 @@ class Delivery:
 
     def _real_steps(self, transitions: Columns) -> Columns:
         done, valid = transitions["terminated"] | transitions["truncated"], transitions["valid"]
-        ticks, observers = done.shape
-        next_tick = np.arange(1, ticks + 1)[:, None]
-        starts = np.vstack([-self._lengths, np.where(done, next_tick, -self._lengths)])
+        observers, taken = done.shape[1], valid.cumsum(axis=0)
+        # How many of this rollout's steps came before each episode. Negative if it began earlier.
+        starts = np.vstack([-self._lengths, np.where(done, taken, -self._lengths)])
         starts = np.maximum.accumulate(starts)
         grid = transitions | {
             "observer": np.broadcast_to(np.arange(observers), done.shape),
             "episode": self._episodes + done.cumsum(axis=0) - done,
-            "index": next_tick - 1 - starts[:-1],
+            "index": taken - 1 - starts[:-1],
         }
         self._episodes = self._episodes + done.sum(axis=0)
-        self._lengths = valid.sum(axis=0) - starts[-1]
+        self._lengths = taken[-1] - starts[-1]
         real = np.flatnonzero(valid)
         flat = trees.merge_leading_axes({name: grid[name] for name in _STEP_FIELDS})
         return jax.tree.map(lambda column: column.take(real, axis=0), flat)

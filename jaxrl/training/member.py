@@ -192,7 +192,18 @@ class Member:
         return extras
 
     def _divergence(self, status: Status, result: ChunkResult) -> TrainingError:
+        if status == Status.DEVICES:
+            return TrainingError(
+                f"Update {self.position.updates + 1:,} left the devices with different learners. "
+                "Each has only its own observers' steps, so use sum_over_devices for what is kept."
+            )
         met = f"a NaN or an infinity in the {status.name.lower()}"
+        if status == Status.INFO:
+            names = " or ".join(map(repr, self._agent.requested_info))
+            met = (
+                f"a step whose info has no finite {names}. Return it on every step, or give "
+                "request_info a default"
+            )
         for name, value in result.invalid_categories.items() if status == Status.CATEGORY else ():
             if value != ALL_VALID and (known := self._agent.env.spaces.fields[name].categories):
                 space = f"its Discrete space of {known[0]} to {known[-1]}"

@@ -115,6 +115,8 @@ def open_folder(start: Start, agent: Agent, layout: Layout, writers: Writers) ->
     else:
         folder = earlier.folder
         edits = code_changes(folder.manifest.get("code"), code_of(agent))
+        for part in (key.removeprefix("code.") for key in edits if start.checkpoint):
+            warn(f"The code of the {part} is not what {folder.path} was trained with so far.")
         for name, (old, new) in suite_changes(folder.manifest, plan.config.env.id).items():
             warn(f"{folder.path} was trained with {name} {old}, and the task may differ in {new}.")
             edits[f"versions.{name}"] = old, new

@@ -72,7 +72,7 @@ def test_packed_training_is_optax_on_the_plain_tree(block):
     samples = Batch(inputs=x, valid=np.arange(8) != 2)
 
     def step_loss(params, steps):
-        found = steps.inputs @ params["kernel"] + params["bias"]["one"][None]
+        found = steps.inputs @ params["kernel"] + params["bias"]["one"].reshape(1, -1)
         return {"loss": (found**2).sum(-1), "first": found[:, 0]}
 
     def learn(learner, steps):

@@ -1,5 +1,6 @@
 """What a user's algorithm may keep and ask for, through the public names alone."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +133,116 @@ def test_steps_are_drawn_in_proportion_to_their_priorities():
     assert_allclose(last[1:] / 60_000, shares, atol=0.01)
 
 
+def relabelling(store):
+    class Relabelling(Idle):
+        def setup(self):
+            super().setup()
+            self.buffer = self.make_buffer(400, 500, n_step=2)
+
+        def update(self, learner, rollout, key):
+            learner = store(self, learner, rollout.replace(reward=jnp.ones_like(rollout.reward)))
+            steps = self.buffer.sample(learner, key)
+            seen, reached = steps.observation[:, 0], steps.next.observation[:, 0]
+            # Each step of a window pays 1, and moves the clock by 1.
+            error = jnp.where(steps.valid, abs(reached - seen - steps.reward), 0)
+            passes = steps.valid & (seen % 100 < 2) & (reached % 100 > 2)
+            return learner, {"error": error.max(), "passes": passes.any()}
+
+    return Relabelling
+
+
+def shifted(rollout, by):
+    later = rollout.next.replace(observation=rollout.next.observation + by)
+    return rollout.replace(observation=rollout.observation + by, next=later)
+
+
+RELABELLINGS = {
+    "twice": lambda self, learner, steps: self.buffer.add(
+        self.buffer.add(learner, steps), shifted(steps, 100)
+    ),
+    "each step its own goal": lambda self, learner, steps: self.buffer.add(
+        learner, shifted(steps, 100 * jnp.arange(3.0)[:, None, None])
+    ),
+    "on some updates": lambda self, learner, steps: jax.lax.cond(
+        (self.progress * 512).round() % 24 == 0,
+        lambda: self.buffer.add(learner, steps),
+        lambda: learner,
+    ),
+    "ended early": lambda self, learner, steps: self.buffer.add(
+        learner, steps.replace(terminated=steps.observation[..., 0] == 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("how", RELABELLINGS)
+def test_relabelled_steps_keep_their_own_outcomes(how):
+    found = stepped(relabelling(RELABELLINGS[how]), 8, {"algorithm.gamma": 1})[1]
+    assert not found["error"].any()
+    assert how != "ended early" or not found["passes"].any()
+
+
+@pytest.mark.slow
+def test_a_buffer_that_some_devices_fill_more_is_still_drawn_from_evenly():
+    class Uneven(Idle):
+        def setup(self):
+            super().setup()
+            self.buffer = self.make_buffer(400, 8000, columns={"mark": ()})
+
+        def update(self, learner, rollout, key):
+            is_second = jax.lax.axis_index("devices") == 1
+            valid = is_second | (jnp.arange(3) == 0)[:, None] & rollout.valid
+            mark = jnp.full(valid.shape, 1.0) * is_second
+            learner = self.buffer.add(learner, rollout.replace(valid=valid, mark=mark))
+            steps = self.buffer.sample(learner, key)
+            return learner, self.gradient(lambda _, x: {"loss": x.mark}, learner.params, steps)[1]
+
+    run = jaxrl.fit(SMALL, {"devices": 2, "total_steps": 48}, env=Clock, algorithm=Uneven)
+    assert_allclose(run.metrics["train/loss"], 0.75, atol=0.03)
+
+
+@pytest.mark.slow
+def test_devices_whose_learners_differ_stop_the_run():
+    class Counting(Idle):
+        class Config(Idle.Config):
+            sums: bool = True
+
+        def start(self, learner):
+            return learner.replace(extra=0.0)
+
+        def update(self, learner, rollout, key):
+            count = rollout.reward.sum()
+            count = self.sum_over_devices(count) if self.config.sums else count
+            return learner.replace(extra=learner.extra + count), {}
+
+    run = jaxrl.fit(SMALL, {"devices": 2, "total_steps": 480}, env=Clock, algorithm=Counting)
+    assert arrays(run)["extra"] == run.episodes["return"].sum()
+    with pytest.raises(jaxrl.TrainingError, match=r"different learners.*sum_over_devices"):
+        jaxrl.fit(SMALL, {"devices": 2, "algorithm.sums": False}, env=Clock, algorithm=Counting)
+
+
+@pytest.mark.slow
+def test_an_entry_that_only_some_steps_have_needs_a_default():
+    class Sparse(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"cost": 1} if action else {}
+
+    def train(default):
+        class Costly(Idle):
+            def setup(self):
+                super().setup()
+                self.request_info("cost", default=default)
+
+            def update(self, learner, rollout, key):
+                return learner, {"error": abs(rollout.info["cost"] - rollout.action).sum()}
+
+        env = Sparse(gymnasium.make("CartPole-v1"))
+        return jaxrl.fit(SMALL, {"env.workers": 0}, env=env, algorithm=Costly)
+
+    assert (train(0).metrics["train/error"] == 0).all()
+    with pytest.raises(jaxrl.TrainingError, match=r"no finite 'cost'.*default"):
+        train(None)
+
+
 class Bonus(Idle):
     def setup(self):
         super().setup()
@@ -163,8 +274,11 @@ def test_a_buffer_that_a_subclass_replaced_is_not_stored():
 class Alternating(Idle):
     """Its only action is the one that its state names, which changes with each update."""
 
+    class Config(Idle.Config):
+        first: int = 0
+
     def start(self, learner):
-        return learner.replace(act_state={"choice": 0})
+        return learner.replace(act_state={"choice": self.config.first % 2})
 
     def act(self, params, inputs):
         rows = jnp.zeros((len(inputs.observation), 1))
@@ -187,6 +301,9 @@ def test_act_reads_its_own_state_wherever_the_policy_goes(env):
     assert run.policy(seen).tolist() == [1, 1]
     heir = jaxrl.fit(config, {"init_from": str(run.path)}, algorithm=Alternating)
     assert heir.metrics["train/action"].tolist() == [1, 0, 1]
+    if env == "CartPole-v1":  # A key that starts the state otherwise overrules the source's.
+        changes = {"init_from": str(heir.path), "algorithm.first": 1}
+        assert jaxrl.fit(config, changes, algorithm=Alternating).metrics["train/action"][0] == 1
 
 
 @pytest.mark.slow
@@ -257,6 +374,7 @@ def declaring(declare):
         (lambda self: [self.set_optimizer(x) for x in ("value", "value_head")], "one already"),
         (lambda self: self.set_optimizer("value", optax.sgd(0.1)), "that of 'value' must be a"),
         (lambda self: self.make_buffer(99, 4, columns={"reward": ()}), "Rename the column"),
+        (lambda self: self.set_optimizer("value", learning_rate=abs), "must be a number"),
     ],
 )
 def test_a_wrong_declaration_is_refused_by_name(declare, message):

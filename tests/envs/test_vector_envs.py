@@ -252,6 +252,7 @@ def test_training_counts_only_the_real_steps(name, mode, tmp_path):
     assert run.episodes["info/time"].tolist() == run.episodes["length"].tolist()
     assert run.summary["steps"] == len(steps)
     assert all(s.reward == s.observation[0] + 1 == s.next_observation[0] for s in steps)
+    assert [step.index for step in steps] == [step.observation[0] for step in steps]
     assert run.summary["evaluation"]["final"] == pytest.approx(np.mean(known_scores(6)))
     if name == "gru":  # With memory cleared, like starts give like probabilities.
         by_start = defaultdict(list)

@@ -1,9 +1,11 @@
 """What the core tells an algorithm and its parts about the run, and what they declare in turn."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -40,7 +42,8 @@ class Context:
     # What `setup` declares.
     buffers: list[Any] = field(default_factory=list)
     minibatches: list[Any] = field(default_factory=list)
-    requested_info: list[str] = field(default_factory=list)
+    requested_info: dict[str, float | None] = field(default_factory=dict)
+    """Each entry, and what stands in where a step has none."""
     heads: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each head, the keys of the parameters that are its own."""
     optimizers: dict[str, Any] = field(default_factory=dict)
@@ -62,6 +65,15 @@ class Context:
         """Whether every step is known to be `valid` before the program runs."""
         is_as_played = rollout.valid is self.rollout.valid and "acts" not in rollout
         return is_as_played and not (self.has_padding or self.task.env.has_gaps)
+
+    def has_played_views(self, rollout: Batch) -> bool:
+        """Whether its observations and masks are still those that were played."""
+
+        def views(steps: Batch) -> list[Array]:
+            return jax.tree.leaves([(x.observation, x.mask) for x in (steps, steps.next)])
+
+        played = self.rollout
+        return played is not None and all(map(operator.is_, views(rollout), views(played)))
 
     def rows_used(self, valid: Bool[Array, " step"]) -> Int[Array, ""] | int:
         """All rows from this one on are padding."""

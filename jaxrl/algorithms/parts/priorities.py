@@ -27,6 +27,10 @@ class SumTree(NamedTuple):
         levels = tuple(jnp.zeros((observers, width), jnp.float32) for width in (*widths, 1))
         return cls(levels, jnp.ones(observers, jnp.float32))
 
+    @property
+    def total(self) -> Float[Array, ""]:
+        return self.levels[-1].sum()
+
     def with_rows(
         self, observer: UInt32[Array, " step"], row: UInt32[Array, " step"], priority: Array
     ) -> "SumTree":
@@ -52,7 +56,7 @@ class SumTree(NamedTuple):
     def draw(
         self, key: Key[Array, ""], count: int
     ) -> tuple[UInt32[Array, " step"], UInt32[Array, " step"], Float[Array, " step"]]:
-        """Each draw's observer and row, and its probability."""
+        """Each draw's observer and row, and its priority."""
         # A new number for each level, as one float32 could not tell a million rows apart.
         uniform = jax.random.uniform(key, (len(self.levels), count), jnp.float32)
         totals = self.levels[-1][:, 0]
@@ -60,7 +64,7 @@ class SumTree(NamedTuple):
         row = jnp.zeros(count, jnp.uint32)
         for level, numbers in zip(self.levels[-2::-1], uniform[1:], strict=True):
             row = row * _BRANCHES + choose(_children(level, observer, row), numbers)
-        return observer, row, self.levels[0][observer, row] / totals.sum()
+        return observer, row, self.levels[0][observer, row]
 
     def only(self, is_held: Any) -> "SumTree":
         """On the host: without the rows that are not held, which is an [observer, row] mask."""

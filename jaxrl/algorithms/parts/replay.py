@@ -18,6 +18,7 @@ from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.algorithms.parts.priorities import SumTree
+from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import call_with_key, short_key
 from jaxrl.support.errors import InputError
@@ -41,7 +42,7 @@ class Rings(NamedTuple):
     """How many of the latest still have their frames."""
     newest_frame: UInt32[Array, " observer"]
     left_out: Bool[Array, " observer"]
-    """The latest step that was offered was not stored."""
+    """The latest step that was offered was not `valid`."""
     before: tuple[UInt32[Array, " observer"], Bool[Array, " observer"]]
     """`added` and `left_out` as the latest update began."""
     priorities: SumTree | None
@@ -163,7 +164,9 @@ class ReplayBuffer:
                 f"set_priorities needs one number for each step, which is shape "
                 f"{list(steps.valid.shape)}, and got shape {list(jnp.shape(priorities))}."
             )
-        observer, count = steps.place
+        if self._index not in steps.place:
+            raise InputError("set_priorities got steps that were sampled from another buffer.")
+        observer, count = steps.place[self._index]
         # A step may have been overwritten since it was sampled.
         is_held = steps.valid & (rings.added[observer] - 1 - count < rings.held[observer])
         priorities = jnp.where(is_held, jnp.asarray(priorities, jnp.float32), jnp.nan)
@@ -229,6 +232,11 @@ class ReplayBuffer:
                         f"The buffer's column {path[0].key!r} has shape {list(leaf.shape[2:])} "
                         f"for each step, and the rollout's has {list(new.shape[2:])}."
                     )
+                if jnp.issubdtype(new.dtype, jnp.floating) and leaf.dtype.kind in "biu":
+                    raise InputError(
+                        f"The buffer's column {path[0].key!r} holds {leaf.dtype}, which would "
+                        f"round the rollout's {new.dtype}. For floats, give a shape, such as ()."
+                    )
                 beyond = leaf.shape[1] + jnp.arange(ticks, dtype=jnp.uint32)[:, None]
                 return leaf.at[observer, jnp.where(valid, rows % leaf.shape[1], beyond)].set(
                     new.astype(leaf.dtype), mode="drop", unique_indices=True
@@ -239,12 +247,18 @@ class ReplayBuffer:
         def frame_of(inputs: Batch) -> dict[str, Any]:
             return {"observation": inputs.observation, "mask": inputs.mask}
 
-        after_gap = jnp.concatenate([rings.left_out[None], ~valid[:-1]])
-        counts = jnp.cumsum(valid, 0, jnp.uint32)
-        skips = jnp.cumsum(valid & (rollout.first | after_gap), 0, jnp.uint32)
+        # An algorithm may have changed, repeated or left out steps, so the frames must agree too.
+        seen, reached = frame_of(rollout), frame_of(rollout.next)
+        newest = _read(rings.frames, observer, rings.newest_frame[None])
+        is_apart = rings.left_out[None] | _differ(newest, trees.take(seen, slice(1)))
+        are_apart = ~valid[:-1]
+        if not self._context.has_played_views(rollout):
+            are_apart |= _differ(trees.take(reached, slice(-1)), trees.take(seen, slice(1, None)))
+        is_apart = rollout.first | jnp.concatenate([is_apart, are_apart])
+        counts, skips = (jnp.cumsum(x, 0, jnp.uint32) for x in (valid, valid & is_apart))
         row = rings.added[None] + counts - 1
         frame = rings.newest_frame[None] + counts - 1 + skips
-        frames = put(put(rings.frames, frame + 1, frame_of(rollout.next)), frame, frame_of(rollout))
+        frames = put(put(rings.frames, frame + 1, reached), frame, seen)
         new = {name: getattr(rollout, name) for name in ("action", "terminated", *self._columns)}
         steps = put(rings.steps, row, new | {"reward": rollout.raw_reward, "frame": frame})
 
@@ -268,25 +282,29 @@ class ReplayBuffer:
     def _sample(self, rings: Rings, key: Key[Array, ""], is_even: bool) -> Batch:
         """`is_even` says that every observer has just added a step on every tick."""
         size, (key, dropout_key) = self._batch_size, jax.random.split(key)
-        total, more = rings.held.sum(dtype=jnp.int32), {}
-        if rings.priorities is not None:
-            observer, row, probability = rings.priorities.draw(key, size)
+        devices, weight = self._context.device_axis, rings.held.sum(dtype=jnp.int32)
+        valid, more = jnp.ones(size, bool), {}
+        if (tree := rings.priorities) is not None:
+            observer, row, priority = tree.draw(key, size)
             age = ((rings.added[observer] - 1) % self._rows + self._rows - row) % self._rows
-            more["relative_probability"] = jnp.where(total > 0, probability * total, 1)
+            mean = devices.sum(tree.total) / devices.sum(weight)
+            more["relative_probability"] = jnp.where(weight > 0, priority / mean, 1)
+            weight = tree.total
         elif is_even:  # Among the latest ticks that every observer still holds, with no search.
             count = jnp.int32(rings.held.min()) * len(rings.held)
             drawn = jax.random.randint(key, (size,), 0, count, jnp.int32).astype("u4")
             age, observer = divmod(drawn, len(rings.held))
         else:
             ends = jnp.cumsum(rings.held, dtype=jnp.uint32)
-            drawn = jax.random.randint(key, (size,), 0, total, jnp.int32).astype("u4")
+            drawn = jax.random.randint(key, (size,), 0, weight, jnp.int32).astype("u4")
             observer = jnp.searchsorted(ends[:-1], drawn, side="right").astype("u4")
             age = ends[observer] - 1 - drawn
-        return self._windows(rings, observer, age).replace(
-            valid=jnp.ones(size, bool) if is_even else jnp.broadcast_to(total > 0, (size,)),
-            dropout=jax.random.bits(dropout_key, (size, 1), "u4"),
-            **more,
-        )
+        if tree is not None or not is_even:
+            # Every device draws as many, so one that holds less keeps only its share of them.
+            chance = jax.random.uniform(jax.random.fold_in(dropout_key, size), (size,), jnp.float32)
+            valid = chance * devices.max(weight) < weight
+        dropout = jax.random.bits(dropout_key, (size, 1), "u4")
+        return self._windows(rings, observer, age).replace(valid=valid, dropout=dropout, **more)
 
     def _windows(
         self, rings: Rings, observer: UInt32[Array, " step"], age: UInt32[Array, " step"]
@@ -297,6 +315,8 @@ class ReplayBuffer:
         window = _read(rings.steps, observer[None], row[None] + ahead)
         frame = window["frame"][0]
         inside = (ahead <= age[None]) & (window["frame"] == frame[None] + ahead)
+        ends = window["terminated"]  # An algorithm may have set one within an episode.
+        inside &= jnp.cumsum(ends, 0, jnp.uint32) == ends
         length = inside.sum(0, jnp.uint32)
         terminated = (inside & window["terminated"]).any(0)
         weights: Float[Array, "n 1"] = jnp.float32(self._gamma) ** ahead.astype(jnp.float32)
@@ -314,7 +334,7 @@ class ReplayBuffer:
             discount=jnp.where(terminated, 0, self._gamma * last_weight),
             terminated=terminated,
             next=inputs(frame + length),
-            place=(observer, row),
+            place={self._index: (observer, row)},
         )
 
 
@@ -322,6 +342,13 @@ def _read(ring: Any, observer: Array, rows: Array) -> Any:
     return jax.tree.map(
         lambda leaf: leaf.at[observer, rows % leaf.shape[1]].get(mode="promise_in_bounds"), ring
     )
+
+
+def _differ(stored: Any, offered: Any) -> Bool[Array, "time observer"]:
+    def differs(old: Array, new: Array) -> Array:
+        return (old != new.astype(old.dtype)).any(axis=tuple(range(2, old.ndim)))
+
+    return jax.tree.reduce(jnp.logical_or, jax.tree.map(differs, stored, offered))
 
 
 def _without_rings(learner: Learner) -> Learner:
