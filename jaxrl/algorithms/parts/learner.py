@@ -54,17 +54,6 @@ def unpack(packed: Packed) -> PyTree[Array]:
     return packed.structure.unflatten(leaves)
 
 
-def spans(packed: Packed, key: str) -> dict[str, tuple[int, int]]:
-    """For each dtype, where the leaves under one key of a packed dict start and stop."""
-    own = jax.tree.leaves(packed.structure.unflatten(range(len(packed.leaves)))[key])
-    ends, found = dict.fromkeys(packed.arrays, 0), dict[str, tuple[int, int]]()
-    for index, (dtype, shape) in enumerate(packed.leaves):
-        start, ends[dtype] = ends[dtype], ends[dtype] + math.prod(shape)
-        if index in own:
-            found[dtype] = found.get(dtype, (start,))[0], ends[dtype]
-    return found
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Learner:

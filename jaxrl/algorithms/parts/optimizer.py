@@ -1,6 +1,5 @@
 """One step down a gradient: clipping, the learning rate's schedule, and the optimisers."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, spans, unpack
+from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.networks.network import Params
 from jaxrl.numerics import jaxprs, trees
@@ -140,10 +139,9 @@ class Optimizer:
         self, learner: Learner, gradient: Params, skip: Mapping[str, Any] | None = None
     ) -> tuple[Learner, Metrics]:
         config, params = self._config, learner._params
-        slopes = pack(gradient)
         if skip:  # What is skipped must not count towards the norm either.
-            slopes = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, slopes), slopes)
-        slopes, norm = clipped(slopes, self._setting("max_grad_norm"))
+            gradient = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, gradient), gradient)
+        slopes, norm = clipped(pack(gradient), self._setting("max_grad_norm"))
         if self._make is None:
             rate, is_used = self._rate(), True
             direction, state = self._direction().update(slopes, learner._optimizer)
@@ -227,14 +225,8 @@ def _unless_skipped(skip: Mapping[str, Any], old: Any, new: Any) -> Any:
     def choose(path: Any, old: Any, new: Any) -> Any:
         if not is_packed(old):
             return jnp.where(is_skipped(path), old, new)
-        arrays = dict(new.arrays)
-        for key, flag in skip.items():
-            for dtype, (start, stop) in spans(old, key).items():
-                # Comparing indices takes no kernel of its own, as an array of flags would.
-                index = jax.lax.iota(jnp.int32, len(arrays[dtype]))
-                is_kept = flag & (start <= index) & (index < stop)
-                arrays[dtype] = jnp.where(is_kept, old.arrays[dtype], arrays[dtype])
-        return dataclasses.replace(new, arrays=arrays)
+        flags = jax.tree.map_with_path(lambda at, x: jnp.full_like(x, is_skipped(at)), unpack(old))
+        return jax.tree.map(jnp.where, pack(flags), old, new)
 
     return jax.tree.map_with_path(choose, old, new, is_leaf=is_packed)
 
