@@ -49,6 +49,15 @@ def compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def rank_promotion():
+    """For another project's environments, which rely on it."""
+    import jax
+
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def gpu_forms():
     """A context in which what is written differently for each device is traced as for a GPU."""
 

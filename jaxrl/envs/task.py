@@ -93,7 +93,7 @@ class Task:
                     f"{_differing(found[key], stored[key])}. Its parameters would mean something "
                     "else. Keep the names, the order and the spaces as they were."
                 )
-        return self.env.encoding.model_copy(update=found) if stored.is_new else stored
+        return (self.env.encoding if stored.is_new else stored).model_copy(update=found)
 
     def _shapes(self) -> Any:
         fields = self.spaces.fields.items()

@@ -222,6 +222,8 @@ def _changes(stored: Config, config: Config, folder: RunFolder) -> dict[str, tup
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
     }
+    for record in ("inputs", "critic_inputs", "actions"):  # These only follow from other keys.
+        changes.pop(f"encoding.{record}", None)
     traced = {f"algorithm.{key}" for each in (stored, config) for key in each.algorithm.traced()}
     for key, (before, after) in changes.items():
         if key in traced or has_role(key, Role.RESUMABLE):

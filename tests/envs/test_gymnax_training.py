@@ -23,7 +23,9 @@ def test_there_are_26():
 
 
 @pytest.mark.parametrize("env_id", OFFLINE)
-def test_the_whole_program_traces(env_id):
+def test_the_whole_program_traces(env_id, request):
+    if env_id == "Swimmer-misc":
+        request.getfixturevalue("rank_promotion")
     # Fixed rollouts also carry the environment's state from one chunk to the next.
     algorithm = {"baseline": "value", "rollout_steps": 4} if OFFLINE.index(env_id) % 2 else {}
     program = make_program({"env.id": env_id, "algorithm": algorithm})

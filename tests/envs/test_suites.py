@@ -11,7 +11,7 @@ from jaxrl.envs.registry import make_env
 from jaxrl.support.errors import InputError
 from tests.small_runs import PPO, exported
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rank_promotion")]
 
 
 def key(seed):
