@@ -199,6 +199,8 @@ def test_it_has_an_effect_or_is_refused(plain, tmp_path, algorithm, key, annotat
         return lambda: jaxrl.fit(base, changes, run_dir=tmp_path / name, **options)
 
     holds(key, train("new", {key: value}), new)
+    if algorithm != "ppo" and not key.startswith("algorithm."):
+        return  # Resuming and inheriting treat the other blocks alike for every algorithm.
     more = {"total_steps": base["total_steps"] + 96}
     shutil.copytree(source, tmp_path / "resumed")
     holds(key, train("resumed", more | {key: value}, resume=True), resumed)

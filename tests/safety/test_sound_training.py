@@ -102,7 +102,7 @@ def test_keeping_the_best_changes_no_result(monkeypatch):
         """So that each run is traced afresh."""
 
     kept = jaxrl.fit(PPO, algorithm=Own)
-    monkeypatch.setattr(peak, "after_update", lambda old, *_: old)
+    monkeypatch.setattr("jaxrl.core.stopping.peak_after_update", lambda old, *_: old)
     plain = jaxrl.fit(PPO, algorithm=Own)
     assert kept.summary["peak"] and not plain.summary["peak"]
     assert kept.episodes.equals(plain.episodes)
