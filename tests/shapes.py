@@ -30,14 +30,26 @@ def check(annotation, value, name):
         raise TypeError(f"{name} is {value.dtype}{list(value.shape)}, not {annotation.__name__}")
 
 
+def kind_of(value):
+    return (
+        (value.shape, value.dtype)
+        if hasattr(type(value), "dtype") and hasattr(value, "shape")
+        else None
+    )
+
+
 def checked(function):
     shaped = {name: kind for name, kind in function.__annotations__.items() if has_shape(kind)}
     if not shaped:
         return function
-    signature = inspect.signature(function)
+    signature, passed = inspect.signature(function), set()
 
     @functools.wraps(function)
     def call(*arguments, **keywords):
+        # Some functions are called on every tick, and checking takes longer than they do.
+        kinds = tuple(map(kind_of, (*arguments, *keywords.values())))
+        if kinds in passed and any(kinds):
+            return function(*arguments, **keywords)
         with jaxtyped("context"):  # Within one call, axes of the same name must agree.
             for name, value in signature.bind(*arguments, **keywords).arguments.items():
                 if name in shaped:
@@ -45,6 +57,7 @@ def checked(function):
             result = function(*arguments, **keywords)
             if "return" in shaped:
                 check(shaped["return"], result, f"{function.__qualname__}'s result")
+        passed.add(kinds)
         return result
 
     return call
