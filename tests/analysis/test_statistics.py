@@ -37,6 +37,7 @@ def test_the_simulation_catches_an_interval_that_spans_only_the_scores():
     assert simulation.coverage(span, 0, [[NORMAL]], 3, 2000) == pytest.approx(0.75, abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_interval_of_the_mean_covers():
     assert short_of_93(simulation.of_mean(NORMAL), 2000) == {}
 
@@ -49,6 +50,7 @@ def test_a_band_covers_and_is_no_wider_than_it_must_be():
         assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.95, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_interval_of_the_iqm_covers():
     assert short_of_93(simulation.of_iqm(NORMAL), 1500) == {}
 
@@ -70,6 +72,7 @@ def test_the_interval_of_the_aggregate_iqm_covers(centres, scales):
     assert short_of_93(simulation.of_aggregate(normal_tasks(centres, scales)), 200) == {}
 
 
+@pytest.mark.slow
 def test_the_aggregate_iqm_covers_when_one_middling_task_of_many_makes_all_the_noise():
     tasks = normal_tasks([-9] * 6 + [0] * 9 + [9] * 6, [0.1] * 10 + [2] + [0.1] * 10)
     assert short_of_93(simulation.of_aggregate(tasks), 3000, [2, 3, 4]) == {}
