@@ -192,7 +192,6 @@ class Core:
             device_axis=self.device_axis,
             block=tuning.block_for(agent),
             branches=tuning.branches,
-            may_be_batched=tuning.vectorize_members,
         )
         stream = Stream(policy.hyperparameters.seed, Purpose.LEARNING, state.progress.updates)
         before = state.learner.replace(_storage=state.storage and marked(state.storage))

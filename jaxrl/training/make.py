@@ -1,7 +1,6 @@
 """Training as pure functions, for the user's own `jit`, `scan`, `vmap` and `shard_map`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,7 +66,6 @@ class Trainer:
         check_trainable(agent, layout)
         self._agent, self._source = agent, load_source(config, agent)
         tuning, recording = layout.tuning, Recording(info=config.logging.info).for_agent(agent)
-        tuning = replace(tuning, vectorize_members=True)  # The caller may use `vmap`.
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
         self._compiled_act = jax.jit(self._act)

@@ -38,8 +38,6 @@ class Context:
     """How many steps to send through a network at a time."""
     branches: bool = True
     """Whether a loop whose length depends on the data is cheap."""
-    may_be_batched: bool = True
-    """Whether the update may be under `vmap`."""
 
     # What `setup` declares.
     buffers: list[Any] = field(default_factory=list)

@@ -119,7 +119,7 @@ class ReplayBuffer:
             packed = pack({name: jnp.float32(value) for name, value in metrics.items()})
             return _without_rings(learner), packed
 
-        def take_steps(loop: tuple[Learner, Packed]) -> tuple[Learner, Packed]:
+        def take_steps(_: Any, loop: tuple[Learner, Packed]) -> tuple[Learner, Packed]:
             keys = jax.random.split(key, self._gradient_steps)
             learner, metrics = jax.lax.scan(
                 lambda x, key: take_step(x, storage, key), loop[0], keys
@@ -129,12 +129,9 @@ class ReplayBuffer:
         learner, self._is_training = _without_rings(learner), True
         shapes = jax.eval_shape(take_step, learner, storage, key)[1]
         unmeasured = jax.tree.map(lambda like: jnp.full_like(like, jnp.nan), shapes)
-        first = learner, unmeasured
-        if self._context.may_be_batched:  # Under `vmap`, a `cond` would copy the buffer.
-            turns = jnp.int32(self._is_ready)
-            learner, metrics = jax.lax.fori_loop(0, turns, lambda _, x: take_steps(x), first)
-        else:
-            learner, metrics = jax.lax.cond(self._is_ready, take_steps, lambda same: same, first)
+        # This loop runs once or not at all. Under `vmap`, a `cond` would copy the buffer.
+        turns = jnp.int32(self._is_ready)
+        learner, metrics = jax.lax.fori_loop(0, turns, take_steps, (learner, unmeasured))
         self._is_training, held = False, storage[self._index].held
         fill = (held.min() if is_even else held.mean()) / self._rows
         return _with_rings(learner, storage), unpack(metrics) | {"buffer_fill": fill}
