@@ -256,6 +256,8 @@ class Core:
 
         def observations() -> Any:
             """Where an episode terminates, its last one is never used."""
+            if not self.agent.reads_next:
+                return rollout.observation
             reached = rollout.next.observation
             unused = jax.tree.map(jnp.zeros_like, reached)
             return rollout.observation, trees.select(rollout.terminated, unused, reached)
