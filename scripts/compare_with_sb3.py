@@ -171,6 +171,8 @@ def our_params(name: str, theirs: Arrays, prefix: str) -> dict[str, Any]:
 
 def our_algorithm(env_id: str, theirs: Arrays, activation: str, **keys: Any) -> tuple[Any, Any]:
     """The algorithm, and a learner with their weights."""
+    import jax
+
     from jaxrl.algorithms.parts.learner import pack
     from jaxrl.config.loading import load_config
     from jaxrl.core.agent import Agent
@@ -179,7 +181,8 @@ def our_algorithm(env_id: str, theirs: Arrays, activation: str, **keys: Any) -> 
     network = {"hidden": [WIDTH], "activation": activation}
     config = {"env.id": env_id, "network": network, "algorithm": keys | {"gamma": GAMMA}}
     algorithm = Agent(load_config(config), UserObjects()).untraced_algorithm(block=100)
-    return algorithm, algorithm._new_learner(pack(our_params(keys["name"], theirs, "before/")))
+    params = pack(our_params(keys["name"], theirs, "before/"))
+    return algorithm, algorithm._new_learner(params, jax.random.key(0))
 
 
 def inputs(observation: np.ndarray) -> Any:

@@ -44,6 +44,7 @@ def test_a_time_limit_taken_as_the_end_changes_the_best_action():
     assert outputs.value[0] == pytest.approx(2, abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_gru_learns_what_no_policy_without_memory_can():
     keys = {
         "total_steps": 40_000,

@@ -50,6 +50,7 @@ def test_a2c_from_nothing_is_ppo_with_one_pass_on_any_devices():
         assert_close(jaxrl.fit(SMALL, changes, algorithm=A2C), ppo)
 
 
+@pytest.mark.slow
 def test_it_trains_in_gymnasiums_workers_and_evaluates():
     changes = {"env.id": "gymnasium:CartPole-v1", "evaluation.episodes": 3, "env.workers": 1}
     changes |= {"total_steps": 16_000, "algorithm.learning_rate": 0.01}

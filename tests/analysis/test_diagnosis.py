@@ -68,6 +68,7 @@ def test_a_finding_is_said_once_while_training_and_again_at_the_end(
     assert_identical(run, ruined)
 
 
+@pytest.mark.slow
 def test_a_study_ends_with_the_findings_of_each_point(tmp_path, capsys):
     settings = {key: value for key, value in RUINED.items() if key != "algorithm.learning_rate"}
     grid = {"algorithm.learning_rate": [RUINED["algorithm.learning_rate"], 1e-9]}
@@ -111,6 +112,7 @@ def test_a_run_that_diverges_is_told_what_to_change(tmp_path, capsys):
     assert "Lower algorithm.learning_rate from 1e+30" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_size_of_inputs_is_read_from_the_optimizer(tmp_path):
     class Millimetres(type(gymnax.make("CartPole-v1")[0])):
         def get_obs(self, *arguments, **options):

@@ -31,6 +31,7 @@ def torso(activation):
     return Torso
 
 
+@pytest.mark.slow
 def test_a_network_is_told_by_its_fields_and_its_code(tmp_path):
     def trained(name, network, **changes):
         config = SMALL | {"total_steps": 1, "network": {}} | changes

@@ -73,6 +73,7 @@ def test_the_first_command_solves_cartpole(home, solved):
     assert any((home / "cache" / "jaxrl" / "xla").iterdir())
 
 
+@pytest.mark.slow
 def test_evaluate_in_a_new_process(home, solved):
     arguments = ["evaluate", solved[0], "--json", "--episodes", 50]
     status, out, err = finish(python(home, "-m", "jaxrl", *arguments))

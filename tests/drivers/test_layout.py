@@ -33,6 +33,7 @@ def test_a_checkpoint_resumes_on_another_number_of_devices(tmp_path, first, seco
     assert_same_training(whole.path, resumed.path)
 
 
+@pytest.mark.slow
 def test_sharded_seeds_train_as_they_do_alone(tmp_path):
     grid = {"total_steps": [200, 600]}  # So that one device finishes before the other.
     runs = jaxrl.sweep(REINFORCE, {"devices": 2}, seeds=[4, 5], grid=grid, run_dir=tmp_path / "s")

@@ -50,6 +50,7 @@ def test_integer_observations_train():
     assert moments.variance[:2].min() > 1
 
 
+@pytest.mark.slow
 def test_a_cnn_learns_to_catch_from_a_grid():
     keys = {
         "env.id": "Catch-bsuite",

@@ -268,6 +268,7 @@ def test_a_key_that_the_users_code_never_reads_is_refused(keys, refused):
             trainer.init(0, {"algorithm.forgotten": 1.0})
 
 
+@pytest.mark.slow
 def test_a_key_that_an_override_leaves_idle_is_set_aside_and_not_refused(tmp_path, capsys):
     config = base_of("ppo") | {"network.kind": "gru", "network.memory": 3, "total_steps": 32}
     run = jaxrl.fit(config, {"network.kind": "mlp"}, run_dir=tmp_path / "a")

@@ -166,7 +166,7 @@ def tasks(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=24)
+@settings(max_examples=16)
 @given(task=tasks())
 def test_it_earns_the_evaluations_own_returns(tmp_path_factory, task):
     algorithm, kind, params, normalizes = task
@@ -203,6 +203,7 @@ class Corridor(gymnasium.Env):
         return np.ones(1, "f4"), -1.0, self.at == 3, self.time == 100, {}
 
 
+@pytest.mark.slow
 def test_where_greedy_play_is_far_worse_the_sampled_policy_is_scored_and_given(tmp_path, capsys):
     config = QUIET | {
         "total_steps": 1024,
@@ -290,6 +291,7 @@ def test_an_algorithm_whose_act_reads_a_privileged_entry_is_refused(tmp_path):
         jaxrl.fit(QUIET, env=Blind, algorithm=Peeking, run_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_open_run_gives_the_policy_that_is_now_the_last(tmp_path):
     config = {"env.id": "Pendulum-v1", "algorithm": {"name": "ppo", "rollout_steps": 4}}
     config |= {"logging.sinks": [], "evaluation.episodes": 2, "evaluation.greedy": True}

@@ -206,6 +206,7 @@ class Rebuilt(Task, EzPickle):
         self.gravity = np.array([9.8])
 
 
+@pytest.mark.slow
 def test_runs_are_told_apart_by_the_task_inside_and_by_changes_to_it(tmp_path):
     def identity(name, env):
         run = jaxrl.fit(HERE | {"total_steps": 16}, env=env, run_dir=tmp_path / name)
@@ -249,6 +250,7 @@ class Ladder:
         return level[None], after, state.level, done, {}
 
 
+@pytest.mark.slow
 def test_a_level_that_a_jax_environment_carries_is_kept_and_resumed(tmp_path, capsys):
     seen = []
     for steps in (16, 32):

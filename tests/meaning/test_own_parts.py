@@ -94,6 +94,7 @@ class Modern(nnx.Module):
         return self.layers[1](self.dropout(nnx.relu(self.layers[0](observations))))
 
 
+@pytest.mark.slow
 def test_an_nnx_instance_starts_from_its_weights_and_drops_only_in_training():
     module = Modern(nnx.Rngs(0))
     trainer, seen = jaxrl.make(PPO, network=module), np.random.default_rng(0).normal(size=(50, 4))
@@ -105,6 +106,7 @@ def test_an_nnx_instance_starts_from_its_weights_and_drops_only_in_training():
     assert not np.array_equal(dropped, after_an_update(network=Modern(nnx.Rngs(0), 0.0)))
 
 
+@pytest.mark.slow
 def test_an_nnx_class_is_stored_resumed_and_exported(tmp_path):
     config = PPO | {"network.kind": f"{__name__}:Modern", "logging.sinks": []}
     for steps in (32, 64):

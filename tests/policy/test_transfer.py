@@ -16,6 +16,7 @@ def source(tmp_path_factory):
     return jaxrl.fit(NORMALIZED, run_dir=tmp_path_factory.mktemp("source"))
 
 
+@pytest.mark.slow
 def test_new_runs_take_the_networks_and_normalisers_and_nothing_else(source, tmp_path):
     copy = shutil.copytree(source.path, tmp_path / "copy")
     changes = {"init_from": copy, "total_steps": 64, "algorithm.learning_rate": 0}

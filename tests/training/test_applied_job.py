@@ -134,6 +134,7 @@ LEDGER = SMALL | {
 }
 
 
+@pytest.mark.slow
 def test_in_jax_each_member_keeps_its_params_and_small_rewards_add_up(tmp_path, capsys):
     grid = {"env.params.grant": [1e6, 2e6], "env.params.stray_at": [-1.0, 700.0]}
     first, stray, second, _ = jaxrl.sweep(LEDGER, grid=grid, run_dir=tmp_path)

@@ -62,6 +62,7 @@ def test_traced_keys_are_spread_by_the_users_shard_map():
     assert (np.asarray(actions)[1] == jax.jit(one)(weights[1])[1]).all()
 
 
+@pytest.mark.slow
 def test_it_trains_past_the_budget_and_reports_nan_where_no_episode_ended():
     changes = {"total_steps": 1, "stop_at_return": 0, "algorithm.rollout_steps": 2}
     trainer = jaxrl.make(PPO, changes | {"network": {"kind": "gru", "memory": 3}})
