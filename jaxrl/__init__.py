@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxrl.analysis.report import report
     from jaxrl.analysis.run import Run, load_run
     from jaxrl.numerics.batch import Batch
+    from jaxrl.numerics.histograms import histogram
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
     from jaxrl.studies.sweep import sweep
@@ -60,6 +61,7 @@ __all__ = [
     "discounted_returns",
     "fit",
     "gae",
+    "histogram",
     "load_run",
     "make",
     "report",
@@ -78,6 +80,7 @@ _HOMES = {
     "algorithms.sac": ("SAC",),
     "algorithms.td3": ("TD3",),
     "numerics.batch": ("Batch",),
+    "numerics.histograms": ("histogram",),
     "training.make": ("make",),
     "support.errors": ("InputError", "StopTraining", "TrainingError"),
     "analysis.report": ("report",),

@@ -117,12 +117,16 @@ class Algorithm:
             encoded = self._encode(inputs.observation, names)
             return (encoded, inputs.action) if takes_action else encoded
 
-        def reader(names: tuple[str, ...]) -> Reader:
-            return Reader(context.torso(layer_norm, takes_action, names), partial(features, names))
+        @cache
+        def reader(names: tuple[str, ...], hidden: tuple[int, ...]) -> Reader:
+            torso = context.torso(layer_norm, takes_action, names, hidden)
+            return Reader(torso, partial(features, names))
 
-        by_role = cache(reader)
+        hidden, own = config.network.hidden, config.network.critic_hidden
+        of_critics = groups.critic, hidden if own is None else own
         readers = {
-            name: by_role(groups.critic if name in critics else groups.policy) for name in heads
+            name: reader(*of_critics) if name in critics else reader(groups.policy, hidden)
+            for name in heads
         }
         for name, head in heads.items():
             deviations = ("log_std",) if getattr(head, "deviations", 0) else ()
@@ -204,12 +208,20 @@ class Algorithm:
         return gradients.mean_gradient(step_loss, params, steps, self._context, divisor)
 
     def descend(
-        self, learner: Learner, gradient: Params, skip: Mapping[str, Any] | None = None
+        self,
+        learner: Learner,
+        gradient: Params,
+        skip: Mapping[str, Any] | None = None,
+        *,
+        kl: ArrayLike | None = None,
     ) -> tuple[Learner, Metrics]:
         """Clip the gradient and take one step of the optimiser, at the scheduled rate.
 
         `skip` has a flag for some heads, or keys of the parameters. Those that are true stay.
+        `kl` is how far the policy has moved in this update, which an adaptive rate follows.
         """
+        if learner._rate_factor is not None:
+            learner = optimizer.with_adapted_rate(self.config, learner, kl)
         return optimizer.descend(self.config, self._context, learner, gradient, skip or {})
 
     def standardize(
@@ -229,6 +241,8 @@ class Algorithm:
 
     def _new_learner(self, params: Packed, key: Key[Array, ""]) -> Learner:
         learner = optimizer.new_learner(self.config, self._context, params)
+        if self._context.config.algorithm.schedule == "adaptive":
+            learner = learner.replace(_rate_factor=jnp.float32(1))
         if buffers := self._context.buffers:
             storage = tuple(buffer._empty() for buffer in buffers)
             learner = learner.replace(_storage=storage, gradient_steps=jnp.uint32(0))

@@ -47,7 +47,7 @@ class PPO(Algorithm):
             if self.config.standardize_advantages:
                 steps = steps.replace(advantage=self.standardize(steps.advantage, steps.valid))
             gradient, metrics = self.gradient(self.step_loss, learner.params, steps)
-            learner, descent = self.descend(learner, gradient)
+            learner, descent = self.descend(learner, gradient, kl=metrics.get("kl"))
             return learner, metrics | descent
 
         rollout = self.advantages(rollout, critic, self.config.gae_lambda)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,13 @@ def diagnose(stored: StoredRun) -> list[Finding]:
     if stored.is_from_logger:
         return []
     run = History(stored)
-    learning = diverged, *(_FOR_A_POOR_SCORE if run.is_poor else (evaluation_disagrees,))
+    by_returns: Any = _FOR_A_POOR_SCORE if run.is_poor else (evaluation_disagrees,)
+    if (
+        "curriculum" in run.summary
+    ):  # Only returns of one stage compare, and evaluation has another.
+        causes = by_returns[: by_returns.index(evaluation_disagrees)]
+        by_returns = causes if run.summary["curriculum"]["stage"] == 1 else ()
+    learning = diverged, blew_up, *by_returns, curriculum_unfinished
     speed = slow_callback, slow_environment, idle_gpu  # A slow callback also leaves the rest idle.
     firsts = (next(filter(None, (check(run) for check in x)), None) for x in (learning, speed))
     return [finding for finding in firsts if finding]
@@ -375,6 +382,33 @@ def diverged(run: History) -> Finding | None:
             "" if is_clipped else " Or set algorithm.max_grad_norm to 10."
         )
     return Finding("diverged", run.summary["steps"], match[0], advice)
+
+
+def blew_up(run: History) -> Finding | None:
+    count, episodes = run.summary.get("blow_ups", 0), run.all_returns.episodes
+    if count < max(3, 0.01 * episodes):
+        return None
+    return Finding(
+        "blew_up",
+        run.onset("episode/blow_ups", high=0),
+        f"The simulator ended {count:,} of {episodes:,.0f} episodes with a NaN, so the policy "
+        "learns nothing of where those led.",
+        "Give the simulator a shorter time step. Or weaken the actions, or narrow the ranges.",
+    )
+
+
+def curriculum_unfinished(run: History) -> Finding | None:
+    match run.summary.get("curriculum"):
+        case {"stage": int(stage), "stages": int(stages)} if stage < stages and run.is_finished:
+            steps = run.config.total_steps
+            return Finding(
+                "curriculum_unfinished",
+                run.steps,
+                f"Training ended in stage {stage} of {stages}, with a return of "
+                f"{run.last('episode/return_mean'):.4g}, and evaluation plays the last stage.",
+                f"{_change('total_steps', steps, 4 * steps)}. Or lower when_return.",
+            )
+    return None
 
 
 def score_collapsed(run: History) -> Finding | None:

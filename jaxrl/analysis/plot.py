@@ -31,6 +31,8 @@ _MEMORY = {
 }
 _COLUMN = re.compile(r"(?:node/(\d+)/)?(?:gpu/(\d+)/)?(.+)")
 _SCENARIO = re.compile(r"eval/([^/]+)/return_mean")
+_TERM = re.compile(r"episode/info_sum/(.+)_mean")
+_MOST_TERMS = 20
 _LONGEST_LEGEND = 9
 
 
@@ -40,16 +42,20 @@ def plot_run(run: StoredRun, names: Sequence[str] = ()) -> Figure:
     check_metrics(names, {*metrics, *system})
     shown = list(dict.fromkeys(names)) or _signs_of_health(metrics)
     columns = min(len(shown), 3) or 1
-    heights = [] if names else [3.2]
+    terms = [] if names else [match for name in metrics if (match := _TERM.fullmatch(name))]
+    heights = [] if names else [3.2] + [2.8] * bool(terms)
+    above = len(heights)
     heights += [2.1 if columns == 3 else 3.2] * math.ceil(len(shown) / columns)
     heights += [] if names or system.empty else [2.3]
     figure = figures.new_figure(6.4 if len(heights) == columns == 1 else 9.6, sum(heights))
     grid = figure.add_gridspec(len(heights), 6, height_ratios=heights)
     if not names:
         _draw_curve(figure.add_subplot(grid[0, :]), metrics)
+    if terms:
+        _draw_terms(figure.add_subplot(grid[1, :]), metrics, terms)
     for index, name in enumerate(shown):
         row, column, width = *divmod(index, columns), 6 // columns
-        axes = figure.add_subplot(grid[row + (not names), column * width : (column + 1) * width])
+        axes = figure.add_subplot(grid[row + above, column * width : (column + 1) * width])
         _draw_metric(axes, metrics if name in metrics else system, name)
     if not names and not system.empty:
         _draw_samples(busy := figure.add_subplot(grid[-1, :3]), system, _BUSY, "Utilisation (%)")
@@ -73,10 +79,11 @@ def _signs_of_health(metrics: pd.DataFrame) -> list[str]:
     logged = [name.removeprefix("train/") for name in metrics if name.startswith("train/")]
     known = [name for name in _HEALTH if name in logged]
     own = [name for name in logged if name not in (*_HEALTH, *_FILLERS, *_UNTELLING)]
-    chosen = (known + own)[:9]
-    fillers = [name for name in _FILLERS if name in logged]
+    moving = [name for name in ("curriculum/stage", "episode/blow_ups") if name in metrics]
+    chosen = [*moving, *(f"train/{name}" for name in known + own)][:9]
+    fillers = [f"train/{name}" for name in _FILLERS if name in logged]
     chosen += fillers[: -len(chosen) % 3 if chosen else 3]
-    return [f"train/{name}" for name in chosen]
+    return chosen
 
 
 def summary_html(run: StoredRun) -> str:
@@ -149,6 +156,20 @@ def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
         figures.plain_legend(axes, *axes.get_legend_handles_labels(), loc="best")
     else:
         figures.say_empty(axes, "No episode has finished")
+
+
+def _draw_terms(axes: Axes, metrics: pd.DataFrame, terms: list[re.Match[str]]) -> None:
+    """The largest first, which is the legend's order too."""
+    terms = sorted(terms, key=lambda term: -metrics[term[0]].abs().fillna(0).mean())[:_MOST_TERMS]
+    styles = ((dashes, colour) for dashes in cycle(("-", "--", ":")) for colour in COLOURS)
+    for term, (dashes, colour) in zip(terms, styles, strict=False):
+        rows = _rows_with(metrics, term[0])
+        marker = "." if len(rows) < 20 else ""
+        axes.plot(rows["step"], rows[term[0]], ls=dashes, color=colour, lw=1.2, marker=marker)
+    figures.style_axes(axes, "Steps", "Sum over an episode")
+    figures.count_steps(axes)
+    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": 1 + len(terms) // 11}
+    figures.plain_legend(axes, list(axes.lines), [term[1] for term in terms], **place)
 
 
 def _draw_metric(axes: Axes, table: pd.DataFrame, name: str) -> None:

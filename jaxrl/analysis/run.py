@@ -180,7 +180,7 @@ class Run:
         without_idle_keys(config, agent)
         edited = code_changes(run.manifest.get("code"), acting_code_of(agent))
         for part in (name.removeprefix("code.") for name in edited):
-            if KEYS.get(part, "env.wrappers") not in changed:
+            if KEYS.get(part, f"env.{part}") not in changed:
                 warn(f"The code of the run's {part} is not what it was trained with.")
         for name, (old, new) in suite_changes(run.manifest, config.env.id).items():
             warn(f"The run was trained with {name} {old}, and the task may differ in {new}.")
@@ -210,7 +210,7 @@ class Run:
                     "but for env.image_*."
                 )
         # Acting needs no optimiser, sink or callback.
-        needed = {"env.id", "env.wrappers", "network.kind", "algorithm.name"}
+        needed = {"env.id", "env.wrappers", "env.randomize_model", "network.kind", "algorithm.name"}
         needed -= changed.keys() | objects.by_key().keys()
         for key, name in named_code(stored).items():
             if key in needed and not self._allow_imports:

@@ -83,19 +83,21 @@ def run_evaluate(arguments: Namespace) -> None:
     for who, each in ((selection, policy), ("random", random)):
         if each.cut:
             print(f"With the {who} policy, {cut_notice(each.cut)}")
-    for name in policy.info:
-        ours, theirs = (_mean(each.info[name]) for each in (policy, random))
-        print(f"Mean info/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
+        if each.blow_ups:
+            print(f"With the {who} policy, the simulator blew up in {each.blow_ups:,} episodes.")
+    for kind, name in [(each, x) for each in ("info", "info_sum") for x in getattr(policy, each)]:
+        ours, theirs = (_mean(getattr(each, kind)[name]) for each in (policy, random))
+        print(f"Mean {kind}/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
 
 
 def _draw(trained: "Trained", path: Path) -> None:
     from jaxrl.envs.drawing import encode_gif
-    from jaxrl.policy.evaluation import check_filmable, film, frame_rate
+    from jaxrl.policy.evaluation import check_filmable, film
     from jaxrl.runs.outputs import write_output
     from jaxrl.support.messages import say
 
     check_filmable(trained.agent)
-    write_output(path, encode_gif(film(trained), frame_rate(trained.agent)))
+    write_output(path, encode_gif(film(trained), trained.agent.env.frame_rate))
     say(f"Wrote {path}.")
 
 
@@ -106,6 +108,8 @@ def _figures(evaluation: "Evaluation") -> dict[str, Any]:
         "length_mean": _mean(evaluation.lengths),
         "cut": evaluation.cut,
         "info_mean": {name: _finite(_mean(column)) for name, column in evaluation.info.items()},
+        "info_sum_mean": {name: _finite(_mean(x)) for name, x in evaluation.info_sum.items()},
+        "blow_ups": evaluation.blow_ups,
     }
 
 

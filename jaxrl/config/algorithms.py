@@ -27,6 +27,8 @@ from jaxrl.support.components import is_users
 from jaxrl.support.errors import did_you_mean
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
+ADAPTIVE_RATES = (1e-5, 1e-2)
+"""The bounds that Brax and rsl_rl keep an adaptive learning rate within."""
 
 
 class AlgorithmConfig(Section):
@@ -152,6 +154,13 @@ class ReinforceConfig(AlgorithmConfig):
 class PPOConfig(AlgorithmConfig):
     name: str = "ppo"
     learning_rate: NonNegative = 3e-4
+    schedule: Annotated[Literal["constant", "linear", "cosine", "adaptive"], Role.RESUMABLE] = (
+        "constant"  # type: ignore[assignment]
+    )
+    """As for the others. With `adaptive`, the rate follows `desired_kl`."""
+    desired_kl: Positive = 0.01
+    """Before each gradient step, an adaptive rate is divided by 1.5 if the minibatch's `train/kl`
+    is over twice this, and multiplied by 1.5 if it is under half."""
     max_grad_norm: Positive | None = 0.5
     adam_epsilon: Positive = 1e-5
     rollout_steps: Count = 128
@@ -174,6 +183,18 @@ class PPOConfig(AlgorithmConfig):
     target_kl: Positive | None = None
     """End an update early once a minibatch's `train/kl` is above this. With null, every epoch is
     finished."""
+
+    @model_validator(mode="after")
+    def _can_adapt(self) -> Self:
+        if self.schedule != "adaptive":
+            return self
+        if not ADAPTIVE_RATES[0] <= self.learning_rate <= ADAPTIVE_RATES[1]:
+            raise ValueError("an adaptive learning_rate must start from 1e-5 to 1e-2")
+        if "learning_rate" in self.anneal:
+            raise ValueError("an adaptive learning_rate cannot be annealed too")
+        if self.epochs * self.minibatches < 2:
+            raise ValueError("an adaptive rate needs a second minibatch or epoch, to measure a KL")
+        return self
 
 
 class PQNConfig(AlgorithmConfig):

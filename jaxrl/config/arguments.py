@@ -54,6 +54,16 @@ class Tally:
                 self.add_contents(item)
 
 
+def with_values(params: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `env.params` with these dotted keys set."""
+    changed = dict(params)
+    for name, value in values.items():
+        key, _, rest = name.partition(".")
+        inner = changed[key] if isinstance(changed.get(key), Mapping) else {}
+        changed[key] = with_values(inner, {rest: value}) if rest else value
+    return changed
+
+
 def is_argument(path: KeyPath) -> bool:
     """Whether this is an argument of an environment or a wrapper, or lies within one."""
     depth = {("env", "params"): 3, ("evaluation", "scenarios"): 4, ("env", "wrappers"): 5}

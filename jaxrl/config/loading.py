@@ -15,6 +15,7 @@ from jaxrl.config.raw import RawConfig, flatten, to_raw_config
 from jaxrl.config.schema import Config, EnvConfig, Layer
 from jaxrl.config.secrets import expand_settings, interpolations, without_secrets
 from jaxrl.config.validation import AlgorithmName, find_algorithm, name_class, validate
+from jaxrl.config.variation import overrule
 from jaxrl.support.components import (
     KEYS,
     NO_OBJECTS,
@@ -81,6 +82,7 @@ def load_config(
 
     algorithm = _chosen_algorithm(raw_config, changes, imports)
     notice = _drop_other_algorithms_keys(raw_config, changes, algorithm)
+    overrule(raw_config.values.get("env"), changes.values.get("env"))
     raw_config.update(changes)
     _refuse_interpolations(raw_config if reads_variables else changes)
     _simplify_gymnax_params(raw_config)

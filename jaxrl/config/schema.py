@@ -30,6 +30,7 @@ from jaxrl.config.fields import (
     Section,
     Steps,
 )
+from jaxrl.config.variation import Ramps, Ranges
 from jaxrl.support.components import is_users
 from jaxrl.support.errors import did_you_mean
 
@@ -59,6 +60,15 @@ class EnvConfig(Section):
     params: Arguments = Field(default_factory=dict)
     """Keyword arguments for the environment. With gymnax, they also set the fields of its
     parameters."""
+    randomize: Ranges = Field(default_factory=dict)
+    """Keys of `params`, each with a range, as in `{gravity: [8, 12]}`. Every episode of every
+    observer draws its own values, uniformly."""
+    randomize_model: bool | str = False
+    """Give each observer of a Playground or Brax task a model of its own. True uses the task's
+    randomiser, and `my_module:function` yours."""
+    curriculum: Ramps = Field(default_factory=dict)
+    """Keys of `params` that move by stages, each time that the training return reaches a level, as
+    in `{slope: {from: 0, to: 0.3, stages: 4, when_return: 35}}`. Evaluation plays the last one."""
     wrappers: tuple[Any, ...] = ()
     """Gymnasium wrappers, the innermost first. Write each as `my_module:Name` or `{my_module:Name:
     {its: arguments}}`."""
@@ -81,6 +91,22 @@ class EnvConfig(Section):
     ] = None
     """How many processes run a Gymnasium environment. 0 runs it in the training process. With null,
     jaxrl times a step, and uses more processes for a slower environment."""
+
+    @field_validator("randomize_model")
+    @classmethod
+    def _flag_or_function(cls, value: bool | str) -> bool | str:
+        if isinstance(value, str) and not is_users(value):
+            raise ValueError("expected true, false or my_module:function")
+        return value
+
+    @model_validator(mode="after")
+    def _varies_each_in_one_way(self) -> Self:
+        for name in sorted(self.randomize.keys() & self.curriculum.keys()):
+            raise ValueError(
+                f"{name} is in both randomize and curriculum. To widen a range by stages, give "
+                "the curriculum's `from` and `to` as ranges"
+            )
+        return self
 
     @field_validator("wrappers")
     @classmethod
@@ -168,6 +194,8 @@ class NetworkConfig(Section):
     module as `my_module:MyTorso`."""
     hidden: tuple[Count, ...] = (64, 64)
     """The width of each dense layer."""
+    critic_hidden: tuple[Count, ...] | None = None
+    """The same for the critics. Null uses `hidden`."""
     activation: Annotated[Literal["relu", "tanh", "gelu", "silu", "elu"], Role.INTERPRETS] = "tanh"
     """The function that follows each layer."""
     channels: tuple[Count, ...] | None = None
@@ -268,6 +296,9 @@ class LoggingConfig(Section):
     info: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """Names of numbers in the environment's `info`. Each is logged from the last step of every
     episode."""
+    info_sum: Annotated[tuple[str, ...] | None, Role.INCIDENTAL] = None
+    """Names of numbers in `info`, or patterns such as `reward/*`. Each is summed over every
+    episode. Null sums the reward terms of a Brax or Playground task."""
     console: ConsoleConfig = Field(default_factory=ConsoleConfig)
     tensorboard: DashboardConfig = Field(default_factory=DashboardConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)

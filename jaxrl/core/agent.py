@@ -57,6 +57,7 @@ class Agent:
             )
         self.components, self.task = Components.of(config, objects), Task.of(config, objects.env)
         self.config = config = self.task.with_observers(config)
+        self.logged_info = self.task.logged_info(config.logging)
         self._class = _find_algorithm(self.components.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")
         self.reads = KeyReads(type(self._keys))
@@ -103,7 +104,9 @@ class Agent:
         """This agent in each of `evaluation.scenarios`."""
         agents = {}
         if self.config.evaluation.episodes:
-            for name, task in self.task.scenarios(self.config, self.components.env.passed):
+            for name, task in self.task.scenarios(
+                self.config, self.components.env.passed, self.logged_info
+            ):
                 agents[name] = agent = copy.copy(self)
                 agent.task, agent.scenarios = task, {}
         return agents
@@ -135,12 +138,13 @@ class Agent:
     def hyperparameters(self, config: Config) -> Hyperparameters:
         """The traced values of a config that shares this agent's structure."""
         target = np.inf if config.stop_at_return is None else config.stop_at_return
+        params = {**self.env.traced_params, **config.env.params, **self.env.variation.nominal}
         values: Any = (
             np.array(config.seed, np.uint32),
             to_words([config.total_steps])[0],
             np.array(target, np.float32),
             {key: np.array(value, np.float32) for key, value in config.algorithm.traced().items()},
-            {key: np.array(config.env.params[key], np.float32) for key in self.env.traced_params},
+            {key: np.array(params[key], np.float32) for key in self.env.traced_params},
         )
         return Hyperparameters(*values)
 
@@ -269,12 +273,14 @@ class Agent:
                 "If it should be, name every entry that the policy reads."
             )
 
-    def _torso(self, layer_norm: bool, takes_action: bool, names: tuple[str, ...]) -> Torso:
+    def _torso(
+        self, layer_norm: bool, takes_action: bool, names: tuple[str, ...], hidden: tuple[int, ...]
+    ) -> Torso:
         """Each is made once, as that traces it. `names` are those of the arrays that it reads."""
-        if (key := (layer_norm, takes_action, names)) not in self._torsos:
+        if (key := (layer_norm, takes_action, names, hidden)) not in self._torsos:
             config, encoding, spaces = self.config.network, self.config.encoding, self.task.spaces
-            if config.layer_norm is None:
-                config = config.model_copy(update={"layer_norm": layer_norm})
+            layer_norm = layer_norm if config.layer_norm is None else config.layer_norm
+            config = config.model_copy(update={"layer_norm": layer_norm, "hidden": hidden})
             row = jax.tree.map(
                 lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
                 self.task.groups.only(spaces.observation, names),

@@ -18,6 +18,7 @@ from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.protocol import JaxEnvironment, TimeStep, TracedParams
+from jaxrl.envs.variation import Stage
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import streams, trees
 from jaxrl.numerics.batch import Batch
@@ -32,7 +33,8 @@ class Draws(NamedTuple):
     noise: Float[Array, "time column noise"]
     dropout: UInt32[Array, "time column 1"] | None
     step: UInt32[Array, "time observer 2"]
-    reset: UInt32[Array, "time observer 2"]
+    reset: UInt32[Array, "time observer lane"]
+    """The environment's key, and then a lane for each parameter that varies."""
 
 
 def draw_ticks(
@@ -65,7 +67,7 @@ def draw_ticks(
         noise,
         stream.bits(Draw.DROPOUT, ticks, columns, 1) if agent.has_dropout and is_training else None,
         stream.bits(Draw.STEP, ticks, observers, 2),
-        stream.bits(Draw.RESET, ticks, observers, 2),
+        stream.bits(Draw.RESET, ticks, observers, 2 + len(agent.env.variation)),
     )
 
 
@@ -78,7 +80,8 @@ def by_observer(agent: Agent, steps: Batch) -> Batch:
     """What episodes are counted from. Of several agents, the reward is their mean."""
     if not (agents := len(agent.task.spaces.agents)):
         return steps
-    shared = Batch(**{x: getattr(steps, x) for x in ("valid", "terminated", "truncated", "info")})
+    names = {"valid", "terminated", "truncated", "info", "blown"} & vars(steps).keys()
+    shared = Batch(**{name: getattr(steps, name) for name in names})
     reward = steps.reward.reshape(len(steps.reward), -1, agents).mean(axis=2)
     return trees.take(shared, np.s_[:, ::agents]).replace(reward=reward)
 
@@ -111,6 +114,7 @@ class Collector:
     tuning: Tuning
     info: tuple[str, ...] = ()
     """The entries of each step's `info` to keep."""
+    stage: Stage = None
 
     @property
     def env(self) -> JaxEnvironment:
@@ -118,7 +122,9 @@ class Collector:
         return self.agent.env
 
     def start(self, stream: Stream) -> Observers:
-        return self._reset(stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, 2)[0])
+        lanes = 2 + len(self.env.variation)
+        bits = stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, lanes)
+        return self._reset(stream, bits[0])
 
     def tick_draws(self, stream: Stream, tick: Int[Array, ""]) -> Draws:
         return trees.take(draw_ticks(self.agent, stream, tick[None], self.indices), 0)
@@ -151,7 +157,8 @@ class Collector:
     ) -> tuple[Observers, TimeStep]:
         """`action` is as the environment takes it."""
         keys, length = streams.env_keys(draws.step), observers.length + 1
-        step = self.env.step(keys, observers.env_state, action, length, self.traced_params)
+        params = {**self.traced_params, **(observers.params or {})}
+        step = self.env.step(keys, observers.env_state, action, length, params)
         if self.tuning.joined_width:
             # Otherwise each user of the step computes it again, from a copy of the old state.
             free: Any = None
@@ -161,20 +168,18 @@ class Collector:
         if step.restart is not None:
             has_restarted, view = step.restart
             length = jnp.where(has_restarted, 0, length)
-        info = named_info(step.info, self.info, self.agent.config.logging.info)
-        return Observers(step.state, view, observers.memory, length), step._replace(info=info)
+        info = named_info(step.info, self.info, self.agent.logged_info.names)
+        observers = observers._replace(env_state=step.state, view=view, length=length)
+        return observers, step._replace(info=info)
 
     def play_ticks(
         self, actor: Actor, observers: Observers, stream: Stream
     ) -> tuple[Observers, Batch]:
         """Play a rollout of fixed length, starting a new episode wherever one ends."""
         draws = draw_ticks(self.agent, stream, jnp.arange(self.agent.ticks), self.indices)
-        fresh = None
-        if (
-            trees.byte_count(trees.without_keys(observers)) * len(draws.reset)
-            <= self.tuning.reset_bytes
-        ):
-            fresh = jax.vmap(self._reset)(draws.reset)
+        fresh, size = None, trees.byte_count(trees.without_keys(observers)) * len(draws.reset)
+        if size <= self.tuning.reset_bytes and self.env.has_independent_copies:
+            fresh = jax.vmap(partial(self._reset, stream))(draws.reset)
 
         def play(observers: Observers, tick: tuple[Draws, Any]) -> tuple[Observers, Batch]:
             draws, fresh = tick
@@ -182,7 +187,7 @@ class Collector:
             done = (steps.terminated | steps.truncated)[:: self._agents]
 
             def restart(observers: Observers) -> Observers:
-                first = fresh or self._reset(draws.reset)
+                first = fresh or self._reset(stream, draws.reset)
                 if self.env.carried:  # Where it has reset itself, its own state goes on.
                     own = observers._replace(memory=first.memory)
                     first = trees.select(observers.length == 0, own, first)
@@ -243,7 +248,7 @@ class Collector:
 
     @property
     def _agents(self) -> int:
-        return len(self.env.spaces.agents) or 1
+        return self.env.spaces.agent_count
 
     def _columns(self, tree: trees.Tree) -> trees.Tree:
         """From [observer, agent, ...], where there is an agent axis."""
@@ -263,10 +268,25 @@ class Collector:
         return scan_rows(play, observers, ticks, self.tuning.joined_width * len(self.indices))
 
     @full_precision()
-    def _reset(self, bits: UInt32[Array, "observer 2"]) -> Observers:
-        env_state, view = self.env.reset(streams.env_keys(bits), self.traced_params)
+    def _reset(self, stream: Stream, bits: UInt32[Array, "observer lane"]) -> Observers:
+        params = self.env.variation.values(self.stage, streams.to_uniform(bits[:, 2:]))
+        if self.agent.config.env.randomize_model:
+            params |= self.env.draw_models(model_keys(stream, self.indices))
+        keys = streams.env_keys(bits[:, :2])
+        env_state, view = self.env.reset(keys, {**self.traced_params, **params})
         memory = self._by_agent(self.agent.initial_memory(len(bits) * self._agents))
-        return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32))
+        return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32), params or None)
+
+
+def model_keys(stream: Stream, observers: Int[Array, " observer"]) -> UInt32[Array, "observer 2"]:
+    """The same in each of an observer's episodes: its row of `split(PRNGKey(seed), observers)`.
+
+    Evaluation takes rows that training never reaches.
+    """
+    first = np.uint32(2**31 * (stream.purpose == Purpose.EVALUATION))
+    key = streams.env_keys(jnp.stack([jnp.uint32(0), jnp.uint32(stream.seed)]))
+    keys = jax.vmap(partial(jax.random.fold_in, key))(first + observers.astype(jnp.uint32))
+    return jax.random.key_data(keys)
 
 
 def scan_rows(play: Callable[..., Any], first: Any, ticks: Any, most_entries: int) -> Any:

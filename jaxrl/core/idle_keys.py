@@ -9,6 +9,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple, get_args
 
+from jaxrl.config.algorithms import SACConfig, TD3Config
 from jaxrl.config.schema import Config, Layer
 from jaxrl.core.agent import Agent, Stage
 from jaxrl.envs.protocol import LIMIT_KEYS, HostEnvironment, overruled_limit
@@ -18,6 +19,7 @@ _READ_BY_THE_CORE = ("name", "rollout_steps", "anneal")
 _REASONS = {
     "adam_epsilon": ("algorithm.optimizer", "only adam, adamw and rmsprop have it"),
     "value_weight": ("algorithm.baseline", "it needs baseline: value"),
+    "desired_kl": ("algorithm.schedule", "it needs schedule: adaptive"),
     "target_entropy": ("algorithm.learn_temperature", "it needs learn_temperature: true"),
 }
 
@@ -127,9 +129,12 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     if network.kind != "gru":
         yield from idle("memory", "network.kind", "network.kind is not gru")
     if agent.components.network.is_users and "network.hidden" not in agent.used:
-        keys = "hidden activation layer_norm dropout" + " dtype" * (network.dtype == "bfloat16")
+        keys = "hidden critic_hidden activation layer_norm dropout"
+        keys += " dtype" * (network.dtype == "bfloat16")
         yield from idle(keys, "network.kind", "your own torso has its own layers")
-    elif not network.hidden:
+    elif agent.components.network.is_users and network.critic_hidden is not None:
+        yield from idle("hidden", "network.critic_hidden", "your own torso has its own layers")
+    elif not (network.hidden or network.critic_hidden):
         keys = "dropout" if network.kind == "cnn" else "dropout activation layer_norm"
         yield from idle(keys, "network.hidden", "network.hidden is empty")
     if "network.shared" not in agent.used:
@@ -137,8 +142,11 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     if "network.critic_inputs" not in agent.used:
         if network.shared and "network.shared" in agent.used:
             yield from idle("critic_inputs", "network.shared", "a shared torso has one input")
+            yield from idle("critic_hidden", "network.shared", "a shared torso has one size")
         else:
-            yield from idle("critic_inputs", "algorithm.name", f"{name} has no critic")
+            yield from idle(
+                "critic_inputs critic_hidden", "algorithm.name", f"{name} has no critic"
+            )
     if not agent.actions.deviations:
         yield from idle("initial_std unscaled_means", "env.id", "no action is continuous")
     elif "network.initial_std" not in agent.used:
@@ -146,7 +154,7 @@ def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:
         remedy = "".join(f" To change how much it explores, set algorithm.{key}." for key in knobs)
         reason = f"{name} has no such deviation"
         yield from idle("initial_std", "algorithm.name", reason, remedy)
-        if not agent.components.algorithm.is_users:
+        if isinstance(config.algorithm, SACConfig | TD3Config):
             yield from idle("unscaled_means", "algorithm.name", f"{name} squashes its actions")
 
 

@@ -62,6 +62,8 @@ class Progress(NamedTuple):
     updates: Int[Array, ""]
     status: Int[Array, ""]
     stop_score: StopScore
+    stage: Int[Array, " param"] | None = None
+    """With a curriculum: how many times each parameter that varies has moved."""
 
 
 class Observers(NamedTuple):
@@ -71,6 +73,8 @@ class Observers(NamedTuple):
     view: View
     memory: PyTree[Array]
     length: Int[Array, " observer"]
+    params: dict[str, Any] | None = None
+    """Those that were drawn for each observer's episode."""
 
 
 class EpisodeSums(NamedTuple):
@@ -81,11 +85,16 @@ class EpisodeSums(NamedTuple):
     discounted: Float[Array, " column"]
     remainder: Float[Array, " observer"]
     """What rounding has left out of `total_reward`."""
+    info: dict[str, tuple[Float[Array, " observer"], Float[Array, " observer"]]] | None = None
+    """The sum of each entry in `logging.info_sum`, with its remainder."""
+    stale: Bool[Array, " observer"] | None = None
+    """The episode began in an earlier stage of the curriculum."""
 
     @classmethod
-    def initial(cls, observers: int, agents: int = 1) -> "EpisodeSums":
+    def initial(cls, observers: int, agents: int = 1, summed: Sequence[str] = ()) -> "EpisodeSums":
         total, length, remainder = (jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4"))
-        return cls(total, length, jnp.zeros(observers * agents, "f4"), remainder)
+        info = dict.fromkeys(summed, (total, remainder)) or None
+        return cls(total, length, jnp.zeros(observers * agents, "f4"), remainder, info)
 
 
 class Unfinished(NamedTuple):

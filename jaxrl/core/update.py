@@ -10,9 +10,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.algorithms.parts.replay import marked
-from jaxrl.core import stopping
+from jaxrl.core import blow_ups, curriculum, stopping
 from jaxrl.core.agent import Agent
 from jaxrl.core.collect import Collector, by_observer
+from jaxrl.core.evaluate import add_entry
 from jaxrl.core.state import (
     EpisodeSums,
     Hyperparameters,
@@ -29,6 +30,7 @@ from jaxrl.networks.normalizers import Normalizers, discounted_so_far
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch, DeviceAxis
+from jaxrl.numerics.histograms import Distribution, binned
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.numerics.sums import add_exactly, count_true, scan_ticks, sum_over_time
 from jaxrl.support.errors import InputError
@@ -43,8 +45,9 @@ class Recording(NamedTuple):
     info: tuple[str, ...] = ()
 
     def for_agent(self, agent: Agent) -> "Recording":
-        """With the entries of `info` that its algorithm asks for."""
-        return self._replace(info=tuple(dict.fromkeys((*self.info, *agent.requested_info))))
+        """With the entries of `info` that it logs, and that its algorithm asks for."""
+        names = (*self.info, *agent.logged_info.names, *agent.requested_info)
+        return self._replace(info=tuple(dict.fromkeys(names)))
 
 
 class Endings(NamedTuple):
@@ -56,8 +59,18 @@ class Endings(NamedTuple):
     length: Int[Array, "row observer"]
     terminated: Bool[Array, "row observer"]
     info: dict[str, Any]
+    info_sums: dict[str, Float[Array, "row observer"]]
     step: Int[Array, "row observer"] | None = None
     """In a rollout with gaps: how many real steps it had by the end of that tick."""
+
+
+class Extras(NamedTuple):
+    """What an update reports that is not averaged."""
+
+    blow_ups: Int[Array, ""]
+    stage: Int[Array, " param"] | None
+    """Of the curriculum, while the update played."""
+    histograms: dict[str, Float[Array, " bins+2"]]
 
 
 class UpdateResult(NamedTuple):
@@ -70,6 +83,7 @@ class UpdateResult(NamedTuple):
     """What step callbacks are shown, as [time, observer]."""
     invalid_categories: dict[str, Int[Array, ""]]
     """For each Discrete part of the observation, a value outside it, or `ALL_VALID`."""
+    extras: Extras
 
 
 @dataclass(frozen=True)
@@ -83,28 +97,27 @@ class Core:
 
     @full_precision()
     def init(self, hyperparameters: Hyperparameters) -> State:
-        agent, config = self.agent, self.agent.config
-        collector, observers = self._collector(hyperparameters), None
+        agent, variation = self.agent, self.agent.env.variation
+        stage = jnp.zeros(len(variation), jnp.int32) if variation.has_stages else None
+        collector, observers = self._collector(hyperparameters, stage), None
         if isinstance(agent.env, JaxEnvironment) and not agent.plays_whole_episodes:
             observers = collector.start(Stream(hyperparameters.seed, Purpose.FIRST_EPISODES))
-        score = stopping.initial_score(
-            config.stop_rule, config.num_observers, agent.plays_whole_episodes
-        )
-        progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), jnp.int32(Status.RUNNING), score)
+        status = jnp.int32(Status.RUNNING)
+        progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), status, self._no_score(), stage)
         policy = agent.untrained(agent.initial_params(hyperparameters), hyperparameters)
         learner = agent.new_learner(policy, device_axis=self.device_axis)
-        unfinished = Unfinished(
-            observers,
-            EpisodeSums.initial(len(collector.indices), len(agent.task.spaces.agents) or 1),
-        )
+        here, agents = len(collector.indices), agent.task.spaces.agent_count
+        sums = EpisodeSums.initial(here, agents, agent.logged_info.summed)
+        if stage is not None and not agent.plays_whole_episodes:
+            sums = sums._replace(stale=jnp.zeros(here, bool))
         no_peak: Any = None
-        state = State(learner, policy.normalizers, progress, unfinished, no_peak)
+        state = State(learner, policy.normalizers, progress, Unfinished(observers, sums), no_peak)
         peak = stopping.initial_peak(state.snapshot(), agent.plays_whole_episodes)
         return state.with_learner(learner)._replace(peak=peak)
 
     @full_precision()
     def update(self, state: State, hyperparameters: Hyperparameters) -> tuple[State, UpdateResult]:
-        collector = self._collector(hyperparameters)
+        collector = self._collector(hyperparameters, state.progress.stage)
         actor = self.agent.actor(state.for_acting(hyperparameters), "sampled")
         stream = Stream(hyperparameters.seed, Purpose.TRAINING, state.progress.updates)
         if state.unfinished.observers is None:
@@ -122,9 +135,12 @@ class Core:
         policy = state.for_acting(hyperparameters)
         keys = agent.traced_keys(policy)
         rollout = self._complete(rollout, state.unfinished.sums)
+        blown = blow_ups.find(rollout, agent.reads_next)
+        played = blow_ups.without_reward(rollout, blown)
         sums, ended, endings = self._count_episodes(
-            state.unfinished.sums, by_observer(agent, rollout)
+            state.unfinished.sums, by_observer(agent, played.replace(blown=blown))
         )
+        rollout = blow_ups.left_out(played, blown)
 
         normalizers = state.normalizers
         if normalizers.returns is not None:
@@ -137,8 +153,8 @@ class Core:
             returns = normalizers.returns.including(discounted, rollout.valid, device_axis)
             normalizers = normalizers._replace(returns=returns)
 
-        steps = self._for_algorithm(rollout, normalizers)
-        learner, metrics, is_measured = self._run_algorithm(
+        steps = self._for_algorithm(rollout, blown, normalizers)
+        learner, metrics, histograms, is_measured = self._run_algorithm(
             state, policy._replace(normalizers=normalizers), steps
         )
         annealed = {key: keys[key] for key in agent.config.algorithm.anneal}
@@ -147,18 +163,24 @@ class Core:
         # Only now, so that learning saw the observations exactly as acting did.
         normalizers = self._with_observations(normalizers, rollout)
 
-        here: Any = rollout.valid.sum() if agent.env.has_gaps else ended.size
+        here: Any = played.valid.sum() if agent.env.has_gaps else ended.size
         here = endings.length.sum() if agent.plays_whole_episodes else here
-        count = device_axis.sum(jnp.int32(here))
+        count, blow_up_count = device_axis.sum((jnp.int32(here), count_true(blown.ravel())))
+        scored = ended
+        if sums.stale is not None:
+            scored, stale = curriculum.without_stale(ended, sums.stale)
+            sums = sums._replace(stale=stale)
         score, cohort = stopping.score_after_update(
             progress.stop_score,
             endings.total_reward,
             endings.length,
-            ended,
+            scored,
             sums.length,
             device_axis,
         )
         solved = stopping.is_solved(score, hyperparameters.stop_at_return)
+        if (stage := progress.stage) is not None:
+            solved &= (stage == agent.env.variation.moves).all()
         measured = {name: jnp.where(is_measured, value, 0) for name, value in metrics.items()}
         kept = learner._params, normalizers
         status = self._status(solved, rollout, measured, kept)
@@ -167,7 +189,9 @@ class Core:
         invalid = self._invalid_categories(steps)
         for value in invalid.values():
             status = jnp.where(value != ALL_VALID, int(Status.CATEGORY), status)
-        progress = Progress(add_steps(progress.steps, count), progress.updates + 1, status, score)
+        progress = Progress(
+            add_steps(progress.steps, count), progress.updates + 1, status, score, stage
+        )
         peak = stopping.peak_after_update(
             state.peak,
             state.snapshot(),
@@ -177,14 +201,37 @@ class Core:
             self.tuning.branches,
         )
         state = State(learner, normalizers, progress, state.unfinished._replace(sums=sums), peak)
-        transitions = self._for_callbacks(rollout) if self.recording.transitions else None
-        result = UpdateResult(count, metrics, ended, endings, transitions, invalid)
+        state = state if stage is None else self._with_next_stage(state)
+        transitions = self._for_callbacks(played) if self.recording.transitions else None
+        extras = Extras(blow_up_count, stage, histograms)
+        result = UpdateResult(count, metrics, ended, endings, transitions, invalid, extras)
         return state.with_learner(learner), result
+
+    def _no_score(self) -> stopping.StopScore:
+        config, whole_episodes = self.agent.config, self.agent.plays_whole_episodes
+        return stopping.initial_score(config.stop_rule, config.num_observers, whole_episodes)
+
+    def _with_next_stage(self, state: State) -> State:
+        """Returns of different stages do not compare, so a new one starts with no score or peak."""
+        progress, sums, agent = state.progress, state.unfinished.sums, self.agent
+        before, score = progress.stage, progress.stop_score
+        assert before is not None
+        stage = curriculum.next_stage(
+            agent.env.variation, before, score, agent.config.num_observers
+        )
+        moves = (stage != before).any() & (progress.status == Status.RUNNING)
+        score = trees.select(moves, self._no_score(), score)
+        sums = sums if sums.stale is None else sums._replace(stale=sums.stale | moves)
+        return state._replace(
+            progress=progress._replace(stop_score=score, stage=jnp.where(moves, stage, before)),
+            unfinished=state.unfinished._replace(sums=sums),
+            peak=state.peak._replace(score=jnp.where(moves, -jnp.inf, state.peak.score)),
+        )
 
     def _run_algorithm(
         self, state: State, policy: PolicyState, steps: Batch
-    ) -> tuple[Learner, Metrics, Bool[Array, ""]]:
-        """Also whether learning has started. Until then the metrics are NaN, which is no fault."""
+    ) -> tuple[Learner, Metrics, dict[str, Array], Bool[Array, ""]]:
+        """With its histograms, and whether learning has started. Until then metrics are NaN."""
         agent, tuning = self.agent, self.tuning
         algorithm = agent.algorithm(
             policy,
@@ -200,12 +247,17 @@ class Core:
             before, steps.replace(), stream.ordinary_key(self.device_axis.index())
         )
         are_ready = [buffer._is_ready for buffer in algorithm._context.buffers]
-        return *_checked(found, before, algorithm), jnp.array(are_ready, bool).all()
+        learner, metrics, spread = _checked(found, before, algorithm)
+        histograms = {
+            x: binned(values, steps.valid, self.device_axis) for x, values in spread.items()
+        }
+        return learner, metrics, histograms, jnp.array(are_ready, bool).all()
 
-    def _collector(self, hyperparameters: Hyperparameters) -> Collector:
+    def _collector(self, hyperparameters: Hyperparameters, stage: Any) -> Collector:
         here = self.agent.config.num_observers // self.device_axis.size
         indices = self.device_axis.index() * here + jnp.arange(here, dtype=jnp.int32)
-        return Collector(self.agent, hyperparameters.env, indices, self.tuning, self.recording.info)
+        info = self.recording.info
+        return Collector(self.agent, hyperparameters.env, indices, self.tuning, info, stage)
 
     def _complete(self, rollout: Batch, sums: EpisodeSums) -> Batch:
         """Add the columns that follow from the others."""
@@ -221,17 +273,18 @@ class Core:
                 truncated=rollout.truncated & valid,
                 info=jax.tree.map(lambda entry: jnp.where(valid, entry, 0), rollout.info),
             )
-        is_new = jnp.repeat(sums.length == 0, len(self.agent.task.spaces.agents) or 1)
+        is_new = jnp.repeat(sums.length == 0, self.agent.task.spaces.agent_count)
         first = jnp.concatenate([is_new[None], over[:-1]]) & rollout.valid
         return rollout.replace(first=first, log_prob=rollout.policy.log_prob(rollout.action))
 
-    def _for_algorithm(self, rollout: Batch, normalizers: Normalizers) -> Batch:
+    def _for_algorithm(self, rollout: Batch, blown: Array, normalizers: Normalizers) -> Batch:
         is_terminal, shape = self.agent.task.time_limit_is_terminal, rollout.valid.shape
         terminated = rollout.terminated | (rollout.truncated & is_terminal)
+        truncated = (rollout.truncated | blow_ups.come_next(rollout, blown)) & ~terminated
         # The other entries of `info` depend on the callbacks, and results must not.
         info = {}
         for name, default in self.agent.requested_info.items():
-            entry = rollout.info[name].reshape(shape).astype(jnp.float32)
+            entry = jnp.where(blown, 0, rollout.info[name].reshape(shape).astype(jnp.float32))
             info[name] = entry if default is None else jnp.where(jnp.isnan(entry), default, entry)
         if "acts" in rollout:
             rollout = rollout.replace(valid=rollout.valid & rollout.acts)
@@ -239,7 +292,7 @@ class Core:
             reward=normalizers.scale(rollout.reward),
             raw_reward=rollout.reward,
             terminated=terminated,
-            truncated=rollout.truncated & ~terminated,
+            truncated=truncated,
             info=info,
         )
 
@@ -316,10 +369,12 @@ class Core:
         self, sums: EpisodeSums, rollout: Batch
     ) -> tuple[EpisodeSums, Bool[Array, "row observer"], Endings]:
         (ticks, observers), done = rollout.valid.shape, rollout.terminated | rollout.truncated
+        entries = {name: rollout.info[name] for name in self.agent.logged_info.summed}
+        info, info_sums = _sum_info(sums.info, entries, rollout.valid & ~rollout.blown, done)
         if self.agent.plays_whole_episodes:
             length = count_true(rollout.valid)
             last = trees.take(
-                (rollout.terminated, rollout.info), (length - 1, jnp.arange(observers))
+                (rollout.terminated, rollout.info, info_sums), (length - 1, jnp.arange(observers))
             )
             row = Endings(length - 1, sum_over_time(rollout.reward), length, *last)
             return sums, jnp.ones((1, observers), bool), trees.take(row, None)
@@ -336,11 +391,12 @@ class Core:
             (rollout.reward, done, rollout.valid if self.agent.env.has_gaps else None),
         )
         tick = jnp.broadcast_to(jnp.arange(ticks, dtype=jnp.int32)[:, None], done.shape)
-        endings = Endings(tick, totals, lengths, rollout.terminated, rollout.info)
+        endings = Endings(tick, totals, lengths, rollout.terminated, rollout.info, info_sums)
         if self.agent.env.has_gaps:
             steps = jnp.cumsum(rollout.valid.sum(axis=1, keepdims=True), axis=0, dtype=jnp.int32)
             endings = endings._replace(step=jnp.broadcast_to(steps, done.shape))
-        return sums._replace(total_reward=total, remainder=remainder, length=length), done, endings
+        sums = sums._replace(total_reward=total, remainder=remainder, length=length, info=info)
+        return sums, done, endings
 
     def _with_observations(self, normalizers: Normalizers, rollout: Batch) -> Normalizers:
         if normalizers.observations is None:
@@ -367,17 +423,32 @@ class Core:
         return normalizers._replace(observations=observations)
 
 
-def _checked(found: Any, before: Learner, algorithm: Any) -> tuple[Learner, Metrics]:
-    """What `update` returned, with its metrics as float32."""
+def _sum_info(
+    so_far: Any, entries: dict[str, Array], counts: Array, done: Bool[Array, "time observer"]
+) -> tuple[Any, dict[str, Float[Array, "time observer"]]]:
+    """What the unfinished episodes carry on, and each entry's sum within its episode so far."""
+
+    def add(so_far: Any, step: tuple[Any, Array, Array]) -> tuple[Any, Any]:
+        after = {name: add_entry(sums, step[0][name], step[1]) for name, sums in so_far.items()}
+        totals = {name: sums[0] for name, sums in after.items()}
+        return jax.tree.map(lambda each: jnp.where(step[2], 0, each), after), totals
+
+    return scan_ticks(add, so_far, (entries, counts, done)) if entries else (None, {})
+
+
+def _checked(found: Any, before: Learner, algorithm: Any) -> tuple[Learner, Metrics, Any]:
+    """What `update` returned: the learner, its metrics as float32, and its histograms' values."""
     name = f"{type(algorithm).__name__}.update"
     learner, metrics = found if isinstance(found, tuple) and len(found) == 2 else (None, None)
     if not isinstance(learner, Learner) or not isinstance(metrics, dict):
         raise InputError(f"{name} must return the learner and a dict of metrics.")
+    spread = {str(key): x.values for key, x in metrics.items() if isinstance(x, Distribution)}
+    metrics = {str(key): x for key, x in metrics.items() if not isinstance(x, Distribution)}
     for key, value in metrics.items():
         if jnp.ndim(value):
             raise InputError(
                 f"{name} must give one number for each metric, and {key!r} has shape "
-                f"{list(jnp.shape(value))}."
+                f"{list(jnp.shape(value))}. Take its mean, or wrap it in jaxrl.histogram."
             )
     old, new = (jax.eval_shape(lambda x: x, each) for each in (before, learner))
     if trees.shapes_of(old) != trees.shapes_of(new):
@@ -385,4 +456,4 @@ def _checked(found: Any, before: Learner, algorithm: Any) -> tuple[Learner, Metr
             f"{name} must return a learner with the shapes and dtypes of the one that it got. "
             "Give `extra` and `act_state` their first values in `start`."
         )
-    return learner, {str(key): jnp.asarray(value, jnp.float32) for key, value in metrics.items()}
+    return learner, {key: jnp.asarray(x, jnp.float32) for key, x in metrics.items()}, spread

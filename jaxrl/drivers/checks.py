@@ -137,8 +137,9 @@ def _env_keys(agent: Agent) -> Keys:
 def _network_units(agent: Agent) -> tuple[int, Keys]:
     """How many numbers the layers put out for one step."""
     network = agent.config.network
-    units = sum(network.hidden)
-    keys = {"network.hidden": max(network.hidden, default=0) / 256}
+    layers = {key: network[key] or () for key in ("hidden", "critic_hidden")}
+    units = max(map(sum, layers.values()))
+    keys = {f"network.{key}": max(widths, default=0) / 256 for key, widths in layers.items()}
     if agent.recurrent:
         units += 8 * network.memory
         keys["network.memory"] = network.memory / 256
@@ -188,11 +189,8 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
     interrupts = config.env.workers == 0 and config.evaluation.every_steps
     if interrupts and isinstance(agent.env, HostEnvironment):
         agent.env.processes(1, groups=2)  # Evaluation then plays between training's steps.
-    agent.env.check_info(config.logging.info)
-    try:
-        agent.env.check_info(list(agent.requested_info))
-    except InputError as error:
-        raise InputError(str(error).replace("logging.info", "request_info", 1)) from None
+    agent.task.check_info(agent.logged_info)
+    agent.env.check_info(list(agent.requested_info), "request_info")
     agent.scenarios  # noqa: B018 (Making them checks them.)
     _check_device(agent, layout)
     _check_host(agent, layout)

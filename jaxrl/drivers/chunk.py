@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.algorithms.parts.learner import Packed, pack
 from jaxrl.core.state import Hyperparameters, Progress, State, Status, StepCount, is_below
-from jaxrl.core.update import Core, Endings, UpdateResult
+from jaxrl.core.update import Core, Endings, Extras, UpdateResult
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import DeviceAxis
 
@@ -43,6 +43,8 @@ class ChunkResult(NamedTuple):
     episodes: Endings
     transitions: dict[str, Any] | None
     invalid_categories: dict[str, Int[Array, ""]]
+    extras: Extras
+    """With a row for each update."""
 
 
 def run_chunk(
@@ -144,6 +146,7 @@ def empty_result(shapes: UpdateResult, status: Array, members: int, shards: int)
         episodes=episodes,
         transitions=trees.zeros(updates, shapes.transitions),
         invalid_categories=dict.fromkeys(shapes.invalid_categories, jnp.int32(0)),
+        extras=trees.zeros(updates, shapes.extras),
     )
 
 
@@ -173,4 +176,5 @@ def add_update(
         invalid_categories=trees.select(
             jnp.asarray(active), result.invalid_categories, chunk.invalid_categories
         ),
+        extras=trees.put_row(chunk.extras, index, result.extras),
     )

@@ -30,7 +30,9 @@ _axes: Any = SHARED, 0, 1, 2
 _NONE, _FIRST, _SECOND, _THIRD = _axes
 _STATE = State(_NONE, _NONE, _NONE, unfinished=_FIRST, peak=_NONE, storage=_FIRST)
 _NO_STORAGE = _STATE.with_storage(None)
-_REPORT = ChunkResult(_NONE, _NONE, _NONE, _NONE, _NONE, _FIRST, _SECOND, _SECOND, _THIRD, _NONE)
+_REPORT = ChunkResult(*[_NONE] * len(ChunkResult._fields))._replace(
+    episode_count=_FIRST, episode_update=_SECOND, episodes=_SECOND, transitions=_THIRD
+)
 
 
 class CompiledProgram:
@@ -99,16 +101,16 @@ class CompiledProgram:
     def _evaluate(
         self, each: Any, snapshot: Snapshot, hyperparameters: Any, orders: Array
     ) -> Scores:
-        agent, info = self.agent, self.agent.config.logging.info
+        agent, info = self.agent, self.agent.logged_info
         episodes = agent.config.evaluation.episodes
 
         def score(agent: Agent, policy: PolicyState, update: Array, samples: Array) -> Scores:
             hyperparameters = policy.hyperparameters
             collector = Collector(
-                agent, hyperparameters.env, jnp.arange(episodes), self.layout.tuning, info
+                agent, hyperparameters.env, jnp.arange(episodes), self.layout.tuning, info.names
             )
             stream = Stream(hyperparameters.seed, Purpose.EVALUATION, update)
-            scores = play_evaluation(collector, agent.actor(policy, samples), stream)
+            scores = play_evaluation(collector, agent.actor(policy, samples), stream, info)
             return scores._replace(
                 scenarios={
                     name: score(other, agent.in_scenario(name, policy), update, samples)

@@ -250,7 +250,7 @@ _SEAQUEST = {**_SEAQUEST_GAUGES, **_SEAQUEST_OTHERS, 1: faded(CYAN), 0: CYAN}
 _SPACE_INVADERS = {1: GREEN, 4: PAPER, 5: RED, 0: CYAN}
 
 # Each with its frames per second.
-_PAINTERS: dict[str, tuple[Painter, int]] = {
+PAINTERS: dict[str, tuple[Painter, int]] = {
     "Acrobot-v1": (acrobot, 10),
     "CartPole-v1": (cart_pole, 50),
     "MountainCar-v0": (mountain_car, 25),
@@ -271,28 +271,13 @@ _PAINTERS: dict[str, tuple[Painter, int]] = {
 }
 
 
-def painter_for(env_id: str) -> Painter:
-    return _look_up(env_id)[0]
-
-
-def frame_rate(env_id: str) -> int:
-    """Frames per second at which an episode is easy to follow."""
-    return _look_up(env_id)[1]
-
-
-def _look_up(env_id: str) -> tuple[Painter, int]:
-    if env_id not in _PAINTERS:
-        raise InputError(f"{env_id} cannot be drawn. These can: {', '.join(_PAINTERS)}.")
-    return _PAINTERS[env_id]
-
-
 _SHORTEST_MS = 20  # Browsers play anything shorter slowly.
 _LAST_FRAME_MS = 800  # A pause shows where the episode ends.
 _LONGEST_SIDE = 400
 
 
 def as_frame(rendered: Any, first: Frame | None = None) -> Frame:
-    """What a Gymnasium environment's `render` gave, at a size that a thousand of can be kept."""
+    """What an environment's `render` gave, at a size that a thousand of can be kept."""
     pixels = np.asarray(rendered)
     pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
     if (
@@ -302,8 +287,8 @@ def as_frame(rendered: Any, first: Frame | None = None) -> Frame:
     ):
         found = f"shape {pixels.shape}" if pixels.ndim else f"a {type(rendered).__name__}"
         raise InputError(
-            "With render_mode 'rgb_array', its render must return an array of shape "
-            f"(height, width, 3), and it returned {found}."
+            "The environment's render must return an array of shape (height, width, 3), as with "
+            f"render_mode 'rgb_array', and it returned {found}."
         )
     if pixels.dtype.kind in "bf" and pixels.max() <= 1:
         pixels = pixels * 255

@@ -2,7 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class LoggedInfo(NamedTuple):
+    """The entries that each episode is logged with. A step that lacks one has NaN for it."""
+
+    last: tuple[str, ...] = ()
+    """Of its last step."""
+    summed: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.last + self.summed))
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"info/{x}" for x in self.last] + [f"info_sum/{x}" for x in self.summed]
 
 
 def info_entry(info: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """The one protocol that every suite of environments implements."""
 
+import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,16 +8,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree, UInt32
 
 from jaxrl.config.schema import Config, EncodingConfig
 from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.spaces import Spaces, View
+from jaxrl.envs.variation import Variation
 from jaxrl.support.errors import InputError, did_you_mean
 
 TracedParams = Mapping[str, Any]
 """Real-valued `env.params`, so that changing them compiles nothing. Each is one number, or one for
 each observer."""
+MODEL = "__model__"
+"""Among those: the arrays in which the observers' models differ."""
 LIMIT_KEYS = (
     *("max_steps_in_episode", "max_timesteps", "max_episode_steps"),
     *("episode_length", "max_steps", "time_limit"),
@@ -39,6 +43,14 @@ class TimeStep(NamedTuple):
     """If the state is carried across episodes: whether it has begun another, and what it shows."""
 
 
+class Moment(NamedTuple):
+    """One observer, on the host, for drawing."""
+
+    state: PyTree[np.ndarray]
+    observation: PyTree[np.ndarray]
+    traced: TracedParams
+
+
 class Environment(ABC):
     """What is known about an environment, wherever it runs."""
 
@@ -48,6 +60,11 @@ class Environment(ABC):
     """No episode is longer than this."""
     info_shapes: dict[str, Any]
     traced_params: TracedParams
+    variation: Variation = Variation()
+    reward_terms: tuple[str, ...] = ()
+    """The entries of `info` that its suite splits the reward into."""
+    has_model = False
+    """`env.randomize_model` applies to it."""
     observers: int | None = None
     """How many there must be, as in a vector environment."""
     has_independent_copies = True
@@ -60,6 +77,7 @@ class Environment(ABC):
     """The parts of a JAX environment's state that outlast an episode."""
     needs_carrying = False
     """The probe of a new run has found that play depends on those."""
+    frame_rate: float = 25
     warnings: list[str]
     """What may not have been read as its author meant."""
 
@@ -90,15 +108,32 @@ class Environment(ABC):
         """What one observer's state takes on the device."""
         return 0
 
-    def check_info(self, names: Sequence[str]) -> None:
-        """Refuse names that `logging.info` cannot log."""
+    def info_matching(self, patterns: Sequence[str], key: str) -> tuple[str, ...]:
+        """The names of the numbers in `info` that these match. A plain name stands for itself."""
+        found: list[str] = []
+        for pattern in patterns:
+            if not re.search(r"[*?]", pattern):
+                found.append(pattern)
+                continue
+            entries = info_entries(self.info_shapes)
+            numbers = sorted(name for name, x in entries if getattr(x, "size", None) == 1)
+            spellings = pattern, pattern.replace(".", "/")
+            own = [x for x in numbers if any(fnmatch.fnmatchcase(x, each) for each in spellings)]
+            if not own:
+                hint = did_you_mean(pattern, numbers)
+                raise InputError(f"{key}: no number in the info matches {pattern!r}. {hint}")
+            found += own
+        return tuple(dict.fromkeys(found))
+
+    def check_info(self, names: Sequence[str], key: str = "logging.info") -> None:
+        """Refuse names that are not those of single numbers in `info`."""
         for name in names:
             found = info_entry(self.info_shapes, name)
             if found is None:
                 hint = did_you_mean(name, dict(info_entries(self.info_shapes)))
-                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+                raise InputError(f"{key}: the environment's info has no {name!r}. {hint}")
             if getattr(found, "size", None) != 1:
-                raise InputError(f"logging.info: {name!r} is not a single number.")
+                raise InputError(f"{key}: {name!r} is not a single number.")
 
 
 class JaxEnvironment(Environment):
@@ -124,6 +159,17 @@ class JaxEnvironment(Environment):
     ) -> TimeStep:
         """Take each episode's step number `length`, counted from 1. Never reset."""
 
+    def draw_models(self, keys: UInt32[Array, "observer 2"]) -> TracedParams:
+        """What `env.randomize_model` adds to the observers' params."""
+        return {}
+
+    def check_drawable(self) -> None:
+        raise InputError("The environment cannot be drawn.")
+
+    def draw(self, moments: Sequence[Moment]) -> Iterator[np.ndarray]:
+        """The frames of an episode."""
+        raise NotImplementedError
+
 
 class HostEnvironment(Environment):
     """An environment that cannot be compiled. A tick gives a NumPy record for each observer.
@@ -132,7 +178,6 @@ class HostEnvironment(Environment):
     that led. `now` is what to act on: `next`, or after `done` the start of another episode.
     """
 
-    frame_rate: float
     probe: Any
     """What trying its copies has shown."""
 

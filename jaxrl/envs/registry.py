@@ -10,6 +10,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from jaxrl.config.arguments import with_values
+from jaxrl.config.raw import flatten
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
@@ -20,6 +22,7 @@ from jaxrl.envs.host.probe import SHORT, Effort
 from jaxrl.envs.jax.gymnax import GymnaxEnvironment
 from jaxrl.envs.jax.params import Found, field_names
 from jaxrl.envs.protocol import Environment
+from jaxrl.envs.variation import Variation
 from jaxrl.support.components import (
     SUITES,
     Component,
@@ -51,7 +54,11 @@ def make_env(
     """`passed_env` is an environment, a function or class that makes one, or `(env, params)`."""
     try:
         return adapt(find_env(config, passed_env), config, encoding or EncodingConfig())
-    except InputError:
+    except InputError as error:
+        message = str(error)
+        for part in Variation.of(config):  # It was tried as a key of `env.params`.
+            message = message.replace(f"env.params.{part.name}:", f"{part.key}:")
+        error.args = (message,)
         raise
     except Exception as error:
         raise InputError(
@@ -78,6 +85,14 @@ def adapt(
         env = GymnasiumEnvironment(found, config, encoding, effort)
     else:
         env = (found.adapter or GymnaxEnvironment)(found, config, encoding)
+    if config.randomize_model and not env.has_model:
+        raise InputError(
+            "env.randomize_model: only a Playground or Brax task has a model to randomise. For "
+            "any other, env.randomize draws keys of env.params."
+        )
+    for part in env.variation if encoding.is_new else ():
+        if part.name in flatten(config.params):
+            env.warnings.append(f"env.params.{part.name} does not apply: {part.key} sets it.")
     env.encoding = choose_encoding(env, config, encoding)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env
@@ -85,6 +100,16 @@ def adapt(
 
 def find_env(config: EnvConfig, passed_env: Any = None) -> Maker | Found:
     """How to make a Gymnasium environment, or else a JAX one."""
+
+    def remake(values: Mapping[str, Any]) -> Any:
+        params = with_values(config.params, Variation.of(config).nominal | dict(values))
+        return _find(config.model_copy(update={"params": params}), passed_env)
+
+    found = remake({})
+    return found._replace(remake=remake) if isinstance(found, Found) else found
+
+
+def _find(config: EnvConfig, passed_env: Any) -> Maker | Found:
     if (component := Component("env", config.id, passed_env)).origin is Origin.PASSED:
         passed_env = component.object
     config = config.model_copy(update={"params": reveal(config.params, "env.params")})
@@ -208,7 +233,7 @@ def _with_keywords(
     if own.keys() != (passed or {}).keys():
         made = _call(make, own)
     found = _compiled(made, {key: value for key, value in params.items() if key not in own})
-    return found._replace(keywords=tuple(key for key in keywords if key != "**"))
+    return found._replace(keywords=tuple(key for key in keywords if key != "**"), constructor=make)
 
 
 def _call(make: Callable[..., Any], keywords: Mapping[str, Any]) -> Any:

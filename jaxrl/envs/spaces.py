@@ -66,6 +66,10 @@ class Spaces:
     """The names along the agent axis, if there is one. Each has these spaces."""
 
     @property
+    def agent_count(self) -> int:
+        return len(self.agents) or 1
+
+    @property
     def fields(self) -> dict[str, Field]:
         """By names such as `observation.image`, in the order of the tree's leaves."""
         return {

@@ -6,10 +6,11 @@ from itertools import islice
 from typing import Any
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config, EncodingConfig, Layer
+from jaxrl.config.schema import Config, EncodingConfig, Layer, LoggingConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.actions import action_parts
 from jaxrl.envs.groups import ObservationGroups, choose_groups
+from jaxrl.envs.info import LoggedInfo
 from jaxrl.envs.protocol import Environment, HostEnvironment, overruled_limit
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.spaces import Spaces
@@ -45,7 +46,18 @@ class Task:
             return config.model_copy(update={"num_observers": self.env.observers})
         return config
 
-    def scenarios(self, config: Config, passed: Any) -> Iterator[tuple[str, "Task"]]:
+    def logged_info(self, config: LoggingConfig) -> LoggedInfo:
+        if config.info_sum is None:
+            return LoggedInfo(config.info, self.env.reward_terms)
+        return LoggedInfo(config.info, self.env.info_matching(config.info_sum, "logging.info_sum"))
+
+    def check_info(self, info: LoggedInfo) -> None:
+        self.env.check_info(info.last)
+        self.env.check_info(info.summed, "logging.info_sum")
+
+    def scenarios(
+        self, config: Config, passed: Any, info: LoggedInfo
+    ) -> Iterator[tuple[str, "Task"]]:
         """This task under each of `evaluation.scenarios`, encoded as it is itself."""
         for name, changes in config.evaluation.scenarios.items():
             key = f"evaluation.scenarios.{name}"
@@ -56,7 +68,7 @@ class Task:
                 task = Task.of(changed, passed)
                 if isinstance(self.env, HostEnvironment) and isinstance(task.env, HostEnvironment):
                     task.env.probe = self.env.probe  # Its code is the same.
-                task.env.check_info(config.logging.info)
+                task.check_info(info)
                 if task._shapes() != self._shapes():
                     raise InputError("it changes the shapes of the observations or the actions.")
                 limit = overruled_limit(changes, env.time_limit)

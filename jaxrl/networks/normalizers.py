@@ -32,7 +32,7 @@ class Moments(NamedTuple):
     ) -> "Moments":
         """Merge in a batch by Chan's formula."""
         count, mean, variance = device_axis.moments(values, valid)
-        share = count / (self.seen + count)
+        share = count / jnp.maximum(self.seen + count, 1)
         shift = mean - self.mean
         merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
         return Moments(self.seen + count, self.mean + share * shift, merged)

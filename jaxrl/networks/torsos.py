@@ -275,7 +275,8 @@ _SMALL_IMAGE = 32
 
 def check_sizes(config: NetworkConfig, longest_side: int) -> None:
     """`longest_side` is that of the observation's images. Memory is checked once it is traced."""
-    for key in ("hidden", "channels", "kernels", "strides") if config.kind == "cnn" else ["hidden"]:
+    convolutions = ("channels", "kernels", "strides") if config.kind == "cnn" else ()
+    for key in ("critic_hidden", "hidden", *convolutions):
         sizes = config[key] or ()
         if len(sizes) > _MOST_LAYERS:
             raise InputError(

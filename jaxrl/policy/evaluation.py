@@ -20,10 +20,9 @@ from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host import actors as host
 from jaxrl.drivers.layout import default_device
 from jaxrl.envs.actions import checked_action
-from jaxrl.envs.info import info_entry
-from jaxrl.envs.protocol import HostEnvironment
+from jaxrl.envs.info import LoggedInfo, info_entry
+from jaxrl.envs.protocol import HostEnvironment, JaxEnvironment, Moment
 from jaxrl.numerics import trees
-from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.policy.policy import Trained
 from jaxrl.support.errors import InputError
@@ -45,6 +44,10 @@ class Evaluation:
     """For each name in `logging.info`, that entry of each episode's last `info`."""
     cut: int
     """How many episodes were cut off unfinished, in an environment with no time limit."""
+    info_sum: dict[str, Float[np.ndarray, " episode"]]
+    """For each name in `logging.info_sum`, that entry's sum over each episode."""
+    blow_ups: int
+    """How many episodes the simulator ended with a NaN. They count up to the step before."""
 
     @property
     def mean(self) -> float:
@@ -67,23 +70,26 @@ class Evaluation:
 
     def __repr__(self) -> str:
         cut = f", cut={self.cut}" if self.cut else ""
+        cut += f", blow_ups={self.blow_ups}" if self.blow_ups else ""
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}{cut})"
 
 
-def _logged_info(agent: Agent) -> tuple[str, ...]:
+def _logged_info(agent: Agent) -> LoggedInfo:
     """An override may have put another environment in place of the one that was trained on."""
-    names = agent.config.logging.info
+
+    def is_there(name: str) -> bool:
+        return getattr(info_entry(agent.env.info_shapes, name), "size", None) == 1
+
     if isinstance(agent.env, HostEnvironment):
-        return names
-    entries = {name: info_entry(agent.env.info_shapes, name) for name in names}
-    return tuple(name for name, entry in entries.items() if getattr(entry, "size", None) == 1)
+        return agent.logged_info
+    return LoggedInfo(*(tuple(filter(is_there, names)) for names in agent.logged_info))
 
 
 def _collector(trained: Trained, episodes: Int[Array, " episode"]) -> tuple[Collector, Stream]:
     agent, tuning = trained.agent, tuning_for(default_device().platform)
     params = trained.state.hyperparameters.env
     stream = Stream(agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
-    return Collector(agent, params, episodes, tuning, _logged_info(agent)), stream
+    return Collector(agent, params, episodes, tuning, _logged_info(agent).names), stream
 
 
 def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evaluation:
@@ -102,13 +108,17 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
 
         def play(state: PolicyState) -> Scores:
             collector, stream = _collector(trained, jnp.arange(episodes))
-            return play_evaluation(collector, agent.actor(state, policy), stream)
+            return play_evaluation(
+                collector, agent.actor(state, policy), stream, _logged_info(agent)
+            )
 
         scores = jax.jit(play)(trained.state)
     returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
-    missing, names = np.full(episodes, np.nan, np.float32), agent.config.logging.info
-    entries = {name: info.get(name, missing) for name in names}
-    return Evaluation(returns, lengths, entries, cut_episodes(scores, agent.env.limit))
+    missing, names = np.full(episodes, np.nan, np.float32), agent.logged_info
+    entries = {name: info.get(name, missing) for name in names.last}
+    sums = {name: np.asarray(scores.info_sums.get(name, [missing])[0]) for name in names.summed}
+    cut, blow_ups = cut_episodes(scores, agent.env.limit), int(np.sum(scores.blew_up))
+    return Evaluation(returns, lengths, entries, cut, sums, blow_ups)
 
 
 def _checked_choice(agent: Agent, rule: Rule, observation: Any) -> Any:
@@ -135,15 +145,15 @@ def _score_rule(trained: Trained, rule: Rule, episodes: int) -> Scores:
         observers, step = collector.take_action(
             observers, action, collector.tick_draws(stream, tick)
         )
-        return observers, (step.reward, step.info, step.terminated | step.truncated)
+        return observers, (step.reward, step.terminated | step.truncated, step.info)
 
     def ticks(episode: np.ndarray, limit: int) -> Iterator[tuple[Any, ...]]:
         observers = start(episode)
         for tick in range(limit):
             action = rule(jax.tree.map(lambda leaf: np.array(leaf)[0], observers.view.observation))
             observers, outcome = step(episode, np.int32(tick), observers, action)
-            reward, info, done = jax.device_get(outcome)
-            yield np.ones(1, bool), reward, info
+            reward, done, info = jax.device_get(outcome)
+            yield np.ones(1, bool), reward, done, info
             if done[0]:
                 return
 
@@ -152,46 +162,44 @@ def _score_rule(trained: Trained, rule: Rule, episodes: int) -> Scores:
 
 
 def check_filmable(agent: Agent) -> None:
-    from jaxrl.envs.drawing import painter_for
-
-    if isinstance(agent.env, HostEnvironment):
-        host.check_filmable(agent)
+    if isinstance(agent.env, JaxEnvironment):
+        agent.env.check_drawable()
     else:
-        painter_for(agent.config.env.id)
-
-
-def frame_rate(agent: Agent) -> float:
-    from jaxrl.envs import drawing
-
-    if isinstance(agent.env, HostEnvironment):
-        return agent.env.frame_rate
-    return drawing.frame_rate(agent.config.env.id)
+        host.check_filmable(agent)
 
 
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
-    """The frames of the first episode that `evaluate` plays, up to `MOST_FRAMES` of them."""
-    from jaxrl.envs.drawing import painter_for
-    from jaxrl.envs.jax.gymnax import GymnaxEnvironment
+    """The frames of the first episode that `evaluate` plays, for up to `MOST_FRAMES` steps."""
+    from jaxrl.envs.drawing import as_frame
 
     agent, env = trained.agent, trained.agent.env
-    if isinstance(env, HostEnvironment):
+    if not isinstance(env, JaxEnvironment):
         update = int(_AFTER_TRAINING)
         yield from host.film(agent, trained.state, trained.selection, update, MOST_FRAMES)
         return
-    assert isinstance(env, GymnaxEnvironment)
-    paint, params = painter_for(agent.config.env.id), env.params(trained.state.hyperparameters.env)
+    first = None
+    for picture in env.draw(list(_moments(trained))):
+        frame = as_frame(picture, first)
+        first = frame if first is None else first
+        yield frame
+
+
+def _moments(trained: Trained) -> Iterator[Moment]:
     collector, stream = _collector(trained, jnp.arange(1))
-    actor = agent.actor(trained.state, trained.selection)
+    actor = trained.agent.actor(trained.state, trained.selection)
 
     @jax.jit
-    def advance(tick: Int[Array, ""], observers: Observers) -> tuple[Observers, Batch]:
-        return collector.advance(actor, observers, collector.tick_draws(stream, tick))
+    def advance(tick: Int[Array, ""], observers: Observers) -> tuple[Observers, Any]:
+        observers, step = collector.advance(actor, observers, collector.tick_draws(stream, tick))
+        return observers, (step.terminated[0] | step.truncated[0], step.reward[0])
 
     observers, done = jax.jit(lambda: collector.start(stream))(), False
     for tick in range(MOST_FRAMES):
         seen = trees.take(jax.device_get(observers), 0)
-        yield paint(seen.env_state, params, seen.view.observation)
+        params = {**collector.traced_params, **(seen.params or {})}
+        yield Moment(seen.env_state, seen.view.observation, params)
         if done:
             return
-        observers, step = advance(jnp.int32(tick), observers)
-        done = bool(step.terminated[0] | step.truncated[0])
+        observers, (done, reward) = advance(np.int32(tick), observers)
+        if not np.isfinite(reward):  # A state that has blown up cannot be drawn.
+            return

@@ -96,7 +96,7 @@ class Policy:
         elif self.samples:
             bits = self._random.integers(2**32, size=shape, dtype=np.uint32)
         state, actions = self._act(state, view, bits)
-        if not _is_traced(actions):
+        if not trees.is_traced(actions):
             actions = jax.tree.map(np.asarray, actions)
         elif self.samples and key is None:
             raise InputError(
@@ -130,7 +130,7 @@ def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
     """A whole observation, from a batch of the arrays that the policy reads. The rest is zeros."""
     spaces = agent.env.spaces
     arrays = dict(zip(agent.task.groups.policy, jax.tree.leaves(read), strict=True))
-    rows, xp = trees.row_count(read), jnp if _is_traced(read) else np
+    rows, xp = trees.row_count(read), jnp if trees.is_traced(read) else np
     leaves = [
         arrays[name] if name in arrays else xp.zeros((rows, *field.shape), field.dtype)
         for name, field in spaces.fields.items()
@@ -145,7 +145,7 @@ def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool
     leading = set()
 
     def as_batch(field: Field, part: Any) -> Any:
-        is_traced = _is_traced(part)
+        is_traced = trees.is_traced(part)
         array: Any = jnp.asarray(part) if is_traced else np.asarray(part)
         if array.dtype.kind in "OSU":
             raise InputError(f"Expected an array of numbers, and got {part!r:.80}.")
@@ -188,10 +188,6 @@ def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool
     return View(with_blanks(agent, batch), mask), leading != {()}
 
 
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def _check_finite(array: Shaped[np.ndarray, "..."]) -> None:
     """As the network will see it. From NaN scores, a greedy choice is just the first action."""
     with np.errstate(over="ignore"):
@@ -224,7 +220,7 @@ def _laid_out(like: Any, full: Any, value: Any) -> Any:
 
 
 def _checked_mask(spaces: Spaces, mask: Any, size: int) -> Any:
-    xp: Any = jnp if _is_traced(mask) else np
+    xp: Any = jnp if trees.is_traced(mask) else np
     shapes = spaces.mask
     if shapes is None:
         if not isinstance(spaces.actions, Discrete):

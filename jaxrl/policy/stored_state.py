@@ -29,6 +29,7 @@ _LEARNER = {
     "act_state": "act_state",
     "_target": "target_params",
     "gradient_steps": "gradient_steps",
+    "_rate_factor": "rate_factor",
 }
 _STORED_NAMES: dict[type, dict[str, str]] = {
     Normalizers: {"observations": "observations", "returns": "returns"},
@@ -38,6 +39,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "updates": "updates",
         "status": "status",
         "stop_score": "standing",
+        "stage": "stage",
     },
     StopScore: {
         "score": "score",
@@ -61,6 +63,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "view": "percept",
         "memory": "memory",
         "length": "length",
+        "params": "params",
     },
     View: {"observation": "observation", "mask": "mask", "acts": "acts"},
     EpisodeSums: {
@@ -68,6 +71,8 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "length": "length",
         "discounted": "discounted",
         "remainder": "remainder",
+        "info": "info",
+        "stale": "stale",
     },
     Rings: {
         "steps": "steps",
@@ -112,6 +117,10 @@ def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
 def from_arrays(arrays: Arrays, fresh: State) -> State:
     """Fill a state with the shapes of `fresh`. What must start afresh is None."""
     arrays = upgraded_arrays(arrays, _named_state(_without_memory(fresh)))
+    # A run may take up an adaptive rate as it resumes, or give it up.
+    arrays = {"rate_factor": np.ones((), np.float32), **arrays}
+    if fresh.learner._rate_factor is None:
+        del arrays["rate_factor"]
     learner = {
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()

@@ -30,7 +30,7 @@ from jaxrl.support.messages import warn
 
 _SHAPING = (
     *(f"network.{key}" for key in ("kind", "hidden", "channels", "memory", "layer_norm")),
-    *("algorithm.name", "algorithm.dueling"),
+    *("network.critic_hidden", "algorithm.name", "algorithm.dueling"),
 )
 
 
@@ -159,7 +159,11 @@ def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> No
 
 
 _INPUTS = ("policy_inputs", "critic_inputs")
-_CHOSEN_IF_NULL = {"network": ("channels", "initial_std"), "evaluation": ("greedy",)}
+_CHOSEN_IF_NULL = {
+    "network": ("channels", "initial_std"),
+    "evaluation": ("greedy",),
+    "logging": ("info_sum",),
+}
 """Null leaves these to jaxrl, and a stored run may have been given a value of its own."""
 _FOR_INPUTS = (Convention.BYTE_IMAGES, Convention.INT32_OBSERVATIONS)
 

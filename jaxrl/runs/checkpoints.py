@@ -45,6 +45,10 @@ class Notes:
     stopped_with_budget: int | None = None
     """`total_steps`, if a callback stopped the run. With another budget, it trains on."""
     dropped_episodes: int = 0
+    blow_ups: dict[str, int] = field(default_factory=dict)
+    """Their count in all, and among the latest episodes."""
+    stage: int = 1
+    """Of the curriculum, in the latest update."""
     peak: dict[str, Any] | None = None
     """The `step` and the `return` of the highest training return."""
     lost_buffer: bool = False
@@ -62,6 +66,8 @@ class Notes:
     """The open logging window."""
     return_sample: dict[str, Any] = field(default_factory=dict)
     """The returns for the next histogram."""
+    samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The same for each histogram of the callbacks."""
 
     evaluation: dict[str, Any] = field(default_factory=dict)
     """The scores, as `run.json` has them."""

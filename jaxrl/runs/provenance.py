@@ -192,6 +192,8 @@ def _describe(agent: Any, keys: Mapping[str, str]) -> dict[str, Any]:
             parts[part] = component.object
     if wrappers := config.env.named_wrappers():
         parts["wrappers"] = [import_object(name, "env.wrappers") for name, _ in wrappers]
+    if isinstance(randomizer := config.env.randomize_model, str):
+        parts["randomize_model"] = import_object(randomizer, "env.randomize_model")
     record: dict[str, Any] = {}
     for part, thing in parts.items():
         described = agent.env.fingerprinted(thing) if part == "env" else thing

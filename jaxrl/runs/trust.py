@@ -19,6 +19,7 @@ def named_code(config: Config) -> dict[str, str]:
     references = {
         "env.id": [split_id(config.env.id)[1]],
         "env.wrappers": [name for name, _ in config.env.named_wrappers()],
+        "env.randomize_model": [str(config.env.randomize_model)],
         "network.kind": [config.network.kind],
         "algorithm.name": [config.algorithm.name],
         "algorithm.optimizer": [config.algorithm.optimizer],

@@ -106,5 +106,5 @@ def _room(agent: Agent, devices: list[Any], sinks: int) -> int:
 def _check_close_case(agent: Agent, layout: Layout) -> None:
     """A run that may not fit even alone is compiled now, before the study has a folder."""
     if layout.members_here == 1 and not plainly_fits(agent, layout):
-        program = program_for(agent, layout, Recording(info=agent.config.logging.info))
+        program = program_for(agent, layout, Recording())
         check_compiled_memory(agent, layout, program.executables)

@@ -24,7 +24,7 @@ import numpy as np
 from jaxrl.support.errors import InputError, TrainingError
 from jaxrl.support.files import open_to_append, sync_file, write_file
 from jaxrl.support.messages import warn
-from jaxrl.telemetry.sink import Episodes, Metrics
+from jaxrl.telemetry.sink import INFO_COLUMNS, Episodes, Metrics
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float32, Int64, Real, Shaped, UInt8, UInt32
@@ -53,7 +53,7 @@ EPISODE_COLUMNS: dict[str, type] = {
 BLOCK_BYTES = 1 << 18
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _BINS = 30
-_FRAME_MILLISECONDS = 40
+_NARROWEST = 1e-9  # A range that is a smaller share of its values cannot be divided.
 _ROWS_AT_ONCE = 16_384  # Keeps the intermediate arrays in the processor's cache.
 _POWERS = 10 ** np.arange(17, dtype=np.int64)
 # Magnitudes in this range are written without an exponent.
@@ -201,7 +201,7 @@ class Logbook:
         self.on_write: Callable[[], None] = lambda: None
         self.preview: Metrics | None = None
         """The latest metrics from within a long window, for a `LiveSink`. Never written."""
-        info = [name if name.startswith("info/") else f"info/{name}" for name in info_columns]
+        info = [x if x.startswith(INFO_COLUMNS) else f"info/{x}" for x in info_columns]
         self._columns = EPISODE_COLUMNS | dict.fromkeys(info, np.float32)
         self._lock = threading.Lock()
         self._unsynced = set(LOGS)
@@ -235,18 +235,23 @@ class Logbook:
 
     def add_histogram(self, name: str, step: int, values: Real[np.ndarray, "..."]) -> None:
         """Values that are not finite are left out."""
-        if bins := bin_values(values):
+        self.add_bins(name, step, bin_values(values))
+
+    def add_bins(self, name: str, step: int, bins: dict[str, list[float]] | None) -> None:
+        if bins:
             row = {"kind": "histogram", "name": name, "step": int(step), **bins}
             self._append(MEDIA, _json_lines([row]))
 
-    def add_image(self, name: str, step: int, frames: UInt8[np.ndarray, "*time h w 3"]) -> None:
-        """One frame is stored as a PNG and several as a GIF."""
+    def add_image(
+        self, name: str, step: int, frames: UInt8[np.ndarray, "*time h w 3"], rate: float = 25
+    ) -> None:
+        """One frame is stored as a PNG, and several as a GIF of `rate` frames a second."""
         if frames.dtype != np.uint8 or frames.shape[-1:] != (3,) or frames.ndim not in (3, 4):
             raise InputError(
                 f"Image {name!r} must be uint8 of shape [height, width, 3] or"
                 f" [time, height, width, 3], not {frames.dtype} of shape {list(frames.shape)}."
             )
-        data, suffix = encode_image(frames)
+        data, suffix = encode_image(frames, rate)
         stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:100].strip('-') or 'image'}-{step}"
         with self._lock, writing(self.path / "media"):
             file, copies = f"media/{stem}{suffix}", 1
@@ -361,14 +366,23 @@ def bin_values(values: Real[np.ndarray, "..."]) -> dict[str, list[float]] | None
     if not values.size:
         return None
     low, high = values.min(), values.max()
-    if high - low <= 1e-9 * abs(high):  # Too narrow to divide.
+    is_wide = high - low > _NARROWEST * abs(high)
+    return as_bins(
+        low, high, np.histogram(values, _BINS)[0] if is_wide else np.array([values.size])
+    )
+
+
+def as_bins(low: float, high: float, counts: np.ndarray) -> dict[str, list[float]] | None:
+    """From the counts of equal bins between the lowest value and the highest."""
+    if not counts.any():
+        return None
+    if high - low <= _NARROWEST * abs(high):
         margin = max(0.5, 1e-6 * abs(high))
-        return {"edges": [low - margin, high + margin], "counts": [values.size]}
-    counts, edges = np.histogram(values, _BINS, (low, high))
-    return {"edges": edges.tolist(), "counts": counts.tolist()}
+        return {"edges": [low - margin, high + margin], "counts": [int(counts.sum())]}
+    return {"edges": np.linspace(low, high, len(counts) + 1).tolist(), "counts": counts.tolist()}
 
 
-def encode_image(frames: UInt8[np.ndarray, "*time h w 3"]) -> tuple[bytes, str]:
+def encode_image(frames: UInt8[np.ndarray, "*time h w 3"], rate: float = 25) -> tuple[bytes, str]:
     """The file's contents and its suffix."""
     from PIL import Image
 
@@ -377,7 +391,8 @@ def encode_image(frames: UInt8[np.ndarray, "*time h w 3"]) -> tuple[bytes, str]:
         Image.fromarray(frames).save(file, "PNG")
         return file.getvalue(), ".png"
     first, *rest = map(Image.fromarray, frames)
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
+    duration = max(20, 10 * round(100 / rate))  # GIFs count in 10 ms, and browsers need 20.
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
     return file.getvalue(), ".gif"
 
 

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     import numpy as np
     from jaxtyping import Float, Int, Shaped
 
+INFO_COLUMNS = ("info/", "info_sum/")
+"""How the columns of `episodes.csv` begin that come from the environment's `info`."""
+
 
 @dataclass(frozen=True)
 class RunInfo:
@@ -242,7 +245,7 @@ def _numbered(key: str) -> Iterator[str]:
 
 
 def _shown(episodes: Episodes) -> list[str]:
-    return ["return", "length", *(name for name in episodes.columns if name.startswith("info/"))]
+    return ["return", "length", *(x for x in episodes.columns if x.startswith(INFO_COLUMNS))]
 
 
 def node_of(names: Iterable[str]) -> str:

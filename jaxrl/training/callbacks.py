@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxrl.numerics import trees
+from jaxrl.numerics.histograms import Distribution
 from jaxrl.training.journal import ChunkLog
 from jaxrl.training.plan import Callback, Callbacks
 
@@ -18,7 +19,7 @@ _OUR_METRICS = {
     *("episode/count", "episode/kept", "episode/length_mean", "episode/running_reward"),
     *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
     *("eval/return_mean", "eval/return_std", "eval/length_mean", "eval/cut_episodes"),
-    "eval/greedy_return_mean",
+    *("eval/greedy_return_mean", "episode/blow_ups", "eval/blow_ups"),
 }
 
 Columns = dict[str, Any]
@@ -59,6 +60,8 @@ class Episode:
     truncated: Any
     info: dict[str, Any]
     """Of the last step."""
+    info_sum: dict[str, Any]
+    """The sums that `logging.info_sum` names."""
     trajectory: Any = None
     """With `with_trajectory`: the episode's steps as one `Step`; in a batch, a list of those."""
 
@@ -83,11 +86,13 @@ class Delivery:
     def restart(self, observers: Bool[np.ndarray, " observer"]) -> None:
         self._lengths[observers] = 0
 
-    def deliver(self, log: ChunkLog, extras: dict[int, list[dict[str, float]]]) -> None:
+    def deliver(self, log: ChunkLog, extras: dict[int, list[dict[str, Any]]]) -> None:
         """Fill `extras` with what the callbacks return. Whatever they raise passes through."""
         taken = _OUR_METRICS | {f"train/{name}" for name in log.metric_names}
         for phase in ("episode", "eval"):
             taken |= {f"{phase}/info/{name}_mean" for name in log.episode_info}
+            taken |= {f"{phase}/info_sum/{name}_mean" for name in log.episode_sums}
+        taken |= log.curriculum.keys()
         for update in range(len(log.steps)):
 
             def call(callback: Callback, argument: Any, update: int = update) -> None:
@@ -101,7 +106,8 @@ class Delivery:
     ) -> None:
         # Indexing copies, where a slice would let a callback change what is yet to be logged.
         rows = np.arange(*log.episode_edges[update : update + 2])
-        episodes: Columns = trees.take(log.episodes | {"info": log.episode_info}, rows)
+        info = {"info": log.episode_info, "info_sum": log.episode_sums}
+        episodes: Columns = trees.take(log.episodes | info, rows)
         episodes["total_reward"] = episodes.pop("return")
         count = len(episodes["step"])
         steps, trajectories = None, [None] * count
@@ -186,17 +192,21 @@ def _split(column: Any, count: int) -> Any:
     return (jax.tree.unflatten(structure, row) for row in rows)
 
 
-def _checked(metrics: Any, taken: set[str]) -> dict[str, float]:
+def _checked(metrics: Any, taken: set[str]) -> dict[str, Any]:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"A callback must return a dict of metrics or None, not {metrics!r}.")
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in metrics.items():
         if not isinstance(name, str):
             raise TypeError(f"A callback's metric must be named by a string, not {name!r}.")
-        if name in taken:
+        is_spread = isinstance(value, Distribution)
+        if name in taken or (is_spread and name == "episode/return"):
             raise ValueError(f"A callback cannot name a metric {name!r}, which jaxrl logs itself.")
         try:
-            checked[name] = float(value)
+            checked[name] = np.array(value.values, float).ravel() if is_spread else float(value)
         except (TypeError, ValueError):
-            raise TypeError(f"A callback's metric {name!r} is not a number: {value!r}.") from None
+            raise TypeError(
+                f"A callback's metric {name!r} is not a number: {value!r:.80}. To log how several "
+                "are spread, wrap them in jaxrl.histogram."
+            ) from None
     return checked

@@ -170,8 +170,11 @@ def _returns(scores: Scores) -> Float[np.ndarray, " episode"]:
 def _metrics(prefix: str, scores: Scores, agent: Agent) -> dict[str, float]:
     returns = _returns(scores)
     means = {"length": scores.lengths} | {f"info/{name}": x for name, x in scores.info.items()}
+    means |= {f"info_sum/{name}": sums[0] for name, sums in scores.info_sums.items()}
     metrics = {"return_mean": returns.mean(), "return_std": returns.std()}
     metrics |= {f"{name}_mean": np.mean(column, dtype=np.float64) for name, column in means.items()}
+    if blow_ups := np.sum(scores.blew_up):
+        metrics["blow_ups"] = blow_ups
     if cut := cut_episodes(scores, agent.env.limit):
         metrics["cut_episodes"] = cut
     return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}

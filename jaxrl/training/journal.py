@@ -22,16 +22,17 @@ from jaxrl.drivers.chunk import ChunkResult
 from jaxrl.runs.checkpoints import Notes
 from jaxrl.runs.writer import RunWriter
 from jaxrl.telemetry.even_sample import EvenSample
-from jaxrl.telemetry.sink import Metrics
+from jaxrl.telemetry.logbook import as_bins
+from jaxrl.telemetry.sink import INFO_COLUMNS, Metrics
 
 _MOST_ROWS = 1000
 _PREVIEW_SECONDS = 0.3
 _WINDOWS_FOR_EACH_HISTOGRAM = 20
-_RETURNS_IN_A_HISTOGRAM = 4096
+_VALUES_IN_A_HISTOGRAM = 4096
 
 Row = dict[str, Any]
-Extras = Mapping[int, Sequence[Mapping[str, float]]]
-"""The metrics that callbacks returned, by the update's place in its chunk."""
+Extras = Mapping[int, Sequence[Mapping[str, Any]]]
+"""What callbacks returned, by the update's place in its chunk. An array is for a histogram."""
 
 
 class Position(NamedTuple):
@@ -54,9 +55,13 @@ class ChunkLog(NamedTuple):
     episodes: dict[str, np.ndarray]
     """The columns of `episodes.csv`, in order of finishing."""
     episode_info: dict[str, Any]
+    episode_sums: dict[str, Float[np.ndarray, " episode"]]
     episode_edges: Int[np.ndarray, " update+1"]
     """Update i ended the episodes from `episode_edges[i]` up to `episode_edges[i + 1]`."""
     transitions: dict[str, Any] | None
+    blow_ups: Int[np.ndarray, " update"]
+    curriculum: dict[str, Float[np.ndarray, " update"]]
+    histograms: dict[str, Float[np.ndarray, "update bins+2"]]
 
 
 def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
@@ -100,6 +105,7 @@ def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
         "truncated": ~ending.terminated,
     }
     metrics = unpack(result.metrics)
+    blow_ups, stages, histograms = jax.tree.map(lambda rows: rows[:updates], result.extras)
     return ChunkLog(
         before,
         Position(int(edges[-1]), before.updates + updates, before.episodes + count),
@@ -109,8 +115,12 @@ def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
         tuple(metrics),
         episodes,
         ending.info,
+        ending.info_sums,
         np.searchsorted(update, np.arange(updates + 1)),
         result.transitions,
+        blow_ups,
+        {} if stages is None else agent.env.variation.metrics(stages.T),
+        histograms,
     )
 
 
@@ -122,8 +132,11 @@ class Journal:
         self._config = config
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
         self._window = Window(**notes.window)
-        sample: dict[str, Any] = {"most": _RETURNS_IN_A_HISTOGRAM} | notes.return_sample
+        sample: dict[str, Any] = {"most": _VALUES_IN_A_HISTOGRAM} | notes.return_sample
         self._sample = EvenSample(**sample)
+        self._samples = {name: EvenSample(**each) for name, each in notes.samples.items()}
+        self._bins: dict[str, Float[np.ndarray, " bins+2"]] = {}
+        """The histograms of the latest update, unless they have been written."""
         self._rows: list[Row] = list(notes.rows)
         self._recent: Window | None = None
 
@@ -134,6 +147,7 @@ class Journal:
             rows=[dict(row) for row in self._rows],
             window=asdict(self._window),
             return_sample=vars(self._sample) | {"values": list(self._sample.values)},
+            samples={name: asdict(sample) for name, sample in self._samples.items()},
         )
 
     def skip_time(self, seconds: float) -> None:
@@ -142,6 +156,7 @@ class Journal:
 
     def add_chunk(self, log: ChunkLog, extras: Extras, began: float, ended: float) -> None:
         info = {f"info/{name}": log.episode_info[name] for name in self._config.logging.info}
+        info |= {f"info_sum/{name}": sums for name, sums in log.episode_sums.items()}
         log = log._replace(episodes=log.episodes | info)
         share, kept = self._config.logging.episode_share, None
         if share < 1:
@@ -160,6 +175,7 @@ class Journal:
         for span in parts:
             stop = span.updates.stop
             self._window.add(span, extras)
+            self._add_extras(log, span.updates, extras)
             if kept is not None:
                 own = kept[log.episode_edges[span.updates.start] : log.episode_edges[stop]]
                 self._window.left_out += int((~own).sum())
@@ -171,7 +187,7 @@ class Journal:
             if step // period > self._window.start_step // period:
                 self._sample.add(returns[sampled : log.episode_edges[stop]])
                 sampled = log.episode_edges[stop]
-                self._write_histogram(step)
+                self._write_histograms(step)
             # The device reports no clock, so a chunk's time is shared out by steps.
             done = (step - before.steps) / (after.steps - before.steps)
             self._close(step, before.updates + stop, began + done * (ended - began))
@@ -190,11 +206,22 @@ class Journal:
     def close_last_window(self, at: Position, time: float) -> None:
         if at.steps > self._window.start_step:
             self._close(at.steps, at.updates, time)
-        self._write_histogram(at.steps)
+        self._write_histograms(at.steps)
 
     def flush(self) -> None:
         rows, self._rows = self._rows, []
         self._writer.logbook.add_metrics(rows)
+
+    def _add_extras(self, log: ChunkLog, updates: range, extras: Extras) -> None:
+        """What a window does not average."""
+        last = updates.stop - 1
+        self._window.latest |= {name: float(x[last]) for name, x in log.curriculum.items()}
+        self._window.blow_ups += int(log.blow_ups[updates.start : updates.stop].sum())
+        self._bins = {f"train/{name}": rows[last] for name, rows in log.histograms.items()}
+        for update in updates if extras else ():
+            for name, values in (x for each in extras.get(update, ()) for x in each.items()):
+                if isinstance(values, np.ndarray):
+                    self._samples.setdefault(name, EvenSample(_VALUES_IN_A_HISTOGRAM)).add(values)
 
     def _preview(self, chunk: "Span", log: ChunkLog, began: float, ended: float) -> None:
         """Sum the chunks that close no window, and now and then offer them to the displays."""
@@ -211,12 +238,15 @@ class Journal:
         self._rows.append(self._window.row(step, update, time))
         self._window = Window(step, time)
 
-    def _write_histogram(self, step: int) -> None:
-        if self._sample.values:
-            self._writer.logbook.add_histogram(
-                "episode/return", step, np.array(self._sample.values)
+    def _write_histograms(self, step: int) -> None:
+        logbook = self._writer.logbook
+        for name, sample in {"episode/return": self._sample, **self._samples}.items():
+            logbook.add_histogram(name, step, np.array(sample.values))
+        for name, bins in self._bins.items():
+            logbook.add_bins(
+                name, step, as_bins(float(bins[0]), float(bins[1]), bins[2:].astype(int))
             )
-            self._sample = EvenSample(_RETURNS_IN_A_HISTOGRAM)
+        self._sample, self._samples, self._bins = EvenSample(_VALUES_IN_A_HISTOGRAM), {}, {}
 
 
 class EpisodeStatistics(NamedTuple):
@@ -257,6 +287,7 @@ class Window:
     latest: dict[str, float] = field(default_factory=dict)
     left_out: int = 0
     """Episodes that `logging.episode_share` kept out of `episodes.csv`."""
+    blow_ups: int = 0
 
     def add(self, span: Span, extras: Extras) -> None:
         for name, (total, count) in span.totals.items():
@@ -272,7 +303,7 @@ class Window:
             self._add_totals(ended.totals, ended.episodes)
         for update in span.updates if extras else ():
             for metrics in extras.get(update, ()):
-                self._add_totals(metrics, 1)
+                self._add_totals({k: x for k, x in metrics.items() if isinstance(x, float)}, 1)
 
     def row(self, step: int, update: int, time: float) -> Row:
         values = {name: total / count for name, (total, count) in self.sums.items()} | self.latest
@@ -287,6 +318,7 @@ class Window:
             values["speed/steps_per_second"] = (step - self.start_step) / (time - self.start_time)
         counts = {"episode/count": self.episodes}
         counts |= {"episode/kept": self.episodes - self.left_out} if self.left_out else {}
+        counts |= {"episode/blow_ups": self.blow_ups} if self.blow_ups else {}
         return axes(step, update, time) | counts | rounded(values)
 
     def _add_totals(self, totals: Mapping[str, float], count: int) -> None:
@@ -351,7 +383,7 @@ def _ended(
     totals = {
         f"episode/{name}_mean": np.add.reduceat(column, starts, dtype=np.float64).tolist()
         for name, column in columns.items()
-        if name == "length" or name.startswith("info/")
+        if name == "length" or name.startswith(INFO_COLUMNS)
     }
     rows = (dict(zip(totals, row, strict=True)) for row in zip(*totals.values(), strict=True))
     statistics = (column.tolist() for column in (counts, means, squares, *extremes))

@@ -65,7 +65,7 @@ class Trainer:
         notices = without_idle_keys(config, agent)[1]
         check_trainable(agent, layout)
         self._agent, self._source = agent, load_source(config, agent)
-        tuning, recording = layout.tuning, Recording(info=config.logging.info).for_agent(agent)
+        tuning, recording = layout.tuning, Recording().for_agent(agent)
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
         self._compiled_act = jax.jit(self._act)
@@ -150,9 +150,10 @@ class Trainer:
         state, result = self._core.update(*before)
         axes = {"step": to_float(state.progress.steps), "update": state.progress.updates}
         metrics = {f"train/{name}": value for name, value in result.metrics.items()}
-        return before._replace(state=state), axes | metrics | _episode_metrics(
-            result, self._agent.config.logging.info
-        )
+        if (stage := result.extras.stage) is not None:
+            metrics |= self._agent.env.variation.metrics(stage)
+        metrics |= _episode_metrics(result, self._agent.logged_info.last)
+        return before._replace(state=state), axes | metrics
 
     def _act(self, arguments: Any) -> Any:
         policy, memory, view = arguments
@@ -164,6 +165,7 @@ def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, A
     count, returns = ended.sum(dtype=jnp.int32), endings.total_reward
     means = {"return": returns, "length": endings.length}
     means |= {f"info/{name}": endings.info[name] for name in info}
+    means |= {f"info_sum/{name}": sums for name, sums in endings.info_sums.items()}
     metrics = {f"{name}_mean": jnp.mean(x, where=ended, dtype="f4") for name, x in means.items()}
     metrics |= {
         "return_std": returns.std(where=ended),
@@ -171,7 +173,7 @@ def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, A
         "return_max": returns.max(where=ended, initial=-jnp.inf),
     }
     found = {f"episode/{name}": jnp.where(count > 0, x, jnp.nan) for name, x in metrics.items()}
-    return found | {"episode/count": count}
+    return found | {"episode/count": count, "episode/blow_ups": result.extras.blow_ups}
 
 
 def _unchecked(function: Callable[[Any], Any], argument: Any) -> Any:

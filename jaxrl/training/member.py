@@ -1,7 +1,7 @@
 """The host's side of one run: how far it is, what is due, and how it ends."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from jaxrl.support.messages import warn
 from jaxrl.support.redaction import scrubbed_error
 from jaxrl.support.signals import Abandoned
 from jaxrl.telemetry.logbook import EPISODES
+from jaxrl.training.blow_ups import BlowUps
 from jaxrl.training.callbacks import Delivery
 from jaxrl.training.evaluations import Evaluations, Scored
 from jaxrl.training.journal import ChunkLog, Extras, Journal, Position, decode
@@ -56,7 +57,8 @@ class Member:
         self._can_evaluate = True
         self._was_solved = notes.solved_with_target == [self.config.stop_at_return]
         self._saved_at, self._peak = notes.steps, notes.peak
-        self._dropped_episodes = notes.dropped_episodes
+        self._dropped_episodes, self._stage = notes.dropped_episodes, notes.stage
+        self._blow_ups = BlowUps(**notes.blow_ups)
 
         self.writer = RunWriter(
             writers,
@@ -65,7 +67,7 @@ class Member:
             self.plan.sinks,
             lambda: self.position.steps,
             notes,
-            self.config.logging.info,
+            agent.logged_info.columns,
             resumed=start.earlier is not None,
         )
         self.evaluations = Evaluations(notes, self.config.evaluation)
@@ -162,6 +164,9 @@ class Member:
             self._journal.add_chunk(log, extras, self.time(began), self.time(ended))
             self.evaluations.note_training(log.episodes["return"])
             self.position, self.score = log.after, float(log.score[-1])
+            self._stage = int(log.curriculum["curriculum/stage"][-1]) if log.curriculum else 1
+            if error := self._blow_ups.add(log):
+                self.fail(error, can_evaluate=True)
         status = Status(int(result.status))
         if status == Status.SOLVED:
             self.solved_at_step = self.position.steps
@@ -177,7 +182,7 @@ class Member:
             self.watcher.look(lambda: self.folder.manifest | self._summary("running"))
 
     def _call_callbacks(self, log: ChunkLog) -> Extras:
-        extras: dict[int, list[dict[str, float]]] = {}
+        extras: dict[int, list[dict[str, Any]]] = {}
         if self._delivery is not None and not self.is_over:
             called = self._stopwatch.now()
             try:
@@ -255,13 +260,14 @@ class Member:
             self.position.steps,
         )
         trained = Trained(self._agent, acting, steps, self.evaluations.selection)
+        rate = self._agent.env.frame_rate
         with self._stopwatch.during("evaluating"), suppress(Abandoned):
             try:
                 frames = np.stack(list(film(trained)))
             except Exception as error:  # A picture is not worth the last checkpoint.
                 warn(f"evaluation.gif: {error}")
             else:
-                self.writer.logbook.add_image("eval/episode", steps, frames)
+                self.writer.logbook.add_image("eval/episode", steps, frames, rate)
 
     def save(self, state: State) -> None:
         """Queue a checkpoint of the state at `position`. A run that is over is then concluded."""
@@ -317,6 +323,8 @@ class Member:
             updates=self.position.updates,
             score=self.score,
             dropped_episodes=self._dropped_episodes,
+            blow_ups=asdict(self._blow_ups),
+            stage=self._stage,
             peak=self._peak,
             solved_with_target=[] if self.solved_at_step is None else [self.config.stop_at_return],
             stopped_with_budget=self.config.total_steps if self.stop_requested else None,
@@ -349,6 +357,9 @@ class Member:
         spent = self._stopwatch.callback_seconds
         training = self._stopwatch.now() - self._training_since
         callbacks = {"seconds": round(spent, 3), "share": round(spent / max(training, 1e-9), 3)}
+        more: dict[str, Any] = {"callbacks": callbacks} if self.plan.callbacks else {}
+        if moves := int(self._agent.env.variation.moves.sum()):
+            more["curriculum"] = {"stage": self._stage, "stages": 1 + moves}
         return {
             "status": status,
             "steps": self.position.steps,
@@ -358,8 +369,9 @@ class Member:
             "evaluation": self.evaluations.summary(is_scored),
             "peak": self._peak,
             "dropped_episodes": self._dropped_episodes,
+            "blow_ups": self._blow_ups.total,
             "error": self.error and scrubbed_error(self.error),
-        } | ({"callbacks": callbacks} if self.plan.callbacks else {})
+        } | more
 
 
 def _running(state: State) -> State:

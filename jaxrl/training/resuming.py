@@ -94,6 +94,7 @@ def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     env = config.env.model_copy(
         update={"time_limit_is_terminal": agent.task.time_limit_is_terminal}
     )
+    config = config.changed("logging", info_sum=agent.logged_info.summed)
     return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
 
 
@@ -174,7 +175,7 @@ class ResumePoint:
             share = min(self.steps / config.total_steps, 1)
             schedule = config.algorithm.schedule
             effect = f"jumps to that point of its {schedule} schedule"
-            effect = "stays constant" if schedule == "constant" else effect
+            effect = f"stays {schedule}" if schedule in ("constant", "adaptive") else effect
             lines.append(
                 f"Schedules follow steps done over total_steps, which is now {share:.0%}; "
                 f"the learning rate {effect}."

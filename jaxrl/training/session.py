@@ -217,8 +217,7 @@ class _Session:
 def _recording(agent: Agent, callbacks: Callbacks) -> Recording:
     """Callbacks see all of `info`, and the logs only the entries that the config names."""
     shown = tuple(agent.env.info_shapes) if callbacks else ()
-    info = tuple(dict.fromkeys(shown + agent.config.logging.info))
-    return Recording(callbacks.want_transitions, info)
+    return Recording(callbacks.want_transitions, shown)
 
 
 def _checked_layout(agent: Agent, plans: Sequence[Plan]) -> Layout:
@@ -253,7 +252,9 @@ def _reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
     line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
     line += describe_inputs(agent.task.groups, "network.critic_inputs" in agent.used)
-    return line + describe_carried(agent.env) * (not agent.plays_whole_episodes)
+    line += describe_carried(agent.env) * (not agent.plays_whole_episodes)
+    models = ["Each observer has a model of its own."] * bool(agent.config.env.randomize_model)
+    return " ".join([line, *agent.env.variation.describe(), *models])
 
 
 def reading_warnings(agent: Agent) -> list[str]:

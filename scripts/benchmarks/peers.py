@@ -21,6 +21,16 @@ PEERS = {
     "rejax": Peer("rejax", ("rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2")),
     "ajax": Peer("ajax.agents.PPO.PPO", ("ajax-rl==0.4.0",), oldest_python=(3, 12)),
     "sb3": Peer("stable_baselines3", ("torch==2.13.0", "stable-baselines3==2.9.2"), uses_jax=False),
+    "brax": Peer(
+        "brax.training.agents.ppo.train",
+        (
+            "brax==0.14.2",
+            "playground==0.2.0",
+            "mujoco==3.17.0",
+            "mujoco-mjx==3.17.0",
+            "jax==0.10.2",
+        ),
+    ),
     "sbx": Peer("sbx", ("torch==2.13.0", "sbx-rl==0.28.0", "jax==0.10.2")),
 }
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from benchmarks.workloads import OFF_POLICY, SHAPES, reinforce
+from benchmarks.workloads import OFF_POLICY, ROBOTS, SHAPES, reinforce
 
 
 class Case(NamedTuple):
@@ -92,6 +92,12 @@ SUITES = {
             Ratio("all / rejax", [_against(name, "rejax") for name in SHAPES], 2),
             Ratio("all / the fastest", [_against(name, "rejax", "ajax") for name in SHAPES], 1.7),
         ],
+    ),
+    "robots": Suite(
+        "PPO on MuJoCo Playground at equal work, with our logging on and Brax's off. A score is "
+        "of 100 sampled episodes.",
+        _each(("jaxrl", "brax"), ROBOTS),
+        [Ratio(f"{name} / brax", [_against(name, "brax")], 1.2) for name in ROBOTS],
     ),
     "off-policy": Suite(
         "One gradient step for each step, with our logging on and theirs off.",

@@ -22,6 +22,14 @@ SHAPES: dict[str, Job] = {
     "pixels": _BREAKOUT | {"observers": 64, "ticks": 128, "minibatches": 8, "steps": 2**18},
 }
 
+# Playground's networks and rates for DM Control, with a batch and a budget that suit a CPU.
+_ROBOT = _PPO | {"hidden": (32,) * 4, "critic_hidden": (256,) * 5, "learning_rate": 1e-3}
+_ROBOT |= {"gamma": 0.995, "clip": 0.3, "observers": 64, "ticks": 32, "minibatches": 4}
+ROBOTS: dict[str, Job] = {
+    name: _ROBOT | {"env": f"playground:{name}", "steps": 2**18}
+    for name in ("CartpoleSwingup", "CheetahRun")
+}
+
 _REPLAY = {"observers": 1, "hidden": (64, 64), "learning_rate": 1e-3, "buffer": 100_000}
 _SAC = _REPLAY | {"algorithm": "sac", "env": "Pendulum-v1", "batch": 256, "block": 250}
 _DQN = _REPLAY | {"algorithm": "dqn", "env": "CartPole-v1", "batch": 64, "block": 1000}
@@ -57,10 +65,15 @@ def jaxrl_config(job: Job) -> dict[str, Any]:
         algorithm |= {"batch_size": job["batch"], "buffer_size": job["buffer"]}
         algorithm |= {"learning_starts": LEARNING_STARTS, "rollout_steps": 1}
         algorithm |= {"target_period": TARGET_PERIOD} if name == "dqn" else {}
-    return {
+    config = {
         "total_steps": job["steps"],
         "num_observers": job["observers"],
         "env": {"id": job["env"], "params": job.get("params", {})},
         "network": {"hidden": job["hidden"], "activation": "tanh" if name == "ppo" else "relu"},
         "algorithm": algorithm,
     }
+    if "critic_hidden" in job:
+        algorithm |= {"gamma": job["gamma"], "clip": job["clip"]}
+        config["network"] |= {"critic_hidden": job["critic_hidden"], "activation": "silu"}
+        config["normalize"] = {"observations": True, "rewards": True}
+    return config

@@ -27,7 +27,7 @@ def compiled(ticks, n_step, reward_deviation=None):
     )
     returns = reward_deviation and Moments(1.0, 0.0, np.float32(reward_deviation**2))
     context = Context(config, TASK, None, set(), None, normalizers=Normalizers(None, returns))
-    buffer = ReplayBuffer(context, GAMMA, ROWS * OBSERVERS, 6000, n_step, 0, None)
+    buffer = ReplayBuffer(context, GAMMA, ROWS * OBSERVERS, 6000, n_step, 0, None, {}, False)
     context.buffers.append(buffer)
     sample = jax.jit(buffer._sample, static_argnums=2)
     return buffer._empty(), jax.jit(buffer._add), jax.jit(buffer._windows), sample

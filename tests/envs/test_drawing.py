@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from jaxrl.envs.drawing import BLUE, CYAN, GREEN, ORANGE, PAPER, encode_gif, frame_rate, painter_for
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.drawing import BLUE, CYAN, GREEN, ORANGE, PAINTERS, PAPER, encode_gif
+from jaxrl.envs.registry import make_env
 from jaxrl.support.errors import InputError
 
 
@@ -21,7 +23,7 @@ def blank(env_id):
 
 def draw(env_id, **fields):
     state = SimpleNamespace(**fields)
-    return painter_for(env_id)(state, gymnax.make(env_id)[1], None)
+    return PAINTERS[env_id][0](state, gymnax.make(env_id)[1], None)
 
 
 def centre(frame, color):
@@ -84,7 +86,7 @@ def test_every_minatar_channel_shows_in_its_cell(game):
     repeats = {2, 3} if game == "SpaceInvaders" else set()
     shown = sorted(set(range(observation.shape[-1])) - repeats)
     observation[2, shown, shown] = 1
-    frame = painter_for(f"{game}-MinAtar")(state, params, observation)
+    frame = PAINTERS[f"{game}-MinAtar"][0](state, params, observation)
     colors = {cell(frame, 10, 2, column) for column in shown}
     assert len(colors - {cell(frame, 10, 7, 0)}) == len(shown)
 
@@ -100,7 +102,7 @@ def test_every_minatar_channel_shows_in_its_cell(game):
 )
 def test_grids_follow_the_state(env_id, fields, cells, color):
     state, params, observation = blank(env_id)
-    frame = painter_for(env_id)(state.replace(**fields), params, observation)
+    frame = PAINTERS[env_id][0](state.replace(**fields), params, observation)
     assert cell(frame, cells, 1, 3) == color != cell(frame, cells, 3, 1)
 
 
@@ -110,18 +112,18 @@ def test_grids_follow_the_state(env_id, fields, cells, color):
 def test_grids_follow_the_observation(env_id, color):
     state, params, observation = blank(env_id)
     observation[(3, 1, 0)[: observation.ndim]] = 1
-    frame = painter_for(env_id)(state, params, observation)
+    frame = PAINTERS[env_id][0](state, params, observation)
     assert cell(frame, len(observation), 3, 1) == color != cell(frame, len(observation), 1, 3)
 
 
 def test_an_environment_that_cannot_be_drawn_says_so():
     with pytest.raises(InputError, match="MemoryChain-bsuite cannot be drawn"):
-        painter_for("MemoryChain-bsuite")
+        make_env(EnvConfig(id="MemoryChain-bsuite")).check_drawable()
 
 
 def test_a_gif_reads_back_with_its_frames_and_pace(tmp_path):
     frames = [draw("CartPole-v1", x=x, theta=0.1) for x in (-1, 0, 1)]
-    (tmp_path / "a.gif").write_bytes(encode_gif(iter(frames), frame_rate("CartPole-v1")))
+    (tmp_path / "a.gif").write_bytes(encode_gif(iter(frames), make_env(EnvConfig()).frame_rate))
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.info["duration"] == 20  # CartPole's step is 0.02 s.
         for image, frame in zip(ImageSequence.Iterator(gif), frames, strict=True):

@@ -176,7 +176,7 @@ def test_brax_plays_as_itself_and_a_fall_is_no_time_limit():
             assert_same(ours, (state.obs, state.reward, state.done))
         found.append(ending(steps))
     assert found[0] == (8, False, True) and found[1][0] < 8 and found[1][1:] == (True, False)
-    with pytest.raises(InputError, match="AutoResetWrapper hides where episodes end"):
+    with pytest.raises(InputError, match="AutoResetWrapper is in the way"):
         make_env(EnvConfig(), envs.create("fast"))
 
 
@@ -209,7 +209,7 @@ def test_brax_repeats_actions_as_its_own_create_does():
         ("navix", "navix:Navix-Empty-5x5-v0", {"observation_fn": "rbg"}, "Did you mean 'rgb'"),
         ("mujoco_playground", "playground:Cartpole", {}, "Did you mean 'Cartpole"),
         ("mujoco_playground", "playground:PointMass", {"ctrl_td": 1}, "Did you mean 'ctrl_dt'"),
-        ("mujoco_playground", "playground:PointMass", {"impl": "warp"}, "impl to be jax"),
+        ("mujoco_playground", "playground:PointMass", {"impl": "c"}, "expected jax or warp"),
     ],
 )
 def test_bad_input_is_refused(package, env_id, params, message):

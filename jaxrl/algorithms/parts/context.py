@@ -51,7 +51,7 @@ class Context:
     @property
     def observers(self) -> int:
         """To an algorithm, each of several agents is an observer."""
-        return self.config.num_observers * (len(self.task.spaces.agents) or 1)
+        return self.config.num_observers * self.task.spaces.agent_count
 
     @property
     def observers_here(self) -> int:
@@ -62,7 +62,7 @@ class Context:
         return self.config.algorithm.rollout_steps is None
 
     def is_all_real(self, rollout: Batch) -> bool:
-        """Whether every step is known to be `valid` before the program runs."""
+        """Whether every step is known to be `valid` before the program runs, but for blow-ups."""
         is_as_played = rollout.valid is self.rollout.valid and "acts" not in rollout
         return is_as_played and not (self.has_padding or self.task.env.has_gaps)
 

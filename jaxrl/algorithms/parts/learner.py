@@ -68,6 +68,8 @@ class Learner:
     """The buffers' contents, of which each device holds its own observers' part."""
     gradient_steps: Any = None
     """With a replay buffer: how many batches have been sampled, the present one included."""
+    _rate_factor: Any = None
+    """What an adaptive schedule has multiplied the learning rate by."""
 
     @property
     def params(self) -> Params:

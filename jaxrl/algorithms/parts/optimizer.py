@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
-from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.config.algorithms import ADAPTIVE_RATES, AlgorithmConfig
 from jaxrl.networks.network import Params
 from jaxrl.numerics import jaxprs, trees
 from jaxrl.support.components import shown_name
@@ -42,6 +42,19 @@ def new_learner(config: AlgorithmConfig, context: Context, params: Packed) -> Le
     return Learner(params, states)
 
 
+def with_adapted_rate(config: Any, learner: Learner, kl: Any) -> Learner:
+    if kl is None:
+        raise InputError(
+            "algorithm.schedule: an adaptive rate follows the KL, and `descend` got none. Give the "
+            'loss a term "kl", and call self.descend(learner, gradient, kl=metrics["kl"]).'
+        )
+    desired, (lowest, highest) = config.desired_kl, ADAPTIVE_RATES
+    change = jnp.where(kl > 2 * desired, 1 / 1.5, jnp.where(kl < desired / 2, 1.5, 1))
+    factor = (learner._rate_factor * change).astype(jnp.float32)
+    rate = config.learning_rate
+    return learner.replace(_rate_factor=factor.clip(lowest / rate, highest / rate))
+
+
 def descend(
     config: AlgorithmConfig,
     context: Context,
@@ -61,6 +74,7 @@ def descend(
     states, norms = {}, []
     for name, keys, optimizer in _parts(config, context, params):
         before = Learner(pack({key: params[key] for key in keys}), learner._optimizer[name])
+        before = before.replace(_rate_factor=learner._rate_factor)
         skipped = {key: skip[key] for key in keys if key in skip}
         after, own = optimizer.descend(before, {key: gradient[key] for key in keys}, skipped)
         if len(skipped) == len(keys):  # Its count of steps waits too.
@@ -142,8 +156,9 @@ class Optimizer:
         if skip:  # What is skipped must not count towards the norm either.
             gradient = _unless_skipped(skip, jax.tree.map(jnp.zeros_like, gradient), gradient)
         slopes, norm = clipped(pack(gradient), self._setting("max_grad_norm"))
+        factor = 1 if learner._rate_factor is None else learner._rate_factor
         if self._make is None:
-            rate, is_used = self._rate(), True
+            rate, is_used = factor * self._rate(), True
             direction, state = self._direction().update(slopes, learner._optimizer)
             if config.optimizer != "adam":
                 direction = optax.tree.add_scale(direction, config.weight_decay, params)
@@ -151,6 +166,7 @@ class Optimizer:
         else:
             arguments = unpack(slopes), learner._optimizer, learner.params
             rate, is_used = self._rate_if_used(self._own_step, *arguments)
+            rate = factor * rate if is_used else rate
             change, state = self._own_step(rate, *arguments)
             params = pack(optax.apply_updates(learner.params, change))
         if skip:
@@ -234,6 +250,7 @@ def _unless_skipped(skip: Mapping[str, Any], old: Any, new: Any) -> Any:
 def scheduled(rate: Any, schedule: str, progress: Float[Array, ""]) -> Float[Array, ""]:
     remaining: Any = {
         "constant": 1.0,
+        "adaptive": 1.0,  # The learner holds its factor.
         "linear": 1 - progress,
         "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2,
     }[schedule]

@@ -25,6 +25,8 @@ from jaxrl.support.errors import InputError
 
 _STEPS_FOR_EACH_SPARE_FRAME = 32
 """Final observations need frames too. With shorter episodes, the buffer holds fewer steps."""
+_BLOWN = np.finfo(np.float32).min
+"""The reward that marks a row as holding no step."""
 _OUR_COLUMNS = {"observation", "mask", "memory", "dropout", "next", "action", "reward", "frame"}
 _OUR_COLUMNS |= {"discount", "terminated", "valid", "place", "relative_probability"}
 
@@ -61,11 +63,11 @@ class ReplayBuffer:
         gamma: Any,
         size: int,
         batch_size: int,
-        n_step: int = 1,
-        learning_starts: int = 0,
-        gradient_steps: int | None = None,
-        columns: Mapping[str, Any] = {},
-        prioritized: bool = False,
+        n_step: int,
+        learning_starts: int,
+        gradient_steps: int | None,
+        columns: Mapping[str, Any],
+        prioritized: bool,
     ) -> None:
         observers, ticks = context.observers, context.config.algorithm.rollout_steps
         devices = context.device_axis.size
@@ -146,6 +148,10 @@ class ReplayBuffer:
                 f"{list(rollout.valid.shape)}. To store only some, set `valid`."
             )
         rollout = rollout.replace(raw_reward=self._reward_to_store(rollout))
+        if self._context.is_all_real(rollout) and not self._prioritized:
+            # A blow-up keeps its row, since rings of one length are quicker to sample from.
+            reward = jnp.where(rollout.valid, rollout.raw_reward, _BLOWN)
+            rollout = rollout.replace(raw_reward=reward, valid=jnp.ones_like(rollout.valid))
         return self._put_back(learner, self._add(learner._storage[self._index], rollout))
 
     def sample(self, learner: Learner, key: Key[Array, ""]) -> Batch:
@@ -304,7 +310,8 @@ class ReplayBuffer:
             chance = jax.random.uniform(jax.random.fold_in(dropout_key, size), (size,), jnp.float32)
             valid = chance * devices.max(weight) < weight
         dropout = jax.random.bits(dropout_key, (size, 1), "u4")
-        return self._windows(rings, observer, age).replace(valid=valid, dropout=dropout, **more)
+        steps = self._windows(rings, observer, age)
+        return steps.replace(valid=valid & steps.valid, dropout=dropout, **more)
 
     def _windows(
         self, rings: Rings, observer: UInt32[Array, " step"], age: UInt32[Array, " step"]
@@ -317,6 +324,8 @@ class ReplayBuffer:
         inside = (ahead <= age[None]) & (window["frame"] == frame[None] + ahead)
         ends = window["terminated"]  # An algorithm may have set one within an episode.
         inside &= jnp.cumsum(ends, 0, jnp.uint32) == ends
+        is_real = window["reward"] != _BLOWN  # Such a row is always terminated.
+        inside &= is_real | (ahead == 0)
         length = inside.sum(0, jnp.uint32)
         terminated = (inside & window["terminated"]).any(0)
         weights: Float[Array, "n 1"] = jnp.float32(self._gamma) ** ahead.astype(jnp.float32)
@@ -330,7 +339,8 @@ class ReplayBuffer:
             **_read(
                 {name: rings.steps[name] for name in ("action", *self._columns)}, observer, row
             ),
-            reward=jnp.where(inside, rewards, 0).sum(0),
+            reward=jnp.where(inside & is_real, rewards, 0).sum(0),
+            valid=is_real[0],
             discount=jnp.where(terminated, 0, self._gamma * last_weight),
             terminated=terminated,
             next=inputs(frame + length),

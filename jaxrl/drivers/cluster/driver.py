@@ -91,7 +91,8 @@ def node_prefix() -> str:
 
 def _for_followers(config: Config) -> dict[str, Any]:
     """They have no sinks, and so no need of those options, which may hold credentials."""
-    compiled = {"logging": {"info": config.logging.info}}  # All must run the same program.
+    # All must run the same program.
+    compiled = {"logging": {key: config.logging[key] for key in ("info", "info_sum")}}
     return config.model_dump(exclude={"logging", "callbacks"}) | compiled
 
 

@@ -58,7 +58,7 @@ def score_rule(agent: Agent, rule: Callable[[Any], Any], update: int, episodes: 
             action = jax.tree.leaves(rule(pool.observation(group.name, observer)))
             yield Tick(action, None, pool.step(group.name, [leaf[None] for leaf in action]))
 
-    with closing(env.local_pool(agent.config.logging.info)) as pool:
+    with closing(env.local_pool(agent.logged_info.names)) as pool:
         collector = HostCollector(agent, pool)
         return collector.scores(act, agent.config.seed, update, episodes, in_turn=True)
 
@@ -69,7 +69,7 @@ def film(
     """Up to `most` frames of the first episode that `score_policy` plays."""
     env: Any = agent.env
     frames: list[np.ndarray] = []
-    pool = env.filming(frames, most, agent.config.logging.info)
+    pool = env.filming(frames, most, agent.logged_info.names)
     _score_in(pool, agent, policy, selection, update, 1)
     return frames
 
@@ -87,7 +87,7 @@ def evaluation_pool(agent: Agent, episodes: int) -> Pool:
     """Workers of its own, so that it shares no process with training. The caller closes it."""
     env: Any = agent.env
     observers = env.evaluators(min(episodes, agent.config.num_observers))
-    return env.pool(observers, agent.config.logging.info, ticks_for_each_message(agent))
+    return env.pool(observers, agent.logged_info.names, ticks_for_each_message(agent))
 
 
 def ticks_for_each_message(agent: Agent) -> int:

@@ -132,10 +132,10 @@ class HostCollector:
             playing = (episode <= indices) & (indices < min(episode + at_once, episodes))
             group = self.start("evaluation", seeds[indices], restarts=False, playing=playing)
             for *_, records in self.play(actor, group, limit, Address(seed, update, first)):
-                yield group.playing, records["reward"], records["info"]
+                yield group.playing, records["reward"], records["done"], records["info"]
 
         waves = (partial(wave, episode) for episode in range(0, episodes, at_once))
-        return score_in_waves(waves, self.agent.env.limit, self.agent.config.logging.info)
+        return score_in_waves(waves, self.agent.env.limit, self.agent.logged_info)
 
 
 def episode_seeds(seed: int, purpose: Purpose, update: int, count: int) -> np.ndarray:

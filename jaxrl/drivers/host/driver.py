@@ -117,6 +117,8 @@ class _MemberState:
     trail: Trail | None = None
     """None while no episode goes on from one update to the next."""
     first_seeds: Sequence[int] = ()
+    stage: list[int] | None = None
+    """Of the curriculum, as the workers have it."""
     stored: Stored | None = None
     """How to restore its environments, where there is no trail to tell."""
 
@@ -172,11 +174,11 @@ class HostDriver:
         if self._failure:
             raise self._failure
         agent = self._agent
-        episodes, info = agent.config.evaluation.episodes, agent.config.logging.info
+        episodes = agent.config.evaluation.episodes
 
         def play(member: _MemberState, order: int) -> Scores:
             if order == Play.NOT:
-                return Scores.zeros(episodes, info, agent.scenarios)
+                return Scores.zeros(episodes, agent.logged_info, agent.scenarios)
             selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
             snapshot = member.state.peak.policy if peak else member.state.snapshot()
             policy = PolicyState.of(snapshot, member.hyperparameters)
@@ -201,7 +203,7 @@ class HostDriver:
         for index, (member, state) in enumerate(zip(self._members, states, strict=True)):
             member.state = member.group = member.trail = None  # Frees the storage first.
             member.stored, member.first_seeds = cast(Any, state.unfinished.observers), ()
-            failed = self._replay(index, int(state.progress.updates))
+            failed = self._replay(index, int(state.progress.updates), state.progress.stage)
             failures, sums = failures + failed.sum(), state.unfinished.sums
             cuts.append(failed & (sums.length > 0))
             sums = jax.tree.map(lambda x, failed=failed: np.where(failed, x.dtype.type(0), x), sums)
@@ -248,7 +250,7 @@ class HostDriver:
             member.stored = to_stored([Replay(*pair) for pair in pairs], None)
         return member.stored
 
-    def _replay(self, index: int, update: int) -> Bool[np.ndarray, " observer"]:
+    def _replay(self, index: int, update: int, stage: Any) -> Bool[np.ndarray, " observer"]:
         """Bring a member's environments to where they were. Gives those that could not be."""
         member, observers = self._members[index], self._pool.observers
         is_episodic = self._agent.plays_whole_episodes
@@ -270,6 +272,7 @@ class HostDriver:
             )
         seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, observers)
         try:
+            self._set_stage(index, stage)
             records, failed = self._pool.restore(index, replays, seeds, restarts=not is_episodic)
         except (TrainingError, Abandoned) as error:  # The run is saved as it was found.
             self._failure = error
@@ -282,6 +285,12 @@ class HostDriver:
             member.trail = Trail(replays, records.dtype["action"], update, memory)
             member.trail.mark(update, records, memory, self._pool.new_anchors(index))
         return failed
+
+    def _set_stage(self, index: int, stage: Int[Array, " param"] | None) -> None:
+        member = self._members[index]
+        if stage is not None and (now := np.array(stage).tolist()) != member.stage:
+            self._pool.set_stage(index, now)
+            member.stage = now
 
     def _train(self, index: int, limits: Limits) -> ChunkResult:
         member, limits = self._members[index], self._place(limits)
@@ -302,6 +311,7 @@ class HostDriver:
     def _play(self, index: int, update: int) -> tuple[PyTree[Any], Batch]:
         """The memory that an update's rollout began with, and the rollout."""
         member, restarts = self._members[index], not self._agent.plays_whole_episodes
+        self._set_stage(index, member.state.progress.stage)
         if member.group is None or not restarts:
             seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
             member.group = self._collector.start(index, seeds, restarts, traced=True)

@@ -8,9 +8,9 @@ import inspect
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
@@ -37,6 +37,7 @@ from jaxrl.envs.host.stepping import (
     checked_step,
     in_space,
 )
+from jaxrl.envs.host.varying import Varying, check_can_vary, made_with, variation_of
 from jaxrl.envs.info import info_entries, info_entry
 from jaxrl.envs.protocol import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import MASK_NAMES, Field, Spaces, View, as_mask, describe_observation
@@ -92,23 +93,24 @@ class PythonEnvironment(HostEnvironment):
             names |= {n: None for n, x in entries if n and as_number(x) is not None}
         return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
 
-    def check_info(self, names: Sequence[str]) -> None:
+    def check_info(self, names: Sequence[str], key: str = "logging.info") -> None:
         missing, seen = set(names) - self._checked_info, set()
         for group in self._random_play() if missing else ():
             seen |= {name for name, _ in info_entries(group.info(0))}
             for name in sorted(missing):
                 if (found := info_entry(group.info(0), name)) is not None:
                     if as_number(found) is None:
-                        raise InputError(f"logging.info: {name!r} is not a single number.")
+                        raise InputError(f"{key}: {name!r} is not a single number.")
                     missing.remove(name)
             if not missing:
                 break
         for name in sorted(missing):
             hint = did_you_mean(name, seen)
             if difflib.get_close_matches(name.replace(".", "/"), seen, cutoff=0.85):
-                raise InputError(f"logging.info: the environment's info has no {name!r}. {hint}")
+                raise InputError(f"{key}: the environment's info has no {name!r}. {hint}")
             # It may come only with a success, which random play need not reach.
-            warn(f"logging.info: random play met no {name!r}. It is NaN where missing. {hint}")
+            missed = "adds nothing" if key == "logging.info_sum" else "is NaN"
+            warn(f"{key}: random play met no {name!r}. It {missed} where missing. {hint}")
         self._checked_info.update(names)
 
     def random_action(self, generator: np.random.Generator, mask: Any) -> list[np.ndarray]:
@@ -220,6 +222,8 @@ class GymnasiumEnvironment(PythonEnvironment):
     ) -> None:
         conventions = encoding.conventions
         maker = replace(maker, replaces_limit=Convention.INNER_LIMIT not in conventions)
+        self.variation = variation_of(maker, config)
+        maker = made_with(maker, self.variation.nominal)
         self.traced_params, self.warnings = {}, []
         self._workers, self._maker = config.workers, maker
         with contextlib.ExitStack() as on_error:
@@ -234,7 +238,12 @@ class GymnasiumEnvironment(PythonEnvironment):
         self.probe = Probe(self.recipe, self.random_actions, effort)
         if encoding.is_new:
             refuse_ignored_limit(self.probe, config)
-            self.warnings += [TWINS] * self.probe.are_twins
+            self.warnings += [TWINS] * (self.probe.are_twins and not config.randomize)
+        if self.variation:
+            if encoding.is_new:
+                check_can_vary(self._maker, self.variation, config.id, self.probe.carries)
+            stages = len(self.variation) * self.variation.has_stages
+            self.recipe = self.recipe._replace(make=self._varying(self._maker), stages=stages)
 
     def fingerprinted(self, passed: Any) -> Any:
         """With the changes to an instance that pickling it loses, as MuJoCo's does."""
@@ -276,7 +285,7 @@ class GymnasiumEnvironment(PythonEnvironment):
         limit = min(self.limit or most - 1, most - 1)
 
         def make() -> gymnasium.Env:
-            return _Camera(wrappers.TimeLimit(maker(), limit), frames)
+            return _Camera(wrappers.TimeLimit(self._varying(maker)(), limit), frames)
 
         return Pool(self.recipe._replace(make=make, info=tuple(info)), 1, workers=0)
 
@@ -285,6 +294,9 @@ class GymnasiumEnvironment(PythonEnvironment):
 
     def _stepper(self) -> contextlib.closing[Recorder]:
         return contextlib.closing(Copies(self.recipe, 1))
+
+    def _varying(self, maker: Maker) -> Callable[[], gymnasium.Env]:
+        return partial(Varying, maker, self.variation) if self.variation else maker
 
     def _placement(self, observers: int, groups: int) -> tuple[int | None, bool]:
         workers, is_exclusive, warning = place(self.probe, self._workers, observers, groups)

@@ -223,6 +223,10 @@ class Pool:
         )
         return self._records([records for (records,) in self._without_anchors(group, answers)])
 
+    def set_stage(self, group: Hashable, stage: Sequence[int]) -> None:
+        """Of the curriculum, for the group's episodes from now on."""
+        self._answers(("set_stage", group, stage) for _ in self._shares)
+
     def discard(self, group: Hashable) -> None:
         """Its next start is with new copies."""
         self._answers(("discard", group) for _ in self._shares)

@@ -28,6 +28,7 @@ from jaxrl.envs.host.objects import (
 )
 from jaxrl.envs.host.randomness import generator_states, set_generator_states
 from jaxrl.envs.host.stepping import Copies, Recipe
+from jaxrl.envs.host.varying import Varying
 
 LEAST_SPACING = 256
 """Steps between anchors, and steps that a replay must match to be believed."""
@@ -57,6 +58,8 @@ class Anchors:
             return isinstance(thing, gymnasium.Env) or scope.owns(type(thing))
 
         holders = ((path, thing) for path, thing in walk(env, inside) if holds(thing))
+        if isinstance(env, Varying):  # What it wraps is made or seeded anew for each episode.
+            holders = ((path, thing) for path, thing in holders if thing is env)
         self._first = {
             repr(path): (
                 path,
@@ -226,12 +229,18 @@ class TracedCopies(Copies):
 
     @classmethod
     def restored(
-        cls, recipe: Recipe, replays: Sequence[Replay], seeds: Sequence[int], restarts: bool
+        cls,
+        recipe: Recipe,
+        replays: Sequence[Replay],
+        seeds: Sequence[int],
+        restarts: bool,
+        stage: Sequence[int] | None = None,
     ) -> tuple["TracedCopies", list[bool]]:
         """The group, and whose replay failed. Those start again from `seeds`."""
-        singles = [cls._replayed(recipe, replay, restarts) for replay in replays]
+        singles = [cls._replayed(recipe, replay, restarts, stage) for replay in replays]
         failed = [single is None for single in singles]
-        ones = [one or cls._single(recipe, seed) for one, seed in zip(singles, seeds, strict=True)]
+        pairs = zip(singles, seeds, strict=True)
+        ones = [one or cls._single(recipe, seed, stage) for one, seed in pairs]
         group = cls(recipe, len(ones), [one.envs[0] for one in ones])
         group._restarts, group._playing = restarts, list(range(len(ones)))
         for index, one in enumerate(ones):
@@ -252,22 +261,28 @@ class TracedCopies(Copies):
         return [as_bytes(each.take() | {"length": 0, "check": 0}) for each in self._anchors]
 
     @classmethod
-    def _single(cls, recipe: Recipe, seed: int) -> "TracedCopies":
+    def _single(cls, recipe: Recipe, seed: int, stage: Any) -> "TracedCopies":
         one = cls(recipe, 1)
+        one.stage = stage
         one.start([seed], restarts=True)
         return one
 
     @classmethod
-    def _replayed(cls, recipe: Recipe, replay: Replay, restarts: bool) -> "TracedCopies | None":
-        one = cls._single(recipe, replay.seed)
+    def _replayed(
+        cls, recipe: Recipe, replay: Replay, restarts: bool, stage: Any
+    ) -> "TracedCopies | None":
+        size = recipe.move.itemsize
+        moves = np.frombuffer(replay.actions, recipe.move, len(replay.actions) // size)
+        stages = moves["stage"].tolist() if recipe.stages else [None] * len(moves)
+        one = cls._single(recipe, replay.seed, next(iter(stages), stage))
         with contextlib.suppress(Exception):  # A copy that has gone astray may raise anything.
             one._go_to(replay.anchor)
-            for action in np.frombuffer(replay.actions, recipe.action)[:, None]:
+            for action, one.stage in zip(moves[:, None], stages, strict=True):
                 one.step([action[name] for name in recipe.action.names or ()])
             if not restarts:  # No steps follow this anchor, so try a reset, on a spare copy.
                 one._reset(0, replay.seed)
                 one.close()
-                (one := cls._single(recipe, replay.seed))._go_to(replay.anchor)
+                (one := cls._single(recipe, replay.seed, stage))._go_to(replay.anchor)
             if one._checks == [replay.check]:
                 return one
         one.close()
@@ -278,13 +293,14 @@ class TracedCopies(Copies):
             self._anchors[0].put(anchor := json.loads(stored))
             self._checks[0], self._spacings[0] = anchor["check"], anchor["spacing"]
             if anchor["length"] is None:
+                self.stage = anchor.get("stage")
                 self._reset(0, None)
             else:
                 self._lengths[0] = anchor["length"]
 
     def _restart(self, index: int) -> None:
         if self._tick + 1 - self._latest[index] >= min(self._spacings[index], self._longest):
-            self._taken[index] = self._anchors[index].take() | {"length": None}
+            self._taken[index] = self._anchors[index].take() | {"length": None, "stage": self.stage}
         self._reset(index, None)
 
     def _end_tick(self, actions: Sequence[np.ndarray]) -> None:
@@ -296,6 +312,8 @@ class TracedCopies(Copies):
         )
         for column, part in zip(self._actions, actions, strict=True):
             column[:] = part
+        if self._recipe.stages:
+            self._columns["action"]["stage"] = self.stage
         if self._tick >= self._next_look:
             for index, latest in enumerate(self._latest):
                 if self._tick - latest >= self._longest and index not in self._taken:

@@ -159,6 +159,14 @@ class Recipe(NamedTuple):
     info: tuple[str, ...] = ()
     vector: Callable[["Recipe"], "Recorder"] | None = None
     """If `make` gives a vector of environments: makes what steps it."""
+    stages: int = 0
+    """With a curriculum: how many numbers its stage has."""
+
+    @property
+    def move(self) -> np.dtype:
+        """All that a replay needs of a tick: the action, and the stage of any episode it begins."""
+        stage = [("stage", "i4", (self.stages,))] if self.stages else []
+        return np.dtype([*((name, self.action[name]) for name in self.action.names or ()), *stage])
 
     @property
     def record(self) -> np.dtype:
@@ -169,7 +177,7 @@ class Recipe(NamedTuple):
             ("terminated", bool),
             ("done", bool),
             ("check", "u4"),  # A running CRC of the columns above.
-            ("action", self.action),
+            ("action", self.move),
             ("next", view),
             ("info", [(name, "f4") for name in self.info]),
             ("is_gap", bool),  # The tick was only a reset, and no step.
@@ -181,6 +189,8 @@ class Recorder(ABC):
     """Steps some observers, and keeps a record of each one's latest tick."""
 
     envs: Sequence[gymnasium.Env] = ()
+    stage: Sequence[int] | None = None
+    """Of the curriculum, for the episodes that begin from now on. None is the final one."""
 
     def __init__(self, recipe: Recipe, size: int) -> None:
         self._recipe, self.records = recipe, np.zeros(size, recipe.record)
@@ -303,6 +313,8 @@ class Copies(Recorder):
 
     def _reset(self, index: int, seed: int | None) -> None:
         self._lengths[index] = 0
+        if self._recipe.stages:
+            self.envs[index].set_wrapper_attr("_curriculum_stage", self.stage)
         self._record(self._now, index, *checked_reset(self.envs[index], seed), False, False)
 
     def _record(

@@ -72,6 +72,11 @@ class VectorEnvironment(PythonEnvironment):
                 "env.workers has no effect: a vector environment is stepped in this process, and "
                 "starts any workers itself. Leave it out."
             )
+        if config.randomize or config.curriculum:
+            raise InputError(
+                f"env.{'randomize' if config.randomize else 'curriculum'}: a vector environment "
+                "makes its environments itself. Pass a function that makes a single one."
+            )
         self.traced_params, self.warnings, self._maker = {}, [], maker
         env: Any = first_env(maker, config.id)
         with contextlib.ExitStack() as stack:

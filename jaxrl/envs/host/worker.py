@@ -25,6 +25,13 @@ class Worker:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._groups: dict[Hashable, Any] = {}
+        self._stages: dict[Hashable, Sequence[int]] = {}
+
+    def set_stage(self, group: Hashable, stage: Sequence[int]) -> None:
+        """Of the curriculum. A group that is never given one plays the final stage."""
+        self._stages[group] = stage
+        if group in self._groups:
+            self._groups[group].stage = stage
 
     def start(
         self,
@@ -43,7 +50,8 @@ class Worker:
         self, group: Hashable, replays: Sequence[Replay], seeds: Sequence[int], restarts: bool
     ) -> tuple[bytes, list[bool], list[Anchored]]:
         self.discard(group)
-        restored, failed = TracedCopies.restored(self._recipe, replays, seeds, restarts)
+        stage = self._stages.get(group)
+        restored, failed = TracedCopies.restored(self._recipe, replays, seeds, restarts, stage)
         self._add(group, restored)
         return restored.records.tobytes(), failed, self._news(group)
 
@@ -78,7 +86,7 @@ class Worker:
             group.close()
 
     def _add(self, name: Hashable, group: Recorder) -> None:
-        self._groups[name] = group
+        self._groups[name], group.stage = group, self._stages.get(name)
         refuse_one_instance([env for each in self._groups.values() for env in each.envs])
 
     def _news(self, name: Hashable) -> list[Anchored]:

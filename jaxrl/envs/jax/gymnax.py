@@ -1,9 +1,8 @@
 """Any environment with gymnax's interface, in any of its versions: gymnax's own, or a user's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Key, PyTree
@@ -11,8 +10,8 @@ from jaxtyping import Array, Bool, Key, PyTree
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
 from jaxrl.envs.jax import probe
 from jaxrl.envs.jax.observer import RANDOM_EPISODES, ObserverEnvironment, one_number
-from jaxrl.envs.jax.params import Found, inherits_limit, limit_fields, replace, traceable
-from jaxrl.envs.protocol import TimeStep, TracedParams, any_key
+from jaxrl.envs.jax.params import Found, inherits_limit, limit_fields, traceable
+from jaxrl.envs.protocol import JaxEnvironment, Moment, TimeStep, TracedParams
 from jaxrl.envs.spaces import View, as_mask
 from jaxrl.numerics.trees import select
 from jaxrl.support.errors import InputError
@@ -47,12 +46,41 @@ class GymnaxEnvironment(ObserverEnvironment):
         is_users = any(not type(x).__module__.startswith("gymnax.") for x in layers(env))
         if encoding.is_new and is_users:
             self._probe(found.defaults)
+        if self.carried and self.variation:
+            raise InputError(
+                f"{self.variation[0].key}: the environment resets itself, to pass on "
+                f"{', '.join(self.carried)}, so jaxrl cannot give each episode its own values."
+            )
 
     def params(self, traced: TracedParams) -> Any:
-        params = replace(self._params, traced)
+        params = super().params(traced)
         if self._builtin == "CartPole-v1":
             return _with_cartpole_sums(params, self._overrides)
         return params
+
+    @property
+    def frame_rate(self) -> float:  # type: ignore[override]
+        return self._painter[1] if self._painter else JaxEnvironment.frame_rate
+
+    def check_drawable(self) -> None:
+        if self._builtin and not self._painter and not hasattr(self._env, "render"):
+            from jaxrl.envs.drawing import PAINTERS
+
+            raise InputError(f"{self._builtin} cannot be drawn. These can: {', '.join(PAINTERS)}.")
+        if not self._painter:
+            super().check_drawable()
+
+    def draw(self, moments: Sequence[Moment]) -> Iterator[np.ndarray]:
+        if not (painter := self._painter):
+            return super().draw(moments)
+        return (painter[0](x.state, self.params(x.traced), x.observation) for x in moments)
+
+    @property
+    def _painter(self) -> Any:
+        """With its frame rate, for one of gymnax's own tasks in no wrapper."""
+        from jaxrl.envs.drawing import PAINTERS
+
+        return PAINTERS.get(self._builtin or "") if len(layers(self._env)) == 1 else None
 
     def _action_space(self) -> Any:
         return self._env.action_space(self._params)
@@ -61,12 +89,8 @@ class GymnaxEnvironment(ObserverEnvironment):
         return declared_observation_space(self._env, self._params)
 
     def _traceable(self) -> TracedParams:
-        def play(traced: TracedParams) -> Any:
-            key, idle = any_key(), jax.tree.map(jnp.zeros_like, self._action)
-            start = self._plain_reset(key, traced)
-            return start, self._plain_step(key, start[0], idle, jnp.int32(1), traced)
-
-        return traceable(self._env, self._params, self._overrides, play)
+        whole = [part.name for part in self.variation]
+        return traceable(self._env, self._params, self._overrides, self._play_once, whole)
 
     def _reset(self, key: Key[Array, ""], traced: TracedParams) -> tuple[PyTree[Array], View]:
         params = self.params(traced)

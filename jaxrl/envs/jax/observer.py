@@ -1,7 +1,8 @@
 """The batched protocol, for a suite that gives one observer as pure functions."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,12 @@ from jaxtyping import Array, Int, Key, PyTree
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
 from jaxrl.envs.actions import Actions, describe_actions, refuse_doubtful_order
 from jaxrl.envs.info import info_entries
-from jaxrl.envs.jax.params import Found, checked_overrides, replace
+from jaxrl.envs.jax import rendering
+from jaxrl.envs.jax.params import Found, can_be_traced, checked_overrides, replace
 from jaxrl.envs.protocol import (
+    MODEL,
     JaxEnvironment,
+    Moment,
     TimeStep,
     TracedParams,
     any_key,
@@ -24,8 +28,9 @@ from jaxrl.envs.protocol import (
     unread_masks,
 )
 from jaxrl.envs.spaces import MASK_NAMES, Spaces, View, as_mask, describe_observation, entry
+from jaxrl.envs.variation import Variation, takes_real
 from jaxrl.numerics import jaxprs, trees
-from jaxrl.support.errors import InputError
+from jaxrl.support.errors import InputError, describe_error
 from jaxrl.support.resources import free_host_bytes
 
 RANDOM_EPISODES, _RANDOM_STEPS = 8, 64
@@ -41,7 +46,10 @@ class ObserverEnvironment(JaxEnvironment):
         self._conventions, self.carried = encoding.conventions, encoding.carried or ()
         space = self._action_space()
         self._action = describe_actions(space).env_shapes()
+        self._remake, self._vary = found.remake, partial(self._with_params, found.fields)
+        self.variation = Variation.of(config, partial(self._is_real, found))
         self.traced_params = self._traceable()
+        self._trace_variation(found.fields)
         self._trace()
         self._layout, self.info_shapes = self._shapes()
         self._size_key = size_key(config.params)
@@ -107,6 +115,31 @@ class ObserverEnvironment(JaxEnvironment):
     ) -> TimeStep:
         step = jax.vmap(self.step_one, in_axes=(0, 0, 0, 0, _observer_axes(traced)))
         return step(keys, state, action, length, traced)
+
+    def check_drawable(self) -> None:
+        if not callable(getattr(self._env, "render", None)):
+            raise InputError(
+                "The environment cannot be drawn. Give it a method render(state) that returns an "
+                "array of shape (height, width, 3)."
+            )
+        state, view = jaxprs.run_once(self.reset_one, any_key(), self.traced_params)
+        try:
+            first = next(self.draw([Moment(state, view.observation, self.traced_params)]))
+        except Exception as error:
+            raise InputError(f"The environment's render raised {describe_error(error)}.") from error
+        from jaxrl.envs.drawing import as_frame
+
+        as_frame(first)
+
+    def draw(self, moments: Sequence[Moment]) -> Iterator[np.ndarray]:
+        for moment in moments:
+            state = trees.with_keys(jax.device_put(moment.state), self._state_types)
+            with self._vary(moment.traced) as traced:
+                picture = rendering.picture(self._env.render, state, self.params(traced))
+            yield picture
+
+    def params(self, traced: TracedParams) -> Any:
+        return replace(self._params, traced)
 
     def random_observations(self) -> Iterator[Any]:
         yield self.play_at_random(RANDOM_EPISODES, _RANDOM_STEPS)[1]
@@ -187,12 +220,18 @@ class ObserverEnvironment(JaxEnvironment):
 
     def _plain_reset(self, key: Array, traced: TracedParams) -> tuple[PyTree[Array], View]:
         """With keys as plain integers, which a checkpoint can hold."""
-        state, view = self._reset(key, traced)
+        with self._vary(traced) as traced:
+            state, view = self._reset(key, traced)
         self._state_types = jax.tree.map(jax.typeof, state)
         return trees.without_keys(state), view
 
-    def _plain_step(self, key: Array, state: Any, *others: Any) -> TimeStep:
-        step = self._step(key, trees.with_keys(state, self._state_types), *others)
+    def _plain_step(
+        self, key: Array, state: Any, action: Any, length: Array, traced: TracedParams
+    ) -> TimeStep:
+        with self._vary(traced) as traced:
+            step = self._step(
+                key, trees.with_keys(state, self._state_types), action, length, traced
+            )
         terminated, truncated = (one_number("done flag", flag, bool) for flag in step[3:5])
         return step._replace(
             state=trees.without_keys(step.state),
@@ -201,10 +240,58 @@ class ObserverEnvironment(JaxEnvironment):
             truncated=truncated & ~terminated,
         )
 
+    def _play_once(self, traced: TracedParams) -> Any:
+        key, idle = any_key(), jax.tree.map(jnp.zeros_like, self._action)
+        start = self._plain_reset(key, traced)
+        return start, self._plain_step(key, start[0], idle, jnp.int32(1), traced)
+
+    def _is_real(self, found: Found, name: str) -> bool:
+        if name in found.fields:
+            return not isinstance(self._overrides[name], int)
+        return found.constructor is None or takes_real(found.constructor, name)
+
+    def _trace_variation(self, fields: Mapping[str, Any]) -> None:
+        """Every parameter that varies must be traced, those of the constructor too."""
+        for part in self.variation:
+            name = part.name
+            if name in fields and type(self._overrides[name]) is int and not part.is_whole:
+                raise InputError(f"{part.key}: it is a whole number, so each value must be too.")
+            if name not in fields and can_be_traced(self._play_once, name, part.nominal):
+                spaces = repr(describe_actions(self._action_space()))
+                with self._vary({name: part.opposite}):
+                    if repr(describe_actions(self._action_space())) == spaces:
+                        self.traced_params = {**self.traced_params, name: part.nominal}
+            if name not in self.traced_params:
+                raise InputError(
+                    f"{part.key} cannot change between episodes, as it is compiled in: it sets a "
+                    "shape, a limit or the actions' bounds, or is read outside JAX. For a MuJoCo "
+                    "model's masses, frictions and gains, use env.randomize_model."
+                )
+
+    @contextmanager
+    def _with_params(self, fields: Mapping[str, Any], traced: TracedParams) -> Iterator[Any]:
+        """Gives the traced fields. For any others, the environment is made again meanwhile.
+
+        Its constructor thus sees them too, and fails if it needs their values to be known.
+        """
+        whole = {part.name for part in self.variation if part.is_whole}
+        traced = {k: jnp.asarray(x).astype("i4") if k in whole else x for k, x in traced.items()}
+        names = traced.keys() & self.variation.nominal.keys() - fields.keys()
+        keywords = {name: traced.pop(name) for name in sorted(names)}
+        before = self._env, self._params
+        if keywords:
+            with jax.ensure_compile_time_eval():
+                found = self._remake(keywords)
+            self._env, self._params = found.env, replace(found.defaults, self._overrides)
+        try:
+            yield traced
+        finally:
+            self._env, self._params = before
+
     def _trace(self) -> None:
         """Under jit the Python of the environment runs once, however many programs use it."""
-        self._traced_reset = jax.jit(lambda *arguments: self._plain_reset(*arguments))
-        self._traced_step = jax.jit(lambda *arguments: self._plain_step(*arguments))
+        self._traced_reset: Any = jax.jit(lambda *arguments: self._plain_reset(*arguments))
+        self._traced_step: Any = jax.jit(lambda *arguments: self._plain_step(*arguments))
 
     def _step_arguments(self, state: Any) -> tuple[Any, ...]:
         """Their shapes. A reset takes the first and the last."""
@@ -241,7 +328,7 @@ def random_action(actions: Actions, key: Key[Array, ""], view: View) -> Any:
 
 
 def _observer_axes(traced: TracedParams) -> dict[str, int | None]:
-    return {name: 0 if jnp.ndim(value) else None for name, value in traced.items()}
+    return {name: 0 if name == MODEL or jnp.ndim(x) else None for name, x in traced.items()}
 
 
 def _cast(tree: Any, shapes: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
@@ -30,6 +30,10 @@ class Found(NamedTuple):
     """What its constructor takes."""
     adapter: Any = None
     """Its suite's class. None for one with gymnax's interface."""
+    constructor: Any = None
+    """The user's class or function that made it."""
+    remake: Any = None
+    """From some dotted keys of `env.params` to the `Found` that has those values."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,16 +144,24 @@ def _like(default: Any, value: Any, key: str) -> Any:
 
 
 def traceable(
-    env: Any, params: Any, overrides: Mapping[str, Any], play: Callable[[TracedParams], Any]
+    env: Any,
+    params: Any,
+    overrides: Mapping[str, Any],
+    play: Callable[[TracedParams], Any],
+    whole: Collection[str],
 ) -> dict[str, float]:
-    """The overrides that can vary without compiling again. One that nothing reads is refused."""
-    traced = {}
+    """The overrides that can vary without compiling again. One that nothing reads is refused.
+
+    Of the integers, only those named in `whole` do.
+    """
+    traced: dict[str, Any] = {}
     for field in dataclasses.fields(params) if overrides else ():
         name, value = field.name, overrides.get(field.name)
         if name not in overrides or name in _LIMIT_FIELDS or _bounds_actions(env, params, name):
             continue
         static = not field.metadata.get("pytree_node", True)
-        if _can_be_traced(play, name, value) and isinstance(value, float) and not static:
+        varies = isinstance(value, float) or (type(value) is int and name in whole)
+        if can_be_traced(play, name, value) and varies and not static:
             traced[name] = value
     return traced
 
@@ -167,10 +179,10 @@ def _bounds_actions(env: Any, params: Any, name: str) -> bool:
     return before != moved
 
 
-def _can_be_traced(play: Callable[[TracedParams], Any], name: str, value: Any) -> bool:
+def can_be_traced(play: Callable[[TracedParams], Any], name: str, value: Any) -> bool:
     try:
         program = jax.make_jaxpr(play)({name: value}).jaxpr
-    except (TypeError, ValueError, IndexError):
+    except (TypeError, ValueError, IndexError, RuntimeError):
         return False  # It is text, or is read in Python, for instance to size an array.
     reads = [*program.outvars, *(read for op in program.eqns for read in op.invars)]
     if program.invars and not set(map(id, program.invars)) & set(map(id, reads)):

@@ -1,0 +1,94 @@
+"""A Gymnasium environment whose parameters differ between episodes. Nothing here imports JAX.
+
+It is made again for each new set of values. Setting an attribute would be quicker, but would miss
+whatever the constructor derives from it.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from jaxrl.config.arguments import with_values
+from jaxrl.envs.host.making import Maker, first_env
+from jaxrl.envs.host.objects import layers
+from jaxrl.envs.variation import Stage, Variation, takes_real
+from jaxrl.support.errors import InputError
+
+
+def made_with(maker: Maker, values: Mapping[str, Any]) -> Maker:
+    return replace(maker, params=with_values(maker.params, values))
+
+
+def variation_of(maker: Maker, config: Any) -> Variation:
+    """`config` is the `env` block."""
+
+    def is_real(name: str) -> bool:
+        source: Any = maker.source
+        if isinstance(source, str) and (spec := gymnasium.registry.get(source)):
+            source = spec.entry_point
+            source = load_env_creator(source) if isinstance(source, str) else source
+            if isinstance(spec.kwargs.get(name), float):
+                return True
+        return "." in name or takes_real(source, name)
+
+    return Variation.of(config, is_real)
+
+
+def check_can_vary(maker: Maker, variation: Variation, env_id: str, carries: Any) -> None:
+    def compiled_in(maker: Maker) -> Any:
+        with closing(first_env(maker, env_id)) as env:
+            limits = [vars(layer).get("_max_episode_steps") for layer in layers(env)]
+            return env.action_space, _layout(env.observation_space), limits
+
+    if carries:
+        raise InputError(
+            f"{variation[0].key}: the environment's episodes follow from one another, and making "
+            "it again with other values would start them afresh."
+        )
+    nominal = compiled_in(maker)
+    for part in variation:
+        if compiled_in(made_with(maker, {part.name: part.opposite})) != nominal:
+            raise InputError(
+                f"{part.key} cannot change between episodes, as it sets the actions' space, the "
+                "observations' shape or the time limit."
+            )
+
+
+def _layout(space: Any) -> Any:
+    """What the network depends on. The bounds of a Box may differ."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _layout(part) for key, part in space.items()}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return list(map(_layout, space))
+    return space if isinstance(space, gymnasium.spaces.Discrete) else space.shape
+
+
+class Varying(gymnasium.Wrapper):
+    """An episode follows from the seed and the count of resets, so a replay needs only those."""
+
+    def __init__(self, maker: Maker, variation: Variation) -> None:
+        super().__init__(maker())
+        self._curriculum_stage: Stage = None
+        self._maker, self._variation = maker, variation
+        self._seed = self._resets = 0
+        self._values: Mapping[str, Any] = MappingProxyType(variation.nominal)
+        """Those of `self.env`. Not a dict, which a replay would restore without making it."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._seed, self._resets = (self._seed, self._resets + 1) if seed is None else (seed, 0)
+        generator = np.random.default_rng([self._seed, self._resets])
+        seed = int(generator.integers(2**31))
+        drawn = self._variation.values(
+            self._curriculum_stage, generator.random(len(self._variation))
+        )
+        values = {x.name: (int if x.is_whole else float)(drawn[x.name]) for x in self._variation}
+        if values != self._values:
+            self.env.close()  # First, as some simulators allow only one at a time.
+            self.env, self._values = made_with(self._maker, values)(), MappingProxyType(values)
+        return self.env.reset(seed=seed)
