@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from jaxrl.config.arguments import with_values
 from jaxrl.config.fields import Count, Real, Section, as_number
 
 BLOCKS = ("randomize", "curriculum")
+_KEYS = {"from", "to", "stages", "when_return"}
 _LARGEST = 1e37
 """The width of a range must fit a float32."""
 
@@ -41,9 +42,18 @@ class Ramp(Section):
     stages: Annotated[Count, Field(ge=2, le=10_000)]
     when_return: Real
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_keys(cls, block: Any) -> Any:
+        if not isinstance(block, Ramp) and not (
+            isinstance(block, Mapping) and block.keys() == _KEYS
+        ):
+            raise ValueError("expected the keys from, to, stages and when_return, and no other")
+        return block
+
 
 def _is_ramp(value: Mapping[str, Any]) -> bool:
-    return bool(value.keys() & {"from", "to", "stages", "when_return"})
+    return bool(value.keys() & _KEYS)
 
 
 def entries(block: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

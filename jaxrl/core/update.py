@@ -70,7 +70,7 @@ class Extras(NamedTuple):
     blow_ups: Int[Array, ""]
     stage: Int[Array, " param"] | None
     """Of the curriculum, while the update played."""
-    histograms: dict[str, Float[Array, " bins+2"]]
+    histograms: dict[str, Float[Array, " entry"]]
 
 
 class UpdateResult(NamedTuple):
@@ -253,7 +253,7 @@ class Core:
         }
         return learner, metrics, histograms, jnp.array(are_ready, bool).all()
 
-    def _collector(self, hyperparameters: Hyperparameters, stage: Any) -> Collector:
+    def _collector(self, hyperparameters: Hyperparameters, stage: Any = None) -> Collector:
         here = self.agent.config.num_observers // self.device_axis.size
         indices = self.device_axis.index() * here + jnp.arange(here, dtype=jnp.int32)
         info = self.recording.info

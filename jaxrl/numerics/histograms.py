@@ -33,7 +33,7 @@ def histogram(values: ArrayLike) -> Distribution:
 
 def binned(
     values: Array, valid: Bool[Array, "time observer"], device_axis: DeviceAxis
-) -> Float[Array, " bins+2"]:
+) -> Float[Array, " entry"]:
     """The lowest and the highest finite value, and then the counts of equal bins between them."""
     values = jnp.asarray(values, jnp.float32)
     if values.shape[:2] == valid.shape:  # It has a row for each step, and so for padding too.

@@ -48,7 +48,7 @@ def upgraded_config(config: dict[str, Any], manifest: dict[str, Any]) -> dict[st
     """`config` is plain data, from a run or a study with this manifest."""
     if manifest.get("kind") == "logger":
         return config
-    if isinstance(logging := config.get("logging", {}), dict):  # Null would add reward terms.
+    if isinstance(logging := config.get("logging"), dict):  # Null would add reward terms.
         config = config | {"logging": {"info_sum": []} | logging}
     if manifest["format_version"] > 1:
         return _with_stated_encoding(config)

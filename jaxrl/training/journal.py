@@ -61,7 +61,7 @@ class ChunkLog(NamedTuple):
     transitions: dict[str, Any] | None
     blow_ups: Int[np.ndarray, " update"]
     curriculum: dict[str, Float[np.ndarray, " update"]]
-    histograms: dict[str, Float[np.ndarray, "update bins+2"]]
+    histograms: dict[str, Float[np.ndarray, "update entry"]]
 
 
 def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
@@ -135,7 +135,7 @@ class Journal:
         sample: dict[str, Any] = {"most": _VALUES_IN_A_HISTOGRAM} | notes.return_sample
         self._sample = EvenSample(**sample)
         self._samples = {name: EvenSample(**each) for name, each in notes.samples.items()}
-        self._bins: dict[str, Float[np.ndarray, " bins+2"]] = {}
+        self._bins: dict[str, Float[np.ndarray, " entry"]] = {}
         """The histograms of the latest update, unless they have been written."""
         self._rows: list[Row] = list(notes.rows)
         self._recent: Window | None = None

@@ -65,7 +65,7 @@ def test_an_entry_that_another_environment_lacks_is_nan(run):
 
 def test_equal_returns_give_no_interval():
     def interval(*returns):
-        return Evaluation(np.float32(returns), np.ones(len(returns)), {}, 0).interval
+        return Evaluation(np.float32(returns), np.ones(len(returns)), {}, 0, {}, 0).interval
 
     assert np.isnan([interval(500), interval(500, 500, 500)]).all()
     assert interval(1, 3) == pytest.approx((2 - 12.7062, 2 + 12.7062), abs=1e-3)

@@ -19,6 +19,7 @@ from tests.small_runs import PPO
 CODE = {
     "env.id": ["{}:thing", "gymnasium:{}:Thing-v0"],
     "env.wrappers": [["{}:thing"]],
+    "env.randomize_model": ["{}:thing"],
     "network.kind": ["{}:thing"],
     "algorithm.name": ["{}:thing"],
     "algorithm.optimizer": ["{}:thing"],
