@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import nbformat
@@ -116,6 +117,18 @@ def test_your_own_algorithm(tmp_path, monkeypatch):
     assert float(re.findall(r"Evaluation: mean return ([\d.]+)", printed)[-1]) > 100
 
 
+def test_a_robot(tmp_path, monkeypatch):
+    pytest.importorskip("mujoco_playground")
+    if not (find_library("EGL") or find_library("OSMesa")):
+        pytest.skip("No library draws without a display.")
+    monkeypatch.delenv("JAX_NUMPY_RANK_PROMOTION")
+    printed, shown = execute("5-a-robot", tmp_path, monkeypatch)
+    assert float(re.search(r"Evaluation: mean return ([\d.]+)", printed)[1]) > 285  # Of 300.
+    ours, theirs = re.search(r"pushes with (\S+), .* with (\S+)\.", printed).groups()
+    assert float(ours) == pytest.approx(float(theirs), abs=2e-3) and float(ours) > 0
+    assert {"image/png", "image/gif"} <= shown
+
+
 def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     notebooks = shutil.copytree(NOTEBOOKS, tmp_path / "docs" / "notebooks")
     (tmp_path / "scripts").mkdir()
@@ -128,4 +141,4 @@ def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     assert len(set(places())) == 1
     for url, status in (("https://example.org/a/b", 0), ("git@example.org:a/b", 2)):
         assert subprocess.run([sys.executable, script, url]).returncode == status
-        assert places() == ["https://example.org/a/b"] * 4
+        assert places() == ["https://example.org/a/b"] * 5

@@ -12,12 +12,14 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, Convention, has_role
 from jaxrl.config.secrets import is_withheld, texts_in
+from jaxrl.runs.outputs import check_output
 from jaxrl.runs.provenance import suite_changes
 from jaxrl.runs.reader import StoredRun, read_manifest
 from jaxrl.runs.trust import named_code
 from jaxrl.support.components import (
     KEYS,
     UserObjects,
+    import_extra,
     is_users,
 )
 from jaxrl.support.errors import InputError
@@ -138,6 +140,29 @@ class Run:
         trained = self._trained(checkpoint, overrides or {})
         chosen = trained.selection if policy is None else policy
         return evaluate(trained, episodes, chosen)
+
+    def export(
+        self,
+        path: str | PathLike[str],
+        *,
+        checkpoint: Which = "last",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the policy as an ONNX file."""
+        self._export(Path(path).expanduser(), checkpoint, overrides or {})
+
+    def _export(
+        self, file: Path, which: Which, overrides: Mapping[str, Any]
+    ) -> tuple[list[str], list[str], bool]:
+        """The names of the file's inputs and outputs, and whether it samples."""
+        check_output(file)
+        import_extra("onnx", "onnx")
+        trained = self._handed_over(which, overrides)
+
+        from jaxrl.policy.export import export_onnx
+
+        identity = {"run": self._folder.name, "run_id": self.summary["id"]}
+        return *export_onnx(trained, file, identity), trained.selection == "sampled"
 
     def _read(self) -> StoredRun:
         return StoredRun(self._folder)

@@ -138,18 +138,8 @@ def add_export_arguments(parser: ArgumentParser) -> None:
 
 
 def run_export(arguments: Namespace) -> None:
-    from jaxrl.runs.outputs import check_output
-    from jaxrl.support.components import import_extra
-
-    check_output(arguments.output)
-    import_extra("onnx", "onnx")
     stored, overrides = _open_run(arguments)
-    trained = stored._handed_over(arguments.checkpoint, overrides)
-
-    from jaxrl.policy.export import export_onnx
-
-    identity = {"run": stored.path.absolute().name, "run_id": stored.summary["id"]}
-    inputs, outputs = export_onnx(trained, arguments.output, identity)
+    inputs, outputs, samples = stored._export(arguments.output, arguments.checkpoint, overrides)
     print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")
-    if trained.selection == "sampled":
+    if samples:
         print("It samples its actions. For the likeliest ones, add evaluation.greedy=true.")

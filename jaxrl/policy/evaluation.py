@@ -170,18 +170,12 @@ def check_filmable(agent: Agent) -> None:
 
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     """The frames of the first episode that `evaluate` plays, for up to `MOST_FRAMES` steps."""
-    from jaxrl.envs.drawing import as_frame
-
     agent, env = trained.agent, trained.agent.env
     if not isinstance(env, JaxEnvironment):
         update = int(_AFTER_TRAINING)
         yield from host.film(agent, trained.state, trained.selection, update, MOST_FRAMES)
         return
-    first = None
-    for picture in env.draw(list(_moments(trained))):
-        frame = as_frame(picture, first)
-        first = frame if first is None else first
-        yield frame
+    yield from env.draw(list(_moments(trained)))
 
 
 def _moments(trained: Trained) -> Iterator[Moment]:

@@ -71,7 +71,7 @@ class BraxEnvironment(ObserverEnvironment):
 
     def draw(self, moments: Sequence[Moment]) -> Iterator[np.ndarray]:
         states = [self._to_render(self._whole(each.state)) for each in moments[:: self._frame_skip]]
-        return rendering.trajectory(self._env.render, states, self._mj_model)
+        return rendering.as_frames(rendering.trajectory(self._env.render, states, self._mj_model))
 
     def _reset(self, key: Key[Array, ""], traced: TracedParams) -> tuple[Any, View]:
         with self._with_model(traced):

@@ -124,19 +124,19 @@ class ObserverEnvironment(JaxEnvironment):
             )
         state, view = jaxprs.run_once(self.reset_one, any_key(), self.traced_params)
         try:
-            first = next(self.draw([Moment(state, view.observation, self.traced_params)]))
+            next(self.draw([Moment(state, view.observation, self.traced_params)]))
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"The environment's render raised {describe_error(error)}.") from error
-        from jaxrl.envs.drawing import as_frame
-
-        as_frame(first)
 
     def draw(self, moments: Sequence[Moment]) -> Iterator[np.ndarray]:
-        for moment in moments:
+        def picture(moment: Moment) -> Any:
             state = trees.with_keys(jax.device_put(moment.state), self._state_types)
             with self._vary(moment.traced) as traced:
-                picture = rendering.picture(self._env.render, state, self.params(traced))
-            yield picture
+                return rendering.picture(self._env.render, state, self.params(traced))
+
+        return rendering.as_frames(map(picture, moments))
 
     def params(self, traced: TracedParams) -> Any:
         return replace(self._params, traced)

@@ -22,6 +22,14 @@ _INSTALL = (
 _STATES_AT_ONCE = 100
 
 
+def as_frames(pictures: Iterator[Any]) -> Iterator[np.ndarray]:
+    """Bytes of RGB, all of the first one's size."""
+    from jaxrl.envs.drawing import as_frame
+
+    yield (first := as_frame(next(pictures)))
+    yield from (as_frame(each, first) for each in pictures)
+
+
 def picture(render: Callable[..., Any], state: Any, params: Any) -> Any:
     """`render` takes the state, and perhaps the params. It gives an array or a figure."""
     takes_params = "params" in (names := list(inspect.signature(render).parameters))
