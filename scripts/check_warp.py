@@ -1,8 +1,8 @@
 """Check Playground's Warp back end, as jaxrl runs it: python scripts/check_warp.py
 
-Each task plays the same episodes on Warp and on MJX's JAX back end, with resets on the way, and a
-run on Warp must resume exactly. A vision task is set against its own pictures, and trained.
-Warp compiles its kernels once, which takes a few minutes. It needs the playground extra.
+Runs must play the same episodes on Warp and on MJX's JAX back end, with resets on the way, and one
+on Warp must resume exactly. Where bodies collide hard the two solvers differ, so such a task, and a
+vision task, are set against Playground's own wrapper on Warp. It needs the playground extra.
 """
 
 import sys
@@ -19,9 +19,9 @@ from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
 
 OBSERVERS, LENGTH = 4, 12
-TASKS = {"CartpoleSwingup": {}, "CheetahRun": {"naconmax": 400}, "FingerSpin": {"naconmax": 400}}
-TOLERANCE = 0.02
-"""Of the largest number in an observation. The two solvers differ where bodies touch."""
+TASKS = {"CartpoleSwingup": {}, "CheetahRun": {"naconmax": 400}}
+TOLERANCE = 1e-3
+"""Of the largest number in an observation."""
 BASE = {
     "total_steps": 3 * OBSERVERS * LENGTH,
     "num_observers": OBSERVERS,
@@ -45,6 +45,36 @@ def seen(folder: Path, env: dict[str, Any], **more: Any) -> np.ndarray:
     return np.concatenate(steps)
 
 
+def from_wrapper(name: str, params: dict[str, Any], observers: int) -> float:
+    """The largest difference in an observation, with randomised models and random actions."""
+    from mujoco_playground import registry, wrapper
+
+    params, keys = params | {"impl": "warp"}, jax.random.split(jax.random.PRNGKey(0), observers)
+    ours = make_env(
+        EnvConfig(id=f"playground:{name}", params=params, randomize_model=f"{__name__}:heavier")
+    )
+    sized = {"vision_config.nworld": observers} if params.get("vision") else {}
+    theirs = wrapper.BraxDomainRandomizationVmapWrapper(
+        registry.load(name, None, params | sized), lambda model: heavier(model, keys)
+    )
+    models, length = ours.draw_models(keys), np.ones(observers, "i4")
+
+    def advance(states: Any, action: Any) -> Any:
+        step, state = (
+            ours.step(keys, states[0], action, length, models),
+            theirs.step(states[1], action),
+        )
+        return (step.state, state), jax.tree.map(
+            jax.numpy.subtract, step.view.observation, state.obs
+        )
+
+    def play(actions: Any) -> Any:
+        return jax.lax.scan(advance, (ours.reset(keys, models)[0], theirs.reset(keys)), actions)[1]
+
+    actions = np.random.default_rng(0).uniform(-1, 1, (LENGTH, observers, theirs.action_size))
+    return max(float(abs(x).max()) for x in jax.tree.leaves(jax.jit(play)(actions.astype("f4"))))
+
+
 def checks(scratch: Path) -> Iterator[tuple[str, float, float]]:
     """What was compared, how far apart they were, and how far they may be."""
     for name, params in TASKS.items():
@@ -62,18 +92,9 @@ def checks(scratch: Path) -> Iterator[tuple[str, float, float]]:
     parts = seen(folder, envs["warp"], total_steps=36), seen(folder, envs["warp"])
     yield f"{name}, resumed", abs(np.concatenate(parts) - on_warp).max(), 0
 
-    from mujoco_playground import registry
-
+    yield "FingerSpin, against its wrapper", from_wrapper("FingerSpin", {"naconmax": 2000}, 64), 0
+    yield "Vision, against its wrapper", from_wrapper("CartpoleBalance", {"vision": True}, 4), 0
     vision = {"id": "playground:CartpoleBalance", "params": {"vision": True}}
-    ours, keys = make_env(EnvConfig(**vision)), jax.random.split(jax.random.key(0), OBSERVERS)
-    own = registry.load(
-        "CartpoleBalance", None, {"vision": True, "vision_config.nworld": OBSERVERS}
-    )
-    push, length = np.ones((OBSERVERS, 1), "f4"), np.ones(OBSERVERS, "i4")
-    step = jax.jit(lambda: ours.step(keys, ours.reset(keys, {})[0], push, length, {}))()
-    state = jax.jit(lambda: jax.vmap(own.step)(jax.vmap(own.reset)(keys), push))()
-    pictures = (each["pixels/view_0"] for each in (step.view.observation, state.obs))
-    yield "Vision, against its own pictures", abs(np.subtract(*pictures)).max(), 1e-6
     run = jaxrl.fit(BASE | {"env": vision, "network.kind": "cnn"}, run_dir=scratch / "vision")
     yield "Vision, episodes that scored no number", np.isnan(run.evaluate(2).returns).sum(), 0
 

@@ -66,7 +66,9 @@ class Executables:
 
     def __init__(self, traced: Mapping[str, Any], agent: Agent, layout: Layout) -> None:
         self.traced = traced
-        self._options = layout.compiler_options(agent.config.deterministic, agent.parameter_count)
+        self._options = layout.compiler_options(
+            agent.config.deterministic, agent.parameter_count, agent.env.has_model
+        )
         self._compiled: dict[str, Future[Any]] = {}
 
     def compile(self) -> list[Future[Any]]:

@@ -102,7 +102,9 @@ class Layout:
             check_vma=False,
         )
 
-    def compiler_options(self, deterministic: bool, parameters: int) -> dict[str, Any]:
+    def compiler_options(
+        self, deterministic: bool, parameters: int, has_physics: bool = False
+    ) -> dict[str, Any]:
         """Options for our programs alone, where `XLA_FLAGS` does not set them."""
         platform = self.devices[0].platform
         if platform == "cpu":
@@ -116,6 +118,10 @@ class Layout:
                 options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
                 if self.observers_here <= FEW_OBSERVERS:  # Nor is any worth splitting in two.
                     options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+            if has_physics:  # YNNPACK is slower than plain loops at a simulator's many short sums.
+                options["xla_cpu_experimental_ynn_fusion_type"] = (
+                    "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+                )
             chosen = os.environ.get("XLA_FLAGS", "")
             return {name: value for name, value in options.items() if name not in chosen}
         if deterministic and platform == "gpu":

@@ -22,12 +22,18 @@ SHAPES: dict[str, Job] = {
     "pixels": _BREAKOUT | {"observers": 64, "ticks": 128, "minibatches": 8, "steps": 2**18},
 }
 
-# Playground's networks and rates for DM Control, with a batch and a budget that suit a CPU.
+# Playground's networks and rates for DM Control. A wide shape has its observers and its minibatch
+# too, and a narrow one takes enough updates to learn something on a CPU.
 _ROBOT = _PPO | {"hidden": (32,) * 4, "critic_hidden": (256,) * 5, "learning_rate": 1e-3}
-_ROBOT |= {"gamma": 0.995, "clip": 0.3, "observers": 64, "ticks": 32, "minibatches": 4}
+_ROBOT |= {"gamma": 0.995, "clip": 0.3}
+_ROBOT_SHAPES = {
+    "wide": {"observers": 2048, "ticks": 30, "minibatches": 2, "steps": 4 * 2048 * 30},
+    "narrow": {"observers": 64, "ticks": 32, "minibatches": 4, "steps": 2**19},
+}
 ROBOTS: dict[str, Job] = {
-    name: _ROBOT | {"env": f"playground:{name}", "steps": 2**18}
+    f"{name}, {shape}": _ROBOT | sizes | {"env": f"playground:{name}"}
     for name in ("CartpoleSwingup", "CheetahRun")
+    for shape, sizes in _ROBOT_SHAPES.items()
 }
 
 _REPLAY = {"observers": 1, "hidden": (64, 64), "learning_rate": 1e-3, "buffer": 100_000}

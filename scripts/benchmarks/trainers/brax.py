@@ -14,7 +14,7 @@ from mujoco_playground import registry, wrapper
 from benchmarks import workloads
 from benchmarks.workloads import Job
 
-_EPOCHS = 8
+_EPOCHS = 4
 """Compiled calls. The first is not timed."""
 
 
