@@ -37,6 +37,15 @@ settings.load_profile("seeded")
 collect_garbage_less_often()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case-each", action="store_true", help="of each parametrised test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case-each"):
+        items[:] = {(item.path, item.originalname): item for item in items}.values()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Many tests build the same programs. Each session starts with none."""

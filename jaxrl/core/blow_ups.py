@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.returns import discounted_returns
 
 
 def find(rollout: Batch, reads_next: bool) -> Bool[Array, "time column"]:
@@ -41,6 +42,11 @@ def left_out(rollout: Batch, blown: Bool[Array, "time column"]) -> Batch:
 def come_next(steps: Batch, blown: Bool[Array, "time column"]) -> Bool[Array, "time column"]:
     """The steps that a blow-up follows."""
     return jnp.pad(blown[1:], ((0, 1), (0, 0))) & steps.valid
+
+
+def led_to_one(rollout: Batch, blown: Bool[Array, "time column"]) -> Bool[Array, "time column"]:
+    """The rollout's steps of the episodes that blew up."""
+    return discounted_returns(blown, rollout.terminated | rollout.truncated, 1.0) > 0
 
 
 def _is_float(leaf: Array) -> bool:

@@ -145,7 +145,7 @@ def _sort(
     return Cohorts(left(counts), left(sums), jnp.where(done[0], 0, waited)), cohort
 
 
-_FEWEST_EPISODES = 10
+_EPISODES_FOR_A_PEAK = 10
 
 
 class Snapshot(NamedTuple):
@@ -183,7 +183,7 @@ def peak_after_update(
     """`played` is the policy that played the update."""
 
     def judge(peak: Peak) -> Peak:
-        score, episodes = recent_mean(running, fewest=_FEWEST_EPISODES)
+        score, episodes = recent_mean(running, fewest=_EPISODES_FOR_A_PEAK)
         scored = played
         if peak.awaiting is not None:
             scored = trees.select(cohort.is_current, played, peak.awaiting)

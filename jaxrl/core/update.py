@@ -142,6 +142,10 @@ class Core:
         )
         rollout = blow_ups.left_out(played, blown)
 
+        # Numbers grow huge on the way to a NaN, and one such would flatten all later inputs.
+        usual = self.tuning.only_if(
+            blown.any(), lambda valid: valid & ~blow_ups.led_to_one(rollout, blown), rollout.valid
+        )
         normalizers = state.normalizers
         if normalizers.returns is not None:
             agent.reads.noted.add(("update", "gamma"))
@@ -150,7 +154,7 @@ class Core:
                 sums.discounted, rollout.reward, done, keys["gamma"]
             )
             sums = sums._replace(discounted=carried)
-            returns = normalizers.returns.including(discounted, rollout.valid, device_axis)
+            returns = normalizers.returns.including(discounted, usual, device_axis)
             normalizers = normalizers._replace(returns=returns)
 
         steps = self._for_algorithm(rollout, blown, normalizers)
@@ -161,7 +165,7 @@ class Core:
         # A metric of an algorithm's own may describe only this device's steps.
         metrics = jax.tree.map(lambda x: x / device_axis.size, device_axis.sum(annealed | metrics))
         # Only now, so that learning saw the observations exactly as acting did.
-        normalizers = self._with_observations(normalizers, rollout)
+        normalizers = self._with_observations(normalizers, rollout.replace(valid=usual))
 
         here: Any = played.valid.sum() if agent.env.has_gaps else ended.size
         here = endings.length.sum() if agent.plays_whole_episodes else here

@@ -19,7 +19,6 @@ class ObservationGroups(NamedTuple):
     every: tuple[str, ...]
     policy: tuple[str, ...]
     critic: tuple[str, ...]
-    privileged: tuple[str, ...]
 
     @property
     def unread(self) -> tuple[str, ...]:
@@ -55,7 +54,7 @@ def choose_groups(
     critic = every
     if network.critic_inputs is not None:
         critic = _named(network.critic_inputs, every, "network.critic_inputs")
-    return ObservationGroups(every, policy, critic, privileged)
+    return ObservationGroups(every, policy, critic)
 
 
 def privileged_entries(spaces: Spaces) -> tuple[str, ...]:

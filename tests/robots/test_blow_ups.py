@@ -51,8 +51,9 @@ def test_the_step_is_left_out_and_the_one_before_is_bootstrapped():
 
     keys = {"num_observers": 4, "algorithm": {"gamma": 0.5, "rollout_steps": 6}}
     keys["env"] = {"params": {"fragility": 1.0}, "time_limit_is_terminal": True}
-    trainer = jaxrl.make(keys, env=InJax, algorithm=Watched)
-    found = trainer.step(trainer.init(0))[1]
+    trainer = jaxrl.make(keys, {"normalize.observations": True}, env=InJax, algorithm=Watched)
+    after, found = trainer.step(trainer.init(0))
+    assert after.state.normalizers.observations.seen == 0
     names = ("train/real", "train/second", "train/first", "train/is_finite", "episode/blow_ups")
     assert_allclose([found[name] for name in names], [16, 1 + 0.5 * 12, 1 + 0.5 * 7, 1, 8])
 

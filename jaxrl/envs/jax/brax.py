@@ -26,6 +26,8 @@ from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
 _EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 _REWARD_TERM = re.compile(r"reward[/_].+|.+_reward")
+_LARGEST_SOUND = 1e10
+"""Beyond this, MuJoCo itself takes a simulation to be unstable."""
 _MOST_FRAMES_A_SECOND = 30
 _TRIAL_KEYS: Any = np.zeros((2, 2), np.uint32)
 
@@ -97,7 +99,10 @@ class BraxEnvironment(ObserverEnvironment):
                     1, self._repeats, repeat, (state, (reward, terms))
                 )
         # Many tasks end by a comparison, which a NaN never meets, or hide it from their reward.
-        is_sound = trees.all_finite((state.obs, reward))
+        numbers = jax.tree.leaves((state.obs, reward))
+        is_sound = jnp.array(
+            [(abs(x) < _LARGEST_SOUND).all() for x in map(jnp.float32, numbers)]
+        ).all()
         reward, terminated = jnp.where(is_sound, reward, jnp.nan), (state.done != 0) | ~is_sound
         # `info["time_out"]` is no guide: the inverted pendulum sets it when the pole falls.
         view, info = self._view(state.obs), {**state.metrics, **terms}

@@ -17,6 +17,7 @@ from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.sink import LiveSink, Metrics, Record, RunInfo, SystemSample
 
 _HEADLINES = {
+    "curriculum/stage": "stage",
     "episode/return_mean": "return",
     "episode/running_reward": "running reward",
     "eval/return_mean": "evaluation",
