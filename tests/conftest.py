@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption("--one-case-each", action="store_true", help="of each parametrised test")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-case-each"):
         items[:] = {(item.path, item.originalname): item for item in items}.values()

@@ -78,9 +78,8 @@ class Agent:
                 "steps. Use ppo or pqn, or a network without memory on stacked observations."
             )
         is_valued = any("value" in head for head in algorithm._context.heads)
-        self.reads_next = (
-            is_valued or self.components.algorithm.is_users or not self.plays_whole_episodes
-        )
+        is_users = self.components.algorithm.is_users or self.components.env.is_users
+        self.reads_next = is_valued or is_users or not self.plays_whole_episodes
         """If not, where each step led is never stored, which saves a few percent of each tick."""
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))

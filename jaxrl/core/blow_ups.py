@@ -3,21 +3,33 @@
 Such a step is left out, and its episode counts as cut short one step earlier.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.returns import discounted_returns
 
 
+def marked(reward: Any, truncated: Any, reached: PyTree[Any]) -> Any:
+    """NaN where a truncated episode has no finite observation. It takes JAX's arrays or NumPy's.
+
+    A terminated episode's last observation is never used, and so may be anything.
+    """
+    xp = truncated.__array_namespace__()
+    for leaf in filter(_is_float, jax.tree.leaves(reached)):
+        is_finite = xp.isfinite(leaf).all(axis=tuple(range(truncated.ndim, leaf.ndim)))
+        reward = xp.where(truncated & ~is_finite, xp.nan, reward)
+    return reward
+
+
 def find(rollout: Batch, reads_next: bool) -> Bool[Array, "time column"]:
-    """Where an episode terminates, its last observation is never used, and so may be anything."""
-    blown = (rollout.terminated | rollout.truncated) & ~jnp.isfinite(rollout.reward)
-    for leaf in filter(_is_float, jax.tree.leaves(rollout.next.observation) if reads_next else ()):
-        blown |= rollout.truncated & jnp.isnan((leaf * 0).sum(tuple(range(2, leaf.ndim))))
-    return blown & rollout.valid
+    reached = rollout.next.observation if reads_next else None
+    reward = marked(rollout.reward, rollout.truncated, reached)
+    return (rollout.terminated | rollout.truncated) & ~jnp.isfinite(reward) & rollout.valid
 
 
 def without_reward(rollout: Batch, blown: Bool[Array, "time column"]) -> Batch:
@@ -49,5 +61,5 @@ def led_to_one(rollout: Batch, blown: Bool[Array, "time column"]) -> Bool[Array,
     return discounted_returns(blown, rollout.terminated | rollout.truncated, 1.0) > 0
 
 
-def _is_float(leaf: Array) -> bool:
+def _is_float(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)

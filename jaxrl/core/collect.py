@@ -33,8 +33,7 @@ class Draws(NamedTuple):
     noise: Float[Array, "time column noise"]
     dropout: UInt32[Array, "time column 1"] | None
     step: UInt32[Array, "time observer 2"]
-    reset: UInt32[Array, "time observer lane"]
-    """The environment's key, and then a lane for each parameter that varies."""
+    reset: UInt32[Array, "time observer 2"]
 
 
 def draw_ticks(
@@ -67,7 +66,7 @@ def draw_ticks(
         noise,
         stream.bits(Draw.DROPOUT, ticks, columns, 1) if agent.has_dropout and is_training else None,
         stream.bits(Draw.STEP, ticks, observers, 2),
-        stream.bits(Draw.RESET, ticks, observers, 2 + len(agent.env.variation)),
+        stream.bits(Draw.RESET, ticks, observers, 2),
     )
 
 
@@ -122,8 +121,7 @@ class Collector:
         return self.agent.env
 
     def start(self, stream: Stream) -> Observers:
-        lanes = 2 + len(self.env.variation)
-        bits = stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, lanes)
+        bits = stream.bits(Draw.RESET, jnp.zeros(1, "i4"), self.indices, 2)
         return self._reset(stream, bits[0])
 
     def tick_draws(self, stream: Stream, tick: Int[Array, ""]) -> Draws:
@@ -268,12 +266,14 @@ class Collector:
         return scan_rows(play, observers, ticks, self.tuning.joined_width * len(self.indices))
 
     @full_precision()
-    def _reset(self, stream: Stream, bits: UInt32[Array, "observer lane"]) -> Observers:
-        params = self.env.variation.values(self.stage, streams.to_uniform(bits[:, 2:]))
+    def _reset(self, stream: Stream, bits: UInt32[Array, "observer 2"]) -> Observers:
+        def uniform(name: int) -> Float[Array, " observer"]:
+            return streams.to_uniform(streams.philox([np.uint32(name)], [*bits.T])[0])
+
+        params = self.env.variation.values(self.stage, uniform)
         if self.agent.config.env.randomize_model:
             params |= self.env.draw_models(model_keys(stream, self.indices))
-        keys = streams.env_keys(bits[:, :2])
-        env_state, view = self.env.reset(keys, {**self.traced_params, **params})
+        env_state, view = self.env.reset(streams.env_keys(bits), {**self.traced_params, **params})
         memory = self._by_agent(self.agent.initial_memory(len(bits) * self._agents))
         return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32), params or None)
 

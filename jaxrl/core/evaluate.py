@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.core.agent import Actor
+from jaxrl.core.blow_ups import marked
 from jaxrl.core.collect import Collector, by_observer
 from jaxrl.envs.info import LoggedInfo
 from jaxrl.numerics import trees
@@ -98,7 +99,8 @@ def play_evaluation(collector: Collector, actor: Actor, stream: Stream, info: Lo
         return (scores, starts and trees.select(scores.lengths <= CUT_AT, scores, starts)), None
 
     def add(both: tuple[Scores, Any], _: Array, steps: Batch) -> tuple[Scores, Any]:
-        steps = by_observer(collector.agent, steps)
+        reward = marked(steps.reward, steps.truncated, steps.next.observation)
+        steps = by_observer(collector.agent, steps.replace(reward=reward))
         done = steps.terminated | steps.truncated
         return scan_ticks(add_tick, both, (steps.valid, steps.reward, done, steps.info))[0]
 

@@ -46,6 +46,9 @@ class Idle(NamedTuple):
 def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     """The config with those keys at their defaults, and a notice for each."""
     _check_limits(config, agent)
+    for part in agent.env.variation:
+        if config.layer(f"env.params.{part.name}") > max(config.layer(part.key), Layer.CONFIG):
+            raise InputError(f"env.params.{part.name} has no effect, as {part.key} sets it.")
     found = {idle.key: idle for idle in idle_keys(config, agent) if _is_set(config, idle.key)}
     notices = _refuse_or_word(config, list(found.values()))
     for key, idle in found.items():

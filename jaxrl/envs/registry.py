@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,6 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from jaxrl.config.arguments import with_values
-from jaxrl.config.raw import flatten
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
@@ -91,11 +91,23 @@ def adapt(
             "any other, env.randomize draws keys of env.params."
         )
     for part in env.variation if encoding.is_new else ():
-        if part.name in flatten(config.params):
+        if part.name in config.params:
             env.warnings.append(f"env.params.{part.name} does not apply: {part.key} sets it.")
     env.encoding = choose_encoding(env, config, encoding)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env
+
+
+def _check_nested(found: Maker | Found, config: EnvConfig) -> None:
+    """A dict replaces its default whole, so its other entries must be given."""
+    for part in Variation.of(config) if split_id(config.id)[0] != "playground" else ():
+        head, _, rest = part.name.partition(".")
+        default = getattr(found.defaults, head, None) if isinstance(found, Found) else None
+        if rest and head not in config.params and not is_dataclass(default):
+            raise InputError(
+                f"{part.key}: give the whole of env.params.{head} too, as the environment would "
+                "otherwise get it with only this entry."
+            )
 
 
 def find_env(config: EnvConfig, passed_env: Any = None) -> Maker | Found:
@@ -106,6 +118,7 @@ def find_env(config: EnvConfig, passed_env: Any = None) -> Maker | Found:
         return _find(config.model_copy(update={"params": params}), passed_env)
 
     found = remake({})
+    _check_nested(found, config)
     return found._replace(remake=remake) if isinstance(found, Found) else found
 
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Variation(tuple[Varied, ...]):
                 for a, b in zip(part.first, part.last, strict=True)
             )
 
-        # Sorted, so that the order of a config's keys does not change the draws.
+        # Sorted, so that a stored stage does not depend on the order of a config's keys.
         return cls(part._replace(is_whole=is_whole(part)) for part in sorted(parts))
 
     @property
@@ -90,11 +91,13 @@ class Variation(tuple[Varied, ...]):
     def nominal(self) -> dict[str, float]:
         return {part.name: part.nominal for part in self}
 
-    def values(self, stage: Stage, uniforms: Any) -> dict[str, Any]:
-        """`uniforms` has a number for each parameter, along its last axis."""
+    def values(self, stage: Stage, uniform: Callable[[int], Any]) -> dict[str, Any]:
+        """Each is drawn by a hash of its name, so fixing one leaves the others as they were."""
         return {
-            part.name: part.value(part.moves if stage is None else stage[at], uniforms[..., at])
-            for at, part in enumerate(self)
+            x.name: x.value(
+                x.moves if stage is None else stage[at], uniform(crc32(x.name.encode()))
+            )
+            for at, x in enumerate(self)
         }
 
     def metrics(self, stage: Stage) -> dict[str, Any]:

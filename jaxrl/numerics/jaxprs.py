@@ -27,9 +27,13 @@ def needed(jaxpr: Any) -> list[JaxprEqn]:
 
 def depends(function: Callable[..., Any], suspect: Any, *others: Any) -> bool:
     """Whether the result of `function(suspect, *others)` is computed from `suspect` at all."""
+    return any(used(function, suspect, *others))
+
+
+def used(function: Callable[..., Any], suspect: Any, *others: Any) -> list[bool]:
+    """The same for each of its leaves."""
     jaxpr = jax.make_jaxpr(function)(suspect, *others).jaxpr
-    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-    return any(used[: len(jax.tree.leaves(suspect))])
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][: len(jax.tree.leaves(suspect))]
 
 
 def traced_alike(function: Callable[..., Any], *shapes: Any) -> Any:

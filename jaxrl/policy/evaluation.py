@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from jaxrl.core.agent import Agent, Selection
+from jaxrl.core.blow_ups import marked
 from jaxrl.core.collect import Collector
 from jaxrl.core.evaluate import Scores, cut_episodes, play_evaluation, score_in_waves
 from jaxrl.core.state import Observers, PolicyState
@@ -145,7 +146,8 @@ def _score_rule(trained: Trained, rule: Rule, episodes: int) -> Scores:
         observers, step = collector.take_action(
             observers, action, collector.tick_draws(stream, tick)
         )
-        return observers, (step.reward, step.terminated | step.truncated, step.info)
+        reward = marked(step.reward, step.truncated, step.view.observation)
+        return observers, (reward, step.terminated | step.truncated, step.info)
 
     def ticks(episode: np.ndarray, limit: int) -> Iterator[tuple[Any, ...]]:
         observers = start(episode)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl
-from tests.robots.twins import BLOWN_STEP, InJax, both, config
+from tests.robots.twins import BLOWN_STEP, InGymnasium, InJax, both, config
 from tests.small_runs import SMALL, arrays
 
 pytestmark = pytest.mark.slow
@@ -27,6 +27,25 @@ def test_one_costs_an_episode_and_is_counted(env, tmp_path, capsys):
     assert scores.blow_ups == (scores.returns == 2).sum() > 0
     assert capsys.readouterr().err.count("ended an episode with a NaN by step") == 1
     assert run.diagnose()[0].code == "blew_up"
+
+
+@both
+def test_so_does_a_truncation_with_no_finite_observation(env, tmp_path):
+    class Jax(InJax):
+        def step_env(self, *arguments):
+            seen, state, reward, _, info = super().step_env(*arguments)
+            return seen, state, jnp.nan_to_num(reward, nan=1000), False, info
+
+    class Python(InGymnasium):
+        def step(self, action):
+            seen, reward, *_, info = super().step(action)
+            return seen, np.nan_to_num(reward, nan=1000), False, False, info
+
+    keys = config(env, SMALL, env__time_limit=BLOWN_STEP, evaluation__episodes=40)
+    run = jaxrl.fit(keys, FRAGILE, env=Jax if env is InJax else Python, run_dir=tmp_path)
+    assert run.summary["blow_ups"] == (run.episodes["return"] == 2).sum() > 0
+    for scores in (run.evaluate(40), run.evaluate(40, policy=lambda _: np.zeros(1))):
+        assert set(scores.returns) == {2, 3} and scores.blow_ups == (scores.returns == 2).sum()
 
 
 @both

@@ -67,6 +67,13 @@ def test_bad_input_is_refused(keys, message):
         make_env(EnvConfig(id="playground:PendulumSwingup", **keys))
 
 
+def test_a_randomiser_whose_arrays_nothing_reads_is_refused():
+    pytest.importorskip("brax")
+    keys = {"params": {"backend": "spring"}, "randomize_model": f"{__name__}:heavier"}
+    with pytest.raises(jaxrl.InputError, match="never reads the model's body_mass"):
+        make_env(EnvConfig(id="brax:inverted_pendulum", **keys))
+
+
 class Toy:
     """Made from a config, as Playground's tasks are. It blows up, and does not say so."""
 

@@ -5,12 +5,15 @@ import shutil
 import gymnasium
 import numpy as np
 import pytest
+from flax import struct
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxrl
 from jaxrl.config.loading import load_config, to_plain
-from tests.robots.twins import InGymnasium, InJax, both, config
+from jaxrl.config.schema import EnvConfig
+from jaxrl.envs.registry import make_env
+from tests.robots.twins import InGymnasium, InJax, Params, both, config
 from tests.small_runs import SMALL, assert_identical
 
 RAMP = {"from": 1.0, "to": 4.0, "stages": 4, "when_return": 4.9}
@@ -40,7 +43,8 @@ def test_each_episode_draws_its_own_values_and_a_scenario_fixes_or_widens_them(e
     assert (last["eval/fixed/return_mean"], last["eval/fixed/return_std"]) == (14, 0)
     assert 25 < last["eval/fixed/info/doubled_mean"] < 35
     assert 15 < last["eval/wide/info/first_pay_mean"] < 35
-    assert set(run.evaluate(8, overrides={"env.params.pay": 9}).info["first_pay"]) == {9}
+    fixed, drawn = run.evaluate(8, overrides={"env.params.gain": 9}), run.evaluate(8)
+    assert set(fixed.info["doubled"]) == {18} and (fixed.returns == drawn.returns).all()
 
 
 @pytest.mark.slow
@@ -129,6 +133,51 @@ def test_what_cannot_vary_is_refused(env, keys, message, tmp_path):
     with pytest.raises(jaxrl.InputError, match=message):
         jaxrl.fit(config(None) | {"env": keys}, env=env, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@struct.dataclass
+class Gains:
+    most: float = 1.0
+    rest: float = 10.0
+
+
+@struct.dataclass
+class NestedParams(Params):
+    gains: Gains = struct.field(default_factory=Gains)
+    costs: dict = struct.field(default_factory=lambda: {"fuel": 1.0, "time": 100.0})
+
+
+class Nested(InJax):
+    default_params = NestedParams()
+
+    def __init__(self, unused=1.0):
+        super().__init__()
+
+    def step_env(self, key, state, action, params):
+        pay = params.gains.most + params.gains.rest + sum(params.costs.values())
+        return super().step_env(key, state, action, params.replace(pay=pay))
+
+
+def test_a_nested_key_varies_and_its_neighbours_stay():
+    ranges = {"gains.most": [2, 2], "costs.fuel": [3, 3]}
+    keys = config(InJax, env__randomize=ranges)
+    with pytest.raises(jaxrl.InputError, match=r"give the whole of env\.params\.costs"):
+        jaxrl.make(keys, env=Nested)
+    with pytest.raises(jaxrl.InputError, match=r"randomize\.unused: .* never reads"):
+        jaxrl.make(config(InJax, env__randomize={"unused": [1, 2]}), env=Nested)
+    trainer = jaxrl.make(keys | {"env.params.costs": {"fuel": 0.0, "time": 200.0}}, env=Nested)
+    assert trainer.step(trainer.init(0))[1]["episode/return_mean"] == 5 * (2 + 10 + 3 + 200)
+
+
+def test_a_grid_over_a_key_that_is_drawn_is_refused(tmp_path):
+    drawn, grid = {"env.randomize.pay": [1, 2]}, {"env.params.pay": [5.0, 6.0]}
+    with pytest.raises(jaxrl.InputError, match=r"env\.params\.pay has no effect"):
+        jaxrl.sweep(config(InJax), drawn, grid=grid, env=InJax, run_dir=tmp_path)
+
+
+def test_a_key_that_a_constructor_swallows_draws_a_warning():
+    env = make_env(EnvConfig(randomize={"pya": [1, 2]}), lambda **options: InGymnasium())
+    assert "env.randomize.pya seems to change nothing" in " ".join(env.warnings)
 
 
 def test_an_override_takes_the_place_of_a_range_or_a_ramp():

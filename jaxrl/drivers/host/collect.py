@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Integer, PyTree, UInt32
 
 from jaxrl.core.agent import Actor, Agent
+from jaxrl.core.blow_ups import marked
 from jaxrl.core.collect import to_steps, until_done, zero_padding
 from jaxrl.core.evaluate import Scores, score_in_waves
 from jaxrl.envs.host.pool import Pool
@@ -121,6 +122,7 @@ class HostCollector:
 
         With `in_turn`, the episodes are the same, and each starts once the last has ended.
         """
+        env: Any = self.agent.env
         width = self.pool.observers
         seeds = episode_seeds(seed, Purpose.EVALUATION, update, -(-episodes // width) * width)
         at_once = 1 if in_turn else width
@@ -132,7 +134,9 @@ class HostCollector:
             playing = (episode <= indices) & (indices < min(episode + at_once, episodes))
             group = self.start("evaluation", seeds[indices], restarts=False, playing=playing)
             for *_, records in self.play(actor, group, limit, Address(seed, update, first)):
-                yield group.playing, records["reward"], records["done"], records["info"]
+                done, reached = records["done"], env.view(records["next"]).observation
+                reward = marked(records["reward"], done & ~records["terminated"], reached)
+                yield group.playing, reward, done, records["info"]
 
         waves = (partial(wave, episode) for episode in range(0, episodes, at_once))
         return score_in_waves(waves, self.agent.env.limit, self.agent.logged_info)

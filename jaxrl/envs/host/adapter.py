@@ -241,7 +241,8 @@ class GymnasiumEnvironment(PythonEnvironment):
             self.warnings += [TWINS] * (self.probe.are_twins and not config.randomize)
         if self.variation:
             if encoding.is_new:
-                check_can_vary(self._maker, self.variation, config.id, self.probe.carries)
+                carries = self.probe.carries
+                self.warnings += check_can_vary(self._maker, self.variation, config.id, carries)
             stages = len(self.variation) * self.variation.has_stages
             self.recipe = self.recipe._replace(make=self._varying(self._maker), stages=stages)
 

@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from jaxrl.config.arguments import with_values
-from jaxrl.envs.host.making import Maker, first_env
-from jaxrl.envs.host.objects import layers
+from jaxrl.envs.host.making import Maker, first_env, named_arguments
+from jaxrl.envs.host.objects import layers, settings_of
 from jaxrl.envs.variation import Stage, Variation, takes_real
 from jaxrl.support.errors import InputError
 
@@ -40,24 +40,32 @@ def variation_of(maker: Maker, config: Any) -> Variation:
     return Variation.of(config, is_real)
 
 
-def check_can_vary(maker: Maker, variation: Variation, env_id: str, carries: Any) -> None:
+def check_can_vary(maker: Maker, variation: Variation, env_id: str, carries: Any) -> list[str]:
+    """Gives a warning for each parameter that the constructor seems to ignore."""
+
     def compiled_in(maker: Maker) -> Any:
         with closing(first_env(maker, env_id)) as env:
             limits = [vars(layer).get("_max_episode_steps") for layer in layers(env)]
-            return env.action_space, _layout(env.observation_space), limits
+            return (env.action_space, _layout(env.observation_space), limits), settings_of(env)
 
     if carries:
         raise InputError(
             f"{variation[0].key}: the environment's episodes follow from one another, and making "
             "it again with other values would start them afresh."
         )
-    nominal = compiled_in(maker)
+    source: Any = maker.source
+    (nominal, settings), warnings = compiled_in(maker), []
     for part in variation:
-        if compiled_in(made_with(maker, {part.name: part.opposite})) != nominal:
+        other, its_settings = compiled_in(made_with(maker, {part.name: part.opposite}))
+        if other != nominal:
             raise InputError(
                 f"{part.key} cannot change between episodes, as it sets the actions' space, the "
                 "observations' shape or the time limit."
             )
+        is_named = isinstance(source, str) or part.name in named_arguments(source)
+        if not is_named and part.opposite != part.nominal and its_settings == settings:
+            warnings.append(f"{part.key} seems to change nothing in the environment that is made.")
+    return warnings
 
 
 def _layout(space: Any) -> Any:
@@ -82,11 +90,11 @@ class Varying(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._seed, self._resets = (self._seed, self._resets + 1) if seed is None else (seed, 0)
-        generator = np.random.default_rng([self._seed, self._resets])
-        seed = int(generator.integers(2**31))
+        episode = [self._seed, self._resets]
         drawn = self._variation.values(
-            self._curriculum_stage, generator.random(len(self._variation))
+            self._curriculum_stage, lambda name: np.random.default_rng([*episode, name]).random(())
         )
+        seed = int(np.random.SeedSequence(episode).generate_state(1)[0] >> 1)
         values = {x.name: (int if x.is_whole else float)(drawn[x.name]) for x in self._variation}
         if values != self._values:
             self.env.close()  # First, as some simulators allow only one at a time.

@@ -20,7 +20,7 @@ from jaxrl.envs.jax.observer import ObserverEnvironment
 from jaxrl.envs.jax.params import Found, Limit, checked_count, refusing_params
 from jaxrl.envs.protocol import MODEL, Moment, TimeStep, TracedParams
 from jaxrl.envs.spaces import View
-from jaxrl.numerics import trees
+from jaxrl.numerics import jaxprs, trees
 from jaxrl.support.components import import_object, missing_extra
 from jaxrl.support.errors import InputError, describe_error, did_you_mean
 
@@ -53,6 +53,8 @@ class BraxEnvironment(ObserverEnvironment):
         self.reward_terms = tuple(
             name for name, x in self.info_shapes.items() if self._is_term(name) and x.size == 1
         )
+        if self._randomizer and encoding.is_new:
+            self._check_model_is_read()
 
     def draw_models(self, keys: UInt32[Array, "observer 2"]) -> TracedParams:
         if self._randomizer is None:
@@ -176,6 +178,29 @@ class BraxEnvironment(ObserverEnvironment):
                     f"for {len(keys)} keys must have shape {shape}, not {list(np.shape(array))}."
                 )
         return model, axes
+
+    def _check_model_is_read(self) -> None:
+        """Brax's own pipelines keep copies of many of MuJoCo's arrays, under other names."""
+        key, *others, traced = self._step_arguments(self._layout[0])
+
+        def play(model: Any, key: Array, others: Any, traced: Any) -> Any:
+            traced = traced | {MODEL: model}
+            return self._traced_reset(key, traced), self._traced_step(key, *others, traced)
+
+        def names() -> None:
+            model, axes = self._randomized(_TRIAL_KEYS)
+            paths = zip(jax.tree.leaves_with_path(model), axes, strict=True)
+            drawn.extend(jax.tree_util.keystr(x[0])[1:] for x, axis in paths if axis is not None)
+
+        drawn: list[str] = []
+        jax.eval_shape(names)
+        are_read = jaxprs.used(play, traced.pop(MODEL), key, others, traced)
+        if unread := [name for name, is_read in zip(drawn, are_read, strict=True) if not is_read]:
+            problem = f"env.randomize_model: the simulator never reads the model's {unread[0]}."
+            problem += " Brax's own pipelines read link.inertia.mass." * ("body_mass" in unread)
+            if not any(are_read):
+                raise InputError(problem)
+            self.warnings.append(problem)
 
     @contextlib.contextmanager
     def _with_model(self, traced: TracedParams) -> Iterator[None]:

@@ -248,7 +248,9 @@ class ObserverEnvironment(JaxEnvironment):
     def _is_real(self, found: Found, name: str) -> bool:
         if name in found.fields:
             return not isinstance(self._overrides[name], int)
-        return found.constructor is None or takes_real(found.constructor, name)
+        if found.constructor is None or "." in name:
+            return True
+        return takes_real(found.constructor, name)
 
     def _trace_variation(self, fields: Mapping[str, Any]) -> None:
         """Every parameter that varies must be traced, those of the constructor too."""
@@ -261,6 +263,10 @@ class ObserverEnvironment(JaxEnvironment):
                 with self._vary({name: part.opposite}):
                     if repr(describe_actions(self._action_space())) == spaces:
                         self.traced_params = {**self.traced_params, name: part.nominal}
+            if name in self.traced_params and not jaxprs.depends(
+                self._play_once, {name: np.float32(part.nominal)}
+            ):
+                raise InputError(f"{part.key}: the environment never reads this parameter.")
             if name not in self.traced_params:
                 raise InputError(
                     f"{part.key} cannot change between episodes, as it is compiled in: it sets a "
@@ -282,7 +288,10 @@ class ObserverEnvironment(JaxEnvironment):
         if keywords:
             with jax.ensure_compile_time_eval():
                 found = self._remake(keywords)
-            self._env, self._params = found.env, replace(found.defaults, self._overrides)
+                self._env, self._params = (
+                    found.env,
+                    replace(found.defaults, checked_overrides(found)),
+                )
         try:
             yield traced
         finally:

@@ -89,7 +89,7 @@ def inherits_limit(params: Any) -> bool:
     return module == "gymnax.environments.environment" and getattr(params, name) == 1
 
 
-def checked_overrides(found: Found) -> dict[str, Any]:
+def checked_overrides(found: Found, block: str = "env.params") -> dict[str, Any]:
     """Convert each override to its default's type, or say why it cannot be."""
     defaults, overrides = found.defaults, copy.deepcopy(found.fields)
     if not overrides:
@@ -104,19 +104,23 @@ def checked_overrides(found: Found) -> dict[str, Any]:
     for name, value in overrides.items():
         if name not in types:
             hint = did_you_mean(name, [*types, *found.keywords])
-            raise InputError(f"env.params.{name}: the environment has no such parameter. {hint}")
+            raise InputError(f"{block}.{name}: the environment has no such parameter. {hint}")
         default = getattr(defaults, name)
         if name in _LIMIT_FIELDS:
             default = 1
         elif types[name] in (float, "float") and isinstance(default, int):
             default = float(default)
-        checked[name] = _like(default, value, f"env.params.{name}")
+        checked[name] = _like(default, value, f"{block}.{name}")
         if name in _LIMIT_FIELDS and not 1 <= checked[name] < 2**31:
             raise InputError(f"env.params.{name}: must be from 1 to {2**31 - 1}, not {value!r}.")
     return checked
 
 
 def _like(default: Any, value: Any, key: str) -> Any:
+    if dataclasses.is_dataclass(default) and isinstance(value, Mapping):
+        return replace(default, checked_overrides(Found(None, default, value), key))
+    if isinstance(value, jax.core.Tracer):
+        return value
     template = np.asarray(default)
     if template.dtype.kind not in "biuf":
         return value
