@@ -43,7 +43,7 @@ def plot_run(run: StoredRun, names: Sequence[str] = ()) -> Figure:
     shown = list(dict.fromkeys(names)) or _signs_of_health(metrics)
     columns = min(len(shown), 3) or 1
     terms = [] if names else [match for name in metrics if (match := _TERM.fullmatch(name))]
-    heights = [] if names else [3.2] + [2.8] * bool(terms)
+    heights = [] if names else [3.2] + [2.6 + 0.05 * min(len(terms), _MOST_TERMS)] * bool(terms)
     above = len(heights)
     heights += [2.1 if columns == 3 else 3.2] * math.ceil(len(shown) / columns)
     heights += [] if names or system.empty else [2.3]
@@ -168,7 +168,7 @@ def _draw_terms(axes: Axes, metrics: pd.DataFrame, terms: list[re.Match[str]]) -
         axes.plot(rows["step"], rows[term[0]], ls=dashes, color=colour, lw=1.2, marker=marker)
     figures.style_axes(axes, "Steps", "Sum over an episode")
     figures.count_steps(axes)
-    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": 1 + len(terms) // 11}
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 4}
     figures.plain_legend(axes, list(axes.lines), [term[1] for term in terms], **place)
 
 
