@@ -79,7 +79,10 @@ def jaxrl_config(job: Job) -> dict[str, Any]:
         "algorithm": algorithm,
     }
     if "critic_hidden" in job:
-        algorithm |= {"gamma": job["gamma"], "clip": job["clip"]}
+        # Brax's own settings, as docs/robots.md translates them.
+        algorithm |= {"gamma": job["gamma"], "clip": job["clip"], "value_weight": 0.25}
+        algorithm |= {"max_grad_norm": None, "adam_epsilon": 1e-8}
+        config["network"]["initial_std"] = 0.5
         config["network"] |= {"critic_hidden": job["critic_hidden"], "activation": "silu"}
         config["normalize"] = {"observations": True, "rewards": True}
     return config
