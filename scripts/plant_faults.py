@@ -172,7 +172,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--tasks", nargs="*", choices=[task.name for task in TASKS])
-    parser.add_argument("--presets", nargs="*", choices=preset_names(), default=preset_names())
+    on_a_cpu = [name for name in preset_names() if name != "go1-joystick"]
+    parser.add_argument("--presets", nargs="*", choices=preset_names(), default=on_a_cpu)
     parser.add_argument("--healthy", type=Path, help="finished preset runs, at any depth")
     parser.add_argument("--no-mends", action="store_true")
     options = parser.parse_args()
