@@ -22,6 +22,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -53,6 +54,9 @@ SUITE_PACKAGES = {
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 # Random state, caches, and what `abc` keeps for itself.
 _BOOKKEEPING = ("_np_random", "_np_random_seed", "_cached_spec", "_abc_impl")
+# Pydantic's `__hash__` lists a user's `Config`'s keys, with those that it inherits from ours. Keys
+# that we add later are left out, or stored runs would seem to have other code.
+_ADDED_KEYS = ("desired_kl",)
 _HEAP_TYPE = 1 << 9
 _LOGGING_METHODS = ("append", "extend", "add")
 _described: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -320,6 +324,8 @@ def _object_contents(thing: Any) -> list[Any]:
         recipe = thing.__reduce_ex__(4)  # What pickle would make it from.
     except Exception:  # A lock or a socket, for one.
         return [type(thing), attributes]
+    if isinstance(thing, itemgetter):
+        return [itemgetter, tuple(key for key in recipe[1] if key not in _ADDED_KEYS)]
     if isinstance(recipe, str):
         return [recipe]
     return [type(thing), *(list(x) if isinstance(x, Iterator) else x for x in recipe[1:])]

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import jaxrl
 from jaxrl.runs.provenance import fingerprint
 
 SOURCE = """
@@ -120,3 +121,15 @@ def test_a_script_in_another_process_agrees_with_a_cell(tmp_path):
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     output = subprocess.check_output([sys.executable, script], text=True, env=environment)
     assert output.split() == prints(loaded(SOURCE, __name__=__name__))
+
+
+RELEASED = {"Reinforce": "d01e66c7", "PPO": "04c6641e", "PQN": "f3aae931"}
+RELEASED |= {"DQN": "87141217", "SAC": "6bee4fd1", "TD3": "8f504ef2"}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_new_key_of_ours_leaves_a_users_subclass_as_ff4f569_recorded_it(name):
+    class Config(getattr(jaxrl, name).Config):
+        weight: float = 1
+
+    assert fingerprint(Config) == RELEASED[name]

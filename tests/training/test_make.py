@@ -35,6 +35,7 @@ def test_vmapped_seeds_give_the_metrics_and_actions_of_a_study(name, tmp_path, m
         jnp.array([3, 4])
     )
     logged = runs[1].metrics.drop(columns=["time", "speed/steps_per_second"])
+    assert not metrics.pop("episode/blow_ups").any()
     assert set(metrics) == set(logged)
     for key, column in logged.items():
         assert_allclose(metrics[key][1], column, rtol=2e-3, atol=1e-4, err_msg=key)

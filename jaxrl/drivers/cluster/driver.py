@@ -263,9 +263,8 @@ class FollowerProcess:
         if key not in self._programs:
             agent = agent_for(load_config(order["agent"]), UserObjects())
             layout = Layout(choose_devices("all"), len(configs), agent.config.num_observers)
-            self._programs = {
-                key: CompiledProgram(agent, layout, Recording(False, tuple(order["info"])))
-            }
+            recording = Recording(False, tuple(order["info"])).for_agent(agent)
+            self._programs = {key: CompiledProgram(agent, layout, recording)}
         program = self._programs[key]
         self._monitor = Monitor(
             configs[0].monitor,
