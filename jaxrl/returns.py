@@ -62,14 +62,13 @@ def _sum_backwards(
     terms = terms.astype(jnp.result_type(terms, decay, jnp.float32))
 
     def add(later: Array, step: tuple[Any, ...]) -> tuple[Array, Array]:
-        term, end, own = step
+        term, end = step
         # Selecting, where multiplying by zero would let a NaN into the episode before.
-        total = term + (decay if own is None else own) * jnp.where(end, 0, later)
+        total = term + decay * jnp.where(end, 0, later)
         return total, total
 
-    by_step = decay if jnp.shape(decay) == terms.shape else None
     nothing = jnp.zeros(terms.shape[1:], terms.dtype)
-    return scan_ticks(add, nothing, (terms, ends, by_step), reverse=True)[1]
+    return scan_ticks(add, nothing, (terms, ends), reverse=True)[1]
 
 
 def _same_shape(**named: Series) -> list[Array]:

@@ -175,12 +175,12 @@ def our_algorithm(env_id: str, theirs: Arrays, activation: str, **keys: Any) -> 
 
     from jaxrl.algorithms.parts.learner import pack
     from jaxrl.config.loading import load_config
-    from jaxrl.core.agent import Agent
+    from jaxrl.core.team import make_agent
     from jaxrl.support.components import UserObjects
 
     network = {"hidden": [WIDTH], "activation": activation}
     config = {"env.id": env_id, "network": network, "algorithm": keys | {"gamma": GAMMA}}
-    algorithm = Agent(load_config(config), UserObjects()).untraced_algorithm(block=100)
+    algorithm = make_agent(load_config(config), UserObjects()).untraced_algorithm(block=100)
     params = pack(our_params(keys["name"], theirs, "before/"))
     return algorithm, algorithm._new_learner(params, jax.random.key(0))
 

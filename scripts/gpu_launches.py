@@ -51,14 +51,14 @@ def compile_chunk(source: Any, overrides: dict[str, Any] | None = None) -> tuple
     from jax.experimental import topologies
 
     from jaxrl.config.loading import load_config
-    from jaxrl.core.agent import Agent
+    from jaxrl.core.team import make_agent
     from jaxrl.core.update import Recording
     from jaxrl.drivers.compiled import CompiledProgram
     from jaxrl.drivers.layout import Layout
     from jaxrl.support.components import UserObjects
 
     gpu = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    agent = Agent(load_config(source, overrides), UserObjects())
+    agent = make_agent(load_config(source, overrides), UserObjects())
     layout = Layout(gpu.devices, 1, agent.config.num_observers)
     lowered = CompiledProgram(agent, layout, Recording()).executables.traced["chunk"].lower()
     options = layout.compiler_options(agent.config.deterministic, agent.parameter_count)

@@ -230,6 +230,18 @@ class Algorithm:
         """Give the real steps on all devices mean 0 and deviation 1. Equal values become zeros."""
         return self._context.device_axis.standardize(values, valid)
 
+    def mean_of_others(
+        self, values: Float[Array, "time observer"]
+    ) -> Float[Array, "time observer"]:
+        """For each step, the mean in its row over the other observers, on all devices.
+
+        Of several agents it takes the same one's, since a teammate's values depend on this step.
+        """
+        context = self._context
+        own = values.reshape(len(values), -1, context.agents) if context.agents > 1 else values
+        others = self.sum_over_devices(own.sum(axis=1, keepdims=True)) - own
+        return others.reshape(values.shape) / max(context.config.num_observers - 1, 1)
+
     def sum_over_devices(self, values: PyTree[Array]) -> PyTree[Array]:
         """Each device has only its own observers' steps, so a total over all needs this."""
         return self._context.device_axis.sum(values)

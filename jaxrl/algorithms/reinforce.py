@@ -54,6 +54,5 @@ class Reinforce(Algorithm):
             returns = self.standardize(returns, rollout.valid)
         elif config.baseline == "leave_one_out":
             # An observer whose episode has ended has a return of 0 from then on.
-            others = self.sum_over_devices(returns.sum(axis=1, keepdims=True)) - returns
-            returns -= others / max(self.num_observers - 1, 1)
+            returns -= self.mean_of_others(returns)
         return rollout.replace(advantage=returns)

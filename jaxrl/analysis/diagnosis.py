@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.analysis.history import History, input_size, largest_bias
+from jaxrl.analysis.history import GameHistory, History, input_size, largest_bias
 from jaxrl.runs.reader import StoredRun
 from jaxrl.support.components import split_id
 
@@ -57,12 +57,15 @@ def diagnose(stored: StoredRun) -> list[Finding]:
     """
     if stored.is_from_logger:
         return []
-    run = History(stored)
+    is_game = stored.config.evaluation.opponent not in (None, "self")
+    run = GameHistory(stored) if is_game else History(stored)
     by_returns: Any = _FOR_A_POOR_SCORE if run.is_poor else (evaluation_disagrees,)
+    if run.has_rivals and not is_game:
+        by_returns = ()
     if (
         "curriculum" in run.summary
     ):  # Only returns of one stage compare, and evaluation has another.
-        causes = by_returns[: by_returns.index(evaluation_disagrees)]
+        causes = by_returns and by_returns[: by_returns.index(evaluation_disagrees)]
         by_returns = causes if run.summary["curriculum"]["stage"] == 1 else ()
     learning = diverged, blew_up, *by_returns, curriculum_unfinished
     speed = slow_callback, slow_environment, idle_gpu  # A slow callback also leaves the rest idle.
@@ -560,7 +563,7 @@ def slow_environment(run: History) -> Finding | None:
 
 def idle_gpu(run: History) -> Finding | None:
     is_short = not run.metrics["time"].max(initial=0) > 6 * _SECONDS_WORTH_SAVING
-    if is_short or split_id(run.config.env.id)[0] == "gymnasium":  # There it is the usual case.
+    if is_short or split_id(run.config.env.id)[0] in ("gymnasium", "pettingzoo"):  # It is usual.
         return None
     if not (busy := _gpu_percent(run)) < _IDLE_PERCENT:
         return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.checkpoints import load_latest, of_policy
 from jaxrl.runs.reader import Log, StoredRun
 from jaxrl.support.components import is_users
 from jaxrl.support.errors import InputError
@@ -121,6 +121,14 @@ class History:
         start = self.first_returns.mean
         return self.is_flat or self.score - start < 0.75 * (self.all_returns.highest - start)
 
+    @property
+    def has_rivals(self) -> bool:
+        """Whether one agent's return falls as another's rises. Their mean then says little."""
+        names = [x for x in self.metrics.names if re.fullmatch("episode/return/.+_mean", x)]
+        curves = np.array([self.metrics[name] for name in names]).reshape(len(names), -1)
+        curves = curves[:, np.isfinite(curves).all(axis=0)] if names else curves
+        return len(names) > 1 and curves.shape[1] > 2 and bool((np.corrcoef(curves) < -0.5).any())
+
     def has_spent(self, share: float) -> bool:
         """Whether it has run long enough to judge: this share of its budget, or 5M steps."""
         return self.is_finished or self.steps >= min(share * self.config.total_steps, 5e6)
@@ -142,12 +150,14 @@ class History:
 
     @cached_property
     def checkpoint(self) -> Mapping[str, np.ndarray]:
-        """The arrays of the latest checkpoint, if there is one."""
+        """The arrays of the latest checkpoint, if any. Of several policies, the first's."""
         try:
             latest = load_latest(self._run.path)
         except InputError as error:
             warn(f"{error} The checks that need it are left out.")
             latest = None
+        if latest and self.config.encoding.policies:
+            latest = of_policy(latest, self.config.encoding.policies[0])
         return latest.arrays if latest else {}
 
     def _rows(self, start: float, end: float) -> Bool[np.ndarray, " row"]:
@@ -168,6 +178,54 @@ class History:
         return Returns(
             *map(float, (counts.sum(), mean, std, lows.min(), highs.max(), shares @ lengths))
         )
+
+
+class GameHistory(History):
+    """The return of self-play says nothing, so the games against a fixed opponent stand for it."""
+
+    @cached_property
+    def first_returns(self) -> Returns:
+        first = self._pooled(np.isfinite(self.metrics["eval/return_mean"]).cumsum() == 1)
+        # Random play against itself scores 0, and the first evaluation comes after some learning.
+        is_zero_sum = np.allclose(self.series("episode/return_mean")[1], 0, atol=1e-6)
+        return (
+            first._replace(mean=0)
+            if self.config.evaluation.opponent == "random" and is_zero_sum
+            else first
+        )
+
+    @cached_property
+    def last_returns(self) -> Returns:
+        latest = self.series("eval/return_mean")[0].max(initial=0)
+        return self._pooled(self._rows(0.9, 1) | (self.metrics["step"] == latest))
+
+    @property
+    def is_flat(self) -> bool:
+        first, last = self.first_returns, self.last_returns
+        noise = 3 * last.std / math.sqrt(last.episodes or 1)
+        gain = last.mean - first.mean
+        return gain < -noise if self.config.init_from else gain <= noise
+
+    @cached_property
+    def is_poor(self) -> bool:
+        """No episode shows what the opponent allows, so only a score that has not held is poor."""
+        if self.summary["solved_at_step"] is not None or not self.has_spent(0.25):
+            return False
+        best, start = self.series("eval/return_mean")[1].max(initial=-math.inf), self.first_returns
+        is_best_possible = self.last("eval/loss_rate") == 0
+        return not is_best_possible and (
+            self.is_flat or self.score - start.mean < (best - start.mean) / 2
+        )
+
+    def _pooled(self, rows: Bool[np.ndarray, " row"]) -> Returns:
+        rows = rows & np.isfinite(self.metrics["eval/return_mean"])
+        if not rows.any():
+            return Returns()
+        names = ("return_mean", "return_std", "length_mean")
+        means, stds, lengths = (self.metrics[f"eval/{name}"][rows] for name in names)
+        mean, std = means.mean(), math.sqrt(np.mean(stds**2) + means.var())
+        episodes = rows.sum() * self.config.evaluation.episodes
+        return Returns(*map(float, (episodes, mean, std, mean - std, mean + std, lengths.mean())))
 
 
 def _with_steps(log: Log) -> Log:

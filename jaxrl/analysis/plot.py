@@ -32,7 +32,8 @@ _MEMORY = {
 _COLUMN = re.compile(r"(?:node/(\d+)/)?(?:gpu/(\d+)/)?(.+)")
 _SCENARIO = re.compile(r"eval/([^/]+)/return_mean")
 _TERM = re.compile(r"episode/info_sum/(.+)_mean")
-_MOST_TERMS = 20
+_AGENT = re.compile(r"episode/return/(.+)_mean")
+_MOST_TERMS, _MOST_AGENTS = 20, 6
 _LONGEST_LEGEND = 9
 
 
@@ -79,7 +80,8 @@ def _signs_of_health(metrics: pd.DataFrame) -> list[str]:
     logged = [name.removeprefix("train/") for name in metrics if name.startswith("train/")]
     known = [name for name in _HEALTH if name in logged]
     own = [name for name in logged if name not in (*_HEALTH, *_FILLERS, *_UNTELLING)]
-    moving = [name for name in ("curriculum/stage", "episode/blow_ups") if name in metrics]
+    rates = (f"eval/{result}_rate" for result in ("win", "draw", "loss"))
+    moving = [name for name in (*rates, "curriculum/stage", "episode/blow_ups") if name in metrics]
     chosen = [*moving, *(f"train/{name}" for name in known + own)][:9]
     fillers = [f"train/{name}" for name in _FILLERS if name in logged]
     chosen += fillers[: -len(chosen) % 3 if chosen else 3]
@@ -132,7 +134,8 @@ def _rows_with(table: pd.DataFrame, column: str) -> pd.DataFrame:
 
 
 def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
-    training = _rows_with(metrics, "episode/return_mean")
+    is_game = "eval/win_rate" in metrics  # The return of self-play says nothing.
+    training = _rows_with(metrics.iloc[:0] if is_game else metrics, "episode/return_mean")
     evaluation = _rows_with(metrics, "eval/return_mean")
     if len(training):
         steps, mean = training["step"], training["episode/return_mean"]
@@ -143,9 +146,13 @@ def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
             axes.fill_between(
                 steps, low, high, color=COLOURS[0], alpha=0.15, linewidth=0, label="Worst to best"
             )
+    agents = [match for name in training if (match := _AGENT.fullmatch(name))]
+    for match, colour in zip(agents[:_MOST_AGENTS] if len(training) else (), cycle(COLOURS[2:])):
+        axes.plot(training["step"], training[match[0]], color=colour, lw=0.8, label=match[1])
     if len(evaluation):
         steps, mean = evaluation["step"], evaluation["eval/return_mean"]
-        axes.plot(steps, mean, "o", color=COLOURS[1], markersize=4.5, label="Evaluation")
+        line, label = ("o-", "Against the opponent") if is_game else ("o", "Evaluation")
+        axes.plot(steps, mean, line, color=COLOURS[1], markersize=4.5, label=label)
     scenarios = [match for name in metrics if (match := _SCENARIO.fullmatch(name))]
     for match, colour in zip(scenarios, cycle(COLOURS[2:])):
         rows, label = _rows_with(metrics, match[0]), f"Scenario {match[1]}"

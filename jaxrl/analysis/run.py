@@ -114,11 +114,13 @@ class Run:
         import numpy as np
 
         from jaxrl.policy.policy import Policy
+        from jaxrl.policy.team_policy import TeamPolicy
 
         with jax.core.eval_context():  # The caller may be inside `jit`, and the policy outlasts it.
             trained = self._handed_over(checkpoint, overrides or {})
         seed = trained.agent.config.seed
-        return Policy(trained, self._generators.setdefault(seed, np.random.default_rng(seed)))
+        kind: Any = TeamPolicy if trained.agent.env.roster else Policy
+        return kind(trained, self._generators.setdefault(seed, np.random.default_rng(seed)))
 
     def evaluate(
         self,
@@ -128,7 +130,7 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
         policy: Callable[[Any], Any] | None = None,
     ) -> "Evaluation":
-        """Play fresh episodes. `overrides` may change `seed`, `env.*` and `evaluation.greedy`.
+        """Play fresh episodes. `overrides` may change `seed`, `env.*`, and how it is evaluated.
 
         `policy`, a function from one raw observation to an action, plays in place of the run's.
         """
@@ -137,7 +139,7 @@ class Run:
         episodes = checked_episodes(episodes)
         if policy is not None and not callable(policy):
             raise InputError(f"policy must be a function of an observation, not {policy!r:.80}.")
-        trained = self._trained(checkpoint, overrides or {})
+        trained = self._trained(checkpoint, overrides or {}, plays=True)
         chosen = trained.selection if policy is None else policy
         return evaluate(trained, episodes, chosen)
 
@@ -147,17 +149,18 @@ class Run:
         *,
         checkpoint: Which = "last",
         overrides: Mapping[str, Any] | None = None,
+        agent: str | None = None,
     ) -> None:
-        """Write the policy as an ONNX file."""
-        self._export(Path(path).expanduser(), checkpoint, overrides or {})
+        """Write the policy as an ONNX file. Of several, it is the one that `agent` has."""
+        self._export(Path(path).expanduser(), checkpoint, overrides or {}, agent)
 
     def _export(
-        self, file: Path, which: Which, overrides: Mapping[str, Any]
+        self, file: Path, which: Which, overrides: Mapping[str, Any], agent: str | None
     ) -> tuple[list[str], list[str], bool]:
         """The names of the file's inputs and outputs, and whether it samples."""
         check_output(file)
         import_extra("onnx", "onnx")
-        trained = self._handed_over(which, overrides)
+        trained = self._handed_over(which, overrides).of_agent(agent)
 
         from jaxrl.policy.export import export_onnx
 
@@ -181,8 +184,10 @@ class Run:
             return replace(trained, selection="greedy", score=None)
         return trained
 
-    def _trained(self, which: Which, overrides: Mapping[str, Any]) -> "Trained":
-        """Load a checkpoint's policy. The commands that evaluate and export also call this."""
+    def _trained(
+        self, which: Which, overrides: Mapping[str, Any], plays: bool = False
+    ) -> "Trained":
+        """Load a checkpoint's policy. Only one that `plays` in evaluation needs its opponent."""
         from jaxrl.runs import checkpoints
 
         if hasattr(which, "__index__") and not isinstance(which, bool):
@@ -193,15 +198,15 @@ class Run:
         replaced: Any = {name: None for name, key in KEYS.items() if key in changed}
         objects = self._objects._replace(**replaced)
         run = self._read()
-        config = self._config_with(run.config, overrides, objects)
+        config = self._config_with(run.config, overrides, objects, plays)
         checkpoint = checkpoints.load(self._folder, which)
 
-        from jaxrl.core.agent import Agent
         from jaxrl.core.idle_keys import without_idle_keys
+        from jaxrl.core.team import make_agent
         from jaxrl.policy.policy import Trained
         from jaxrl.runs.provenance import acting_code_of, code_changes
 
-        agent = Agent(config, objects)
+        agent = make_agent(config, objects)
         without_idle_keys(config, agent)
         edited = code_changes(run.manifest.get("code"), acting_code_of(agent))
         for part in (name.removeprefix("code.") for name in edited):
@@ -212,7 +217,7 @@ class Run:
         return Trained.from_checkpoint(agent, checkpoint)
 
     def _config_with(
-        self, stored: Config, overrides: Mapping[str, Any], objects: UserObjects
+        self, stored: Config, overrides: Mapping[str, Any], objects: UserObjects, plays: bool
     ) -> Config:
         """The config to play with. Overrides and imports that are not allowed are refused."""
         changed = flatten(overrides)
@@ -231,11 +236,12 @@ class Run:
             )
             if not (is_moved or has_role(key, Role.OVERRIDABLE)):
                 raise InputError(
-                    f"{key} cannot change after training; seed, evaluation.greedy and env.* can, "
-                    "but for env.image_*."
+                    f"{key} cannot change after training; seed, evaluation.greedy, "
+                    "evaluation.opponent and env.* can, but for env.image_*."
                 )
         # Acting needs no optimiser, sink or callback.
         needed = {"env.id", "env.wrappers", "env.randomize_model", "network.kind", "algorithm.name"}
+        needed |= {"evaluation.opponent"} if plays else set()
         needed -= changed.keys() | objects.by_key().keys()
         for key, name in named_code(stored).items():
             if key in needed and not self._allow_imports:

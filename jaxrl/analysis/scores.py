@@ -68,8 +68,9 @@ def read_scores(manifest: dict[str, Any], metrics: Log, best_by: str | None = No
     if contenders and not (finished and best_by and best is not None):
         best = max(contenders if best is None else [best, *contenders])
 
-    returns = _finite(metrics, "episode/return_mean")
-    scores = {"final": final, "best": best, "training": _last_training_return(metrics)}
+    returns = _finite(metrics, progress_metric(metrics))
+    training = None if is_contest(metrics) else _last_training_return(metrics)
+    scores = {"final": final, "best": best, "training": training}
     own = {name: score for name, score in scores.items() if score is not None}
     return RunScores(
         own=own,
@@ -78,6 +79,16 @@ def read_scores(manifest: dict[str, Any], metrics: Log, best_by: str | None = No
         first=returns[0] if returns else None,
         lowest=min([*returns, *evaluations, *contenders, *own.values()], default=None),
     )
+
+
+def is_contest(metrics: Log) -> bool:
+    """Whether the run is of a game, which is scored against a fixed opponent."""
+    return "eval/win_rate" in metrics.names
+
+
+def progress_metric(metrics: Log) -> str:
+    """The return of self-play says nothing."""
+    return "eval/return_mean" if is_contest(metrics) else "episode/return_mean"
 
 
 def episode_counts(metrics: Log) -> Float[np.ndarray, " row"]:

@@ -63,7 +63,7 @@ def run_evaluate(arguments: Namespace) -> None:
     if arguments.gif:
         check_output(arguments.gif)
     stored, overrides = _open_run(arguments)
-    trained = stored._trained(arguments.checkpoint, overrides)
+    trained = stored._trained(arguments.checkpoint, overrides, plays=True)
 
     from jaxrl.core.evaluate import cut_notice
     from jaxrl.policy.evaluation import evaluate
@@ -80,7 +80,15 @@ def run_evaluate(arguments: Namespace) -> None:
     print(f"Mean return over {episodes:,} episodes, with its 95% confidence interval:")
     print(f"  {_sentence(policy)}  {selection} policy at step {trained.steps:,}")
     print(f"  {_sentence(random)}  random policy")
+    for name in () if policy.results is not None else policy.agent_returns:
+        ours, theirs = (_mean(each.agent_returns[name]) for each in (policy, random))
+        print(f"Mean return/{name}: {ours:.5g} ({selection} policy), {theirs:.5g} (random policy)")
     for who, each in ((selection, policy), ("random", random)):
+        if each.results is not None:
+            print(
+                f"Against {trained.agent.opponent_name}, the {who} policy won {each.wins:,}, drew "
+                f"{each.draws:,} and lost {each.losses:,}."
+            )
         if each.cut:
             print(f"With the {who} policy, {cut_notice(each.cut)}")
         if each.blow_ups:
@@ -102,7 +110,14 @@ def _draw(trained: "Trained", path: Path) -> None:
 
 
 def _figures(evaluation: "Evaluation") -> dict[str, Any]:
-    return {
+    more: dict[str, Any] = {}
+    if evaluation.results is not None:
+        more = {name: getattr(evaluation, name) for name in ("wins", "draws", "losses")}
+    elif evaluation.agent_returns:
+        more = {
+            "agent_means": {x: _finite(_mean(own)) for x, own in evaluation.agent_returns.items()}
+        }
+    return more | {
         "mean": _finite(evaluation.mean),
         "interval": [_finite(end) for end in evaluation.interval],
         "length_mean": _mean(evaluation.lengths),
@@ -135,11 +150,14 @@ def add_export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write"
     )
+    parser.add_argument("--agent", metavar="NAME", help="with several policies, whose to write")
 
 
 def run_export(arguments: Namespace) -> None:
     stored, overrides = _open_run(arguments)
-    inputs, outputs, samples = stored._export(arguments.output, arguments.checkpoint, overrides)
+    inputs, outputs, samples = stored._export(
+        arguments.output, arguments.checkpoint, overrides, arguments.agent
+    )
     print(f"Wrote {arguments.output}: takes {', '.join(inputs)}; gives {', '.join(outputs)}.")
     if samples:
         print("It samples its actions. For the likeliest ones, add evaluation.greedy=true.")

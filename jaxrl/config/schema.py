@@ -56,7 +56,8 @@ def is_within(name: str, key: str) -> bool:
 class EnvConfig(Section):
     id: str = "CartPole-v1"
     """The environment: a gymnax id such as `CartPole-v1`, your own as `my_module:MyEnv`, or an id
-    that starts with `gymnasium:`, `brax:`, `jumanji:`, `navix:` or `playground:`."""
+    that starts with `gymnasium:`, `brax:`, `jumanji:`, `navix:`, `playground:`, `jaxmarl:`,
+    `pettingzoo:` or `pgx:`."""
     params: Arguments = Field(default_factory=dict)
     """Keyword arguments for the environment. With gymnax, they also set the fields of its
     parameters."""
@@ -171,6 +172,8 @@ class EncodingConfig(Section):
     """The same for the critics."""
     actions: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
     """The same for each part of the action."""
+    policies: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()
+    """With several agents, the name of each one's policy."""
     privileged: tuple[str, ...] | None = None
     """The entries of the observation that only critics read. Null until they are chosen."""
     carried: tuple[str, ...] | None = None
@@ -236,6 +239,26 @@ class NetworkConfig(Section):
         if len({len(entries) for entries in lists if entries is not None}) > 1:
             raise ValueError("channels, kernels and strides each need one entry for each layer")
         return self
+
+
+class AgentsConfig(Section):
+    policies: Literal["by_role", "shared", "separate"] | tuple[tuple[str, ...], ...] = "by_role"
+    """Who shares a policy. `by_role` joins the agents that have the same spaces, and the same name
+    but for its number. Or list each policy's agents, as in `[[red_0, red_1], ["blue_*"]]`."""
+    earlier_share: Fraction = 0.0
+    """In a turn-based game, the share of the observers that play against the run's earlier
+    policies. In the others, the present policy takes every seat."""
+    shaping: str | None = None
+    """An entry of `info` that is added to each agent's reward for learning. Logged returns are
+    without it."""
+    shaping_steps: Steps | None = None
+    """The weight of `shaping` falls from 1 to 0 over this many steps. With null, it stays at 1."""
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _one_name_needs_no_list(cls, value: Any) -> Any:
+        is_list = isinstance(value, list | tuple)
+        return [x if isinstance(x, list | tuple) else [x] for x in value] if is_list else value
 
 
 class NormalizeConfig(Section):
@@ -320,7 +343,7 @@ class MonitorConfig(Section):
 class EvaluationConfig(Section):
     every_steps: Annotated[Steps | None, _FREE] = None
     """Evaluate each time that this many more steps are done. With null, the only evaluation is at
-    the end."""
+    the end, but a turn-based game has 20."""
     episodes: Annotated[Integer, Field(ge=0, lt=2**31)] = 100
     """How many episodes each evaluation plays. 0 turns evaluation off."""
     greedy: Annotated[bool | None, _FREE | Role.OVERRIDABLE] = None
@@ -328,6 +351,10 @@ class EvaluationConfig(Section):
     policy that you get. Null is greedy unless sampling scores far higher."""
     gif: Annotated[bool, _FREE | Role.INCIDENTAL] = False
     """Film one episode of the final policy, for `media/` and the sinks."""
+    opponent: Annotated[str | None, Role.RESUMABLE | Role.OVERRIDABLE] = None
+    """Whom a turn-based game is scored against: `random`, a rule as `my_module:function`, or a
+    run's folder. With `self`, the policy takes every seat. Null is `random`, unless the players are
+    partners."""
     scenarios: dict[str, Arguments] = Field(default_factory=dict)
     """Other conditions to evaluate in. Each has a name and some changes to `env.params`, as in
     `{storm: {demand: 8}}`, and is logged as `eval/storm/return_mean`."""
@@ -375,7 +402,8 @@ class Config(Section):
     total_steps: Annotated[Steps, _FREE] = 500_000
     """How long to train. The last update is finished, so a run may take a few more steps."""
     stop_at_return: Annotated[Real | None, _FREE] = None
-    """Stop early once the training return reaches this. With null, training never stops early."""
+    """Stop early once the training return reaches this or, in a turn-based game, the evaluation
+    does. With null, training never stops early."""
     stop_rule: Literal["mean", "smoothed_worst"] = "mean"
     """Which return `stop_at_return` looks at. `mean` is the mean of the last 100 or so episodes,
     and `smoothed_worst` is a running average of each update's worst episode."""
@@ -391,6 +419,7 @@ class Config(Section):
     algorithm: SerializeAsAny[AlgorithmConfig] = Field(default_factory=ReinforceConfig)
     network: NetworkConfig = Field(default_factory=NetworkConfig)
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
+    agents: AgentsConfig = Field(default_factory=AgentsConfig)
     logging: Annotated[LoggingConfig, _FREE | Role.INCIDENTAL] = Field(
         default_factory=LoggingConfig
     )

@@ -182,7 +182,7 @@ def _tidy(
         return {} if value is None else value
     if path == ("env", "wrappers") and isinstance(value, list | dict):
         return value if isinstance(value, list) else [value]
-    if tuple in origins and not isinstance(value, list | dict):
+    if tuple in origins and not choices and not isinstance(value, list | dict):
         if isinstance(value, str) and "," in value:
             problem = f"{'.'.join(path)}: put a list in brackets, as in [{redact(value)}]."
             raise raw_config.error(path, problem)

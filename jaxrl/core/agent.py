@@ -10,13 +10,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Integer, PyTree, UInt32
 
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
 from jaxrl.config.algorithms import AlgorithmConfig
-from jaxrl.config.schema import Config, Convention
+from jaxrl.config.schema import Config, Convention, EncodingConfig
 from jaxrl.config.secrets import reveal_section
 from jaxrl.core.state import Hyperparameters, PolicyState, to_float, to_words
 from jaxrl.core.tracing_errors import explaining_user_errors
@@ -48,14 +48,19 @@ _CLASSES = {name.lower(): name for name in ("Reinforce", "PPO", "PQN", "DQN", "S
 class Agent:
     """Its config is read only for what shapes the programs. The rest is in `Hyperparameters`."""
 
+    index = 0
+    """Among a team's policies, each of which draws random numbers of its own."""
+    opponent_name: str | None = None
+    """In a turn-based game, what `evaluation.opponent` has come to."""
+
     @full_precision()
-    def __init__(self, config: Config, objects: UserObjects) -> None:
+    def __init__(self, config: Config, objects: UserObjects, task: Task) -> None:
         if jax.config.values["jax_disable_jit"]:
             raise InputError(
                 "JAX_DISABLE_JIT is set, and jaxrl trains only in compiled programs. Unset it, and "
                 "use jax.debug.print to look inside them."
             )
-        self.components, self.task = Components.of(config, objects), Task.of(config, objects.env)
+        self.components, self.task = Components.of(config, objects), task
         self.config = config = self.task.with_observers(config)
         self.logged_info = self.task.logged_info(config.logging)
         self._class = _find_algorithm(self.components.algorithm)
@@ -63,6 +68,12 @@ class Agent:
         self.reads = KeyReads(type(self._keys))
         self.used: set[str] = set()
         """The `network` keys that shape the algorithm's networks, of those that need not."""
+        self._fit()
+        self.encoding = self._encoding()
+
+    def _fit(self) -> None:
+        """Trace the algorithm's networks on the task."""
+        config = self.config
         self._torsos: dict[Hashable, Torso] = {}
         self.initial_params = jax.jit(self._initial_params)  # Traced once, for shapes and to start.
         with explaining_user_errors(self.components, config):
@@ -83,9 +94,6 @@ class Agent:
         """If not, where each step led is never stored, which saves a few percent of each tick."""
         self.has_dropout = any(torso.has_dropout for torso in self._torsos.values())
         self.parameter_count = sum(array.size for array in jax.tree.leaves(self.param_shapes))
-        self.encoding = self.task.encoding(
-            config.encoding, "network.critic_inputs" in self.used, self.components.network.is_users
-        )
         if self.task.groups.unread and self.components.algorithm.is_users:
             with explaining_user_errors(self.components, config):
                 self._refuse_peeking()
@@ -98,6 +106,30 @@ class Agent:
     def actions(self) -> Actions:
         return self.task.spaces.actions
 
+    @property
+    def is_contest(self) -> bool:
+        """It is scored against a fixed opponent, as the return of self-play says nothing."""
+        return self.opponent_name not in (None, "self")
+
+    @property
+    def noise_size(self) -> int:
+        return self.actions.noise_size
+
+    def completed_noise(
+        self, noise: Float[Array, "time observer noise"], observers: Integer[Array, " observer"]
+    ) -> Float[Array, "time observer more"]:
+        """All that its actor takes, from the actions' own noise."""
+        return noise
+
+    @property
+    def evaluated(self) -> "Agent":
+        """This agent as evaluation plays it."""
+        return self
+
+    def judged(self, scores: Any) -> Any:
+        """An evaluation's scores, on the host, with the returns that count as its own."""
+        return scores
+
     @cached_property
     def scenarios(self) -> dict[str, "Agent"]:
         """This agent in each of `evaluation.scenarios`."""
@@ -106,7 +138,7 @@ class Agent:
             for name, task in self.task.scenarios(
                 self.config, self.components.env.passed, self.logged_info
             ):
-                agents[name] = agent = copy.copy(self)
+                agents[name] = agent = copy.copy(self.evaluated)
                 agent.task, agent.scenarios = task, {}
         return agents
 
@@ -161,7 +193,7 @@ class Agent:
 
     def new_learner(self, policy: PolicyState, **context: Any) -> Learner:
         """With the policy's parameters, and empty storage."""
-        key = Stream(policy.hyperparameters.seed, Purpose.START).ordinary_key()
+        key = Stream(policy.hyperparameters.seed, Purpose.START).ordinary_key(self.index)
         return self.algorithm(policy, "start", **context)._new_learner(policy.params, key)
 
     def first_act_state(self, policy: PolicyState, keys: Mapping[str, Any]) -> Any:
@@ -237,6 +269,13 @@ class Agent:
 
         return act
 
+    def _meanings(self) -> dict[str, Any]:
+        has_critic = "network.critic_inputs" in self.used
+        return self.task.meanings(has_critic, self.components.network.is_users)
+
+    def _encoding(self) -> EncodingConfig:
+        return self.task.encoding(self.config.encoding, self._meanings())
+
     def _context(self, **changes: Any) -> Context:
         optimizer = self.components.optimizer
         return replace(
@@ -244,7 +283,7 @@ class Agent:
         )
 
     def _initial_params(self, hyperparameters: Hyperparameters) -> Packed:
-        key = Stream(hyperparameters.seed, Purpose.PARAMETERS).key()
+        key = Stream(hyperparameters.seed, Purpose.PARAMETERS).key(self.index)
         algorithm = self.algorithm(self.untrained(None, hyperparameters), "init")
         return pack(call_with_key(algorithm.init, key))
 

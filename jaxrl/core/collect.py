@@ -1,7 +1,4 @@
-"""The compiled collector: observers playing a fixed number of ticks, or one whole episode each.
-
-Steps have a *column* for each observer or, where there are several agents, for each of its agents.
-"""
+"""The compiled collector: observers playing a fixed number of ticks, or one whole episode each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +15,7 @@ from jaxrl.core.state import Observers
 from jaxrl.core.tuning import Tuning
 from jaxrl.envs.info import info_entry
 from jaxrl.envs.protocol import JaxEnvironment, TimeStep, TracedParams
+from jaxrl.envs.roster import TURNS, Turn
 from jaxrl.envs.variation import Stage
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import streams, trees
@@ -30,8 +28,8 @@ _OCTAVES = 8
 class Draws(NamedTuple):
     """The randomness of a rollout. Drawing it in bulk is much faster than tick by tick."""
 
-    noise: Float[Array, "time column noise"]
-    dropout: UInt32[Array, "time column 1"] | None
+    noise: Float[Array, "time observer noise"]
+    dropout: UInt32[Array, "time observer 1"] | None
     step: UInt32[Array, "time observer 2"]
     reset: UInt32[Array, "time observer 2"]
 
@@ -42,12 +40,8 @@ def draw_ticks(
     ticks: Integer[Array, " time"],
     observers: Integer[Array, " observer"],
 ) -> Draws:
-    columns = observers
-    if agents := len(agent.task.spaces.agents):
-        columns = (observers[:, None] * agents + jnp.arange(agents)[None]).ravel()
-
     def white(stream: Stream, ticks: Any) -> Array:
-        bits = stream.bits(Draw.ACTION, ticks, columns, agent.actions.noise_size)
+        bits = stream.bits(Draw.ACTION, ticks, observers, agent.actions.noise_size)
         return agent.actions.noise(streams.to_uniform(bits))
 
     is_training = stream.purpose == Purpose.TRAINING
@@ -62,9 +56,10 @@ def draw_ticks(
         power = {"pink": 1.0, "red": 2.0}[agent.noise_color] ** octaves
         weights = np.sqrt(power / power.sum(), dtype="f4")[:, None, None, None]
         noise = (weights * parts.reshape(_OCTAVES, -1, *parts.shape[1:])).sum(0)
+    drops_units = agent.has_dropout and is_training
     return Draws(
-        noise,
-        stream.bits(Draw.DROPOUT, ticks, columns, 1) if agent.has_dropout and is_training else None,
+        agent.completed_noise(noise, observers),
+        stream.bits(Draw.DROPOUT, ticks, observers, 1) if drops_units else None,
         stream.bits(Draw.STEP, ticks, observers, 2),
         stream.bits(Draw.RESET, ticks, observers, 2),
     )
@@ -73,16 +68,6 @@ def draw_ticks(
 def to_steps(inputs: Batch, decision: Batch, **outcome: Any) -> Batch:
     """Join what observers saw, what they chose and what came of it. `memory` is from before."""
     return Batch(**vars(decision) | vars(inputs) | outcome)
-
-
-def by_observer(agent: Agent, steps: Batch) -> Batch:
-    """What episodes are counted from. Of several agents, the reward is their mean."""
-    if not (agents := len(agent.task.spaces.agents)):
-        return steps
-    names = {"valid", "terminated", "truncated", "info", "blown"} & vars(steps).keys()
-    shared = Batch(**{name: getattr(steps, name) for name in names})
-    reward = steps.reward.reshape(len(steps.reward), -1, agents).mean(axis=2)
-    return trees.take(shared, np.s_[:, ::agents]).replace(reward=reward)
 
 
 def until_done(steps: Batch) -> Bool[Array, "time observer"]:
@@ -130,24 +115,21 @@ class Collector:
     @full_precision()
     def advance(self, actor: Actor, observers: Observers, draws: Draws) -> tuple[Observers, Batch]:
         """Take one step with every observer, starting no new episode."""
-        view, memory = self._columns((observers.view, observers.memory))
-        inputs = self.agent.inputs(view, memory, draws.dropout)
+        inputs = self.agent.inputs(observers.view, observers.memory, draws.dropout)
         decision = actor(inputs, draws.noise)
-        action, memory = self._by_agent(
-            (self.agent.actions.for_env(decision.action), decision.memory)
+        action = self.agent.actions.for_env(decision.action)
+        observers, step = self.take_action(
+            observers._replace(memory=decision.memory), action, draws
         )
-        observers, step = self.take_action(observers._replace(memory=memory), action, draws)
-        shared = {"terminated": step.terminated, "truncated": step.truncated, "info": step.info}
-        if self.env.spaces.agents:
-            shared = jax.tree.map(lambda leaf: leaf.repeat(self._agents, axis=0), shared)
-        steps = to_steps(
+        return observers, to_steps(
             inputs,
             decision,
-            next=self.agent.inputs(self._columns(step.view), decision.memory),
-            reward=self._columns(step.reward),
-            **shared,
+            next=self.agent.inputs(step.view, decision.memory),
+            reward=step.reward,
+            terminated=step.terminated,
+            truncated=step.truncated,
+            info=step.info,
         )
-        return observers, steps if view.acts is None else steps.replace(acts=view.acts)
 
     @full_precision()
     def take_action(
@@ -182,7 +164,7 @@ class Collector:
         def play(observers: Observers, tick: tuple[Draws, Any]) -> tuple[Observers, Batch]:
             draws, fresh = tick
             observers, steps = self.advance(actor, observers, draws)
-            done = (steps.terminated | steps.truncated)[:: self._agents]
+            done = steps.terminated | steps.truncated
 
             def restart(observers: Observers) -> Observers:
                 first = fresh or self._reset(stream, draws.reset)
@@ -227,7 +209,7 @@ class Collector:
         def play(start: Array, alive: Array, observers: Observers) -> tuple[Observers, Batch]:
             ticks = start + jnp.arange(stride, dtype=jnp.int32)
             draws = draw_ticks(self.agent, stream, ticks, self.indices)
-            observers, steps = self._scan(partial(self.advance, actor), observers, draws)
+            observers, steps = self._scan(partial(self._advance_to_end, actor), observers, draws)
             valid = until_done(steps) & alive[None] & (ticks < limit)[:, None]
             return observers, steps.replace(valid=valid)
 
@@ -237,25 +219,25 @@ class Collector:
             alive = steps.valid[-1] & ~steps.terminated[-1] & ~steps.truncated[-1]
             return start + stride, alive, observers, add(total, start, steps)
 
-        first = (jnp.int32(0), jnp.ones(len(self.indices) * self._agents, bool), self.start(stream))
+        first = (jnp.int32(0), jnp.ones(len(self.indices), bool), self.start(stream))
         total = initial(jax.eval_shape(play, *first)[1])
         with jax.named_scope("until_all_end"):
             return jax.lax.while_loop(
                 lambda loop: (loop[0] < limit) & loop[1].any(), turn, (*first, total)
             )[-1]
 
-    @property
-    def _agents(self) -> int:
-        return self.env.spaces.agent_count
-
-    def _columns(self, tree: trees.Tree) -> trees.Tree:
-        """From [observer, agent, ...], where there is an agent axis."""
-        return trees.merge_leading_axes(tree) if self.env.spaces.agents else tree
-
-    def _by_agent(self, tree: trees.Tree) -> trees.Tree:
-        if not self.env.spaces.agents:
-            return tree
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, self._agents, *leaf.shape[1:]), tree)
+    def _advance_to_end(
+        self, actor: Actor, observers: Observers, draws: Draws
+    ) -> tuple[Observers, Batch]:
+        """Of several agents, none acts past the end, so a user's rule sees only real positions."""
+        after, steps = self.advance(actor, observers, draws)
+        if not self.env.roster:
+            return after, steps
+        is_over = (observers.view.observation[TURNS] == Turn.TERMINATED).all(axis=1)
+        is_over |= steps.terminated | steps.truncated
+        seen = after.view.observation
+        turns = jnp.where(is_over[:, None], np.int8(Turn.TERMINATED), seen[TURNS])
+        return after._replace(view=after.view._replace(observation=seen | {TURNS: turns})), steps
 
     def _stride(self, limit: int) -> int:
         return trees.even_block(limit, self.tuning.ticks_between_checks)
@@ -274,7 +256,7 @@ class Collector:
         if self.agent.config.env.randomize_model:
             params |= self.env.draw_models(model_keys(stream, self.indices))
         env_state, view = self.env.reset(streams.env_keys(bits), {**self.traced_params, **params})
-        memory = self._by_agent(self.agent.initial_memory(len(bits) * self._agents))
+        memory = self.agent.initial_memory(len(bits))
         return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32), params or None)
 
 

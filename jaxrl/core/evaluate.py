@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.core.agent import Actor
 from jaxrl.core.blow_ups import marked
-from jaxrl.core.collect import Collector, by_observer
+from jaxrl.core.collect import Collector
 from jaxrl.envs.info import LoggedInfo
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
@@ -100,9 +100,8 @@ def play_evaluation(collector: Collector, actor: Actor, stream: Stream, info: Lo
 
     def add(both: tuple[Scores, Any], _: Array, steps: Batch) -> tuple[Scores, Any]:
         reward = marked(steps.reward, steps.truncated, steps.next.observation)
-        steps = by_observer(collector.agent, steps.replace(reward=reward))
         done = steps.terminated | steps.truncated
-        return scan_ticks(add_tick, both, (steps.valid, steps.reward, done, steps.info))[0]
+        return scan_ticks(add_tick, both, (steps.valid, reward, done, steps.info))[0]
 
     limit, nothing = collector.env.limit, Scores.zeros(len(collector.indices), info)
     first = nothing, None if limit else nothing

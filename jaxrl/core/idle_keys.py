@@ -86,6 +86,7 @@ def is_read(agent: Agent, key: str, first: Stage) -> bool:
 def idle_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     """Outside the `algorithm` block, whatever their values."""
     yield from _idle_network_keys(config, agent)
+    yield from _idle_agents_keys(config, agent)
     env, limit = config.env, agent.env.limit
     if limit is not None and env.time_limit not in (None, limit):
         ours = "max_episode_steps" if isinstance(agent.env, HostEnvironment) else LIMIT_KEYS[0]
@@ -120,6 +121,19 @@ def _check_limits(config: Config, agent: Agent) -> None:
             )
     elif name == "max_episode_steps" and layer > Layer.INHERITED:
         raise InputError(f"{key} has no effect: another limit ends episodes after {limit:,} steps.")
+
+
+def _idle_agents_keys(config: Config, agent: Agent) -> Iterator[Idle]:
+    if agent.env.roster is None:
+        for key in ("policies", "shaping", "shaping_steps"):
+            yield Idle(f"agents.{key}", "env.id", "the environment has one agent")
+    elif config.agents.shaping is None:
+        yield Idle("agents.shaping_steps", "agents.shaping", "agents.shaping names no entry")
+    if agent.opponent_name is None:
+        for key in ("agents.earlier_share", "evaluation.opponent"):
+            yield Idle(key, "env.id", "the environment is no turn-based game")
+    elif agent.is_contest:
+        yield Idle("stop_rule", "env.id", "a game is stopped by its evaluations")
 
 
 def _idle_network_keys(config: Config, agent: Agent) -> Iterator[Idle]:

@@ -82,19 +82,22 @@ class EpisodeSums(NamedTuple):
 
     total_reward: Float[Array, " observer"]
     length: Int[Array, " observer"]
-    discounted: Float[Array, " column"]
+    discounted: Any
+    """For scaling rewards: one number for each observer or, by policy, for each of its agents."""
     remainder: Float[Array, " observer"]
     """What rounding has left out of `total_reward`."""
     info: dict[str, tuple[Float[Array, " observer"], Float[Array, " observer"]]] | None = None
     """The sum of each entry in `logging.info_sum`, with its remainder."""
     stale: Bool[Array, " observer"] | None = None
     """The episode began in an earlier stage of the curriculum."""
+    waiting: Any = None
+    """With several agents: by policy, the steps that the last rollout left open."""
 
     @classmethod
-    def initial(cls, observers: int, agents: int = 1, summed: Sequence[str] = ()) -> "EpisodeSums":
+    def initial(cls, observers: int, summed: Sequence[str] = ()) -> "EpisodeSums":
         total, length, remainder = (jnp.zeros(observers, dtype) for dtype in ("f4", "i4", "f4"))
         info = dict.fromkeys(summed, (total, remainder)) or None
-        return cls(total, length, jnp.zeros(observers * agents, "f4"), remainder, info)
+        return cls(total, length, jnp.zeros(observers, "f4"), remainder, info)
 
 
 class Unfinished(NamedTuple):
@@ -121,6 +124,8 @@ class PolicyState(NamedTuple):
     steps: StepCount
     hyperparameters: Hyperparameters
     act_state: PyTree[Array] = None
+    earlier: Any = None
+    """In self-play, the earlier policy that some observers play against."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, hyperparameters: Hyperparameters) -> "PolicyState":
@@ -155,4 +160,5 @@ class State(NamedTuple):
         return self._replace(learner=learner.replace(_storage=None), storage=learner._storage)
 
     def for_acting(self, hyperparameters: Hyperparameters) -> PolicyState:
-        return PolicyState.of(self.snapshot(), hyperparameters)
+        policy, earlier = PolicyState.of(self.snapshot(), hyperparameters), self.learner._earlier
+        return policy._replace(earlier=earlier and earlier["playing"])

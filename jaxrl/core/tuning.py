@@ -37,7 +37,7 @@ class Tuning:
 
     def block_for(self, agent: "Agent") -> int:
         is_light = agent.parameter_count <= LIGHT and not agent.plays_whole_episodes
-        most = max(self.block_features // agent.env.spaces.feature_count, _SMALLEST_BLOCK)
+        most = max(self.block_features // agent.task.spaces.feature_count, _SMALLEST_BLOCK)
         return min(self.light_block if is_light else self.block, most)
 
     def only_if(self, is_needed: Any, change: Callable[[Any], Any], value: Any) -> Any:

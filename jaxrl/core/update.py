@@ -12,28 +12,27 @@ from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.algorithms.parts.replay import marked
 from jaxrl.core import blow_ups, curriculum, stopping
 from jaxrl.core.agent import Agent
-from jaxrl.core.collect import Collector, by_observer
+from jaxrl.core.collect import Collector
 from jaxrl.core.evaluate import add_entry
+from jaxrl.core.learning import Learning, agents_transitions, first_team_sums
 from jaxrl.core.state import (
     EpisodeSums,
     Hyperparameters,
-    PolicyState,
     Progress,
     State,
     Status,
     Unfinished,
     add_steps,
 )
+from jaxrl.core.team import Team
 from jaxrl.core.tuning import Tuning
+from jaxrl.envs.info import by_agent, own_entries, reward_entry
 from jaxrl.envs.protocol import JaxEnvironment
-from jaxrl.networks.normalizers import Normalizers, discounted_so_far
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch, DeviceAxis
-from jaxrl.numerics.histograms import Distribution, binned
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.numerics.sums import add_exactly, count_true, scan_ticks, sum_over_time
-from jaxrl.support.errors import InputError
 
 ALL_VALID = -(2**31)
 
@@ -106,8 +105,10 @@ class Core:
         progress = Progress(jnp.zeros(2, "u4"), jnp.int32(0), status, self._no_score(), stage)
         policy = agent.untrained(agent.initial_params(hyperparameters), hyperparameters)
         learner = agent.new_learner(policy, device_axis=self.device_axis)
-        here, agents = len(collector.indices), agent.task.spaces.agent_count
-        sums = EpisodeSums.initial(here, agents, agent.logged_info.summed)
+        here = len(collector.indices)
+        sums = EpisodeSums.initial(here, agent.logged_info.summed)
+        if isinstance(agent, Team):
+            sums = first_team_sums(agent, sums, policy._replace(act_state=learner.act_state))
         if stage is not None and not agent.plays_whole_episodes:
             sums = sums._replace(stale=jnp.zeros(here, bool))
         no_peak: Any = None
@@ -138,7 +139,7 @@ class Core:
         blown = blow_ups.find(rollout, agent.reads_next)
         played = blow_ups.without_reward(rollout, blown)
         sums, ended, endings = self._count_episodes(
-            state.unfinished.sums, by_observer(agent, played.replace(blown=blown))
+            state.unfinished.sums, played.replace(blown=blown)
         )
         rollout = blow_ups.left_out(played, blown)
 
@@ -146,31 +147,23 @@ class Core:
         usual = self.tuning.only_if(
             blown.any(), lambda valid: valid & ~blow_ups.led_to_one(rollout, blown), rollout.valid
         )
-        normalizers = state.normalizers
-        if normalizers.returns is not None:
-            agent.reads.noted.add(("update", "gamma"))
-            done = rollout.terminated | rollout.truncated
-            carried, discounted = discounted_so_far(
-                sums.discounted, rollout.reward, done, keys["gamma"]
-            )
-            sums = sums._replace(discounted=carried)
-            returns = normalizers.returns.including(discounted, usual, device_axis)
-            normalizers = normalizers._replace(returns=returns)
-
-        steps = self._for_algorithm(rollout, blown, normalizers)
-        learner, metrics, histograms, is_measured = self._run_algorithm(
-            state, policy._replace(normalizers=normalizers), steps
-        )
+        steps = self._for_algorithm(rollout, blown)
+        learning = Learning(self.tuning, device_axis, progress.updates)
+        before = state.learner.replace(_storage=state.storage and marked(state.storage))
+        if isinstance(agent, Team):
+            ticks, indices = steps.replace(usual=usual), self._indices()
+            learned = learning.of_team(agent, before, policy, sums, ticks, indices)
+        else:
+            learned = learning.of_policy(agent, before, policy, sums, steps, usual)
+        learner, normalizers, sums, metrics, histograms, is_measured, _ = learned
         annealed = {key: keys[key] for key in agent.config.algorithm.anneal}
         # A metric of an algorithm's own may describe only this device's steps.
         metrics = jax.tree.map(lambda x: x / device_axis.size, device_axis.sum(annealed | metrics))
-        # Only now, so that learning saw the observations exactly as acting did.
-        normalizers = self._with_observations(normalizers, rollout.replace(valid=usual))
 
         here: Any = played.valid.sum() if agent.env.has_gaps else ended.size
         here = endings.length.sum() if agent.plays_whole_episodes else here
         count, blow_up_count = device_axis.sum((jnp.int32(here), count_true(blown.ravel())))
-        scored = ended
+        scored = ended & (not agent.is_contest)  # The return of self-play says nothing.
         if sums.stale is not None:
             scored, stale = curriculum.without_stale(ended, sums.stale)
             sums = sums._replace(stale=stale)
@@ -189,7 +182,7 @@ class Core:
         kept = learner._params, normalizers
         status = self._status(solved, rollout, measured, kept)
         if agent.components.algorithm.is_users:
-            status = self._with_users_faults(status, learner, steps)
+            status = self._with_users_faults(status, learner, learned.info)
         invalid = self._invalid_categories(steps)
         for value in invalid.values():
             status = jnp.where(value != ALL_VALID, int(Status.CATEGORY), status)
@@ -232,36 +225,13 @@ class Core:
             peak=state.peak._replace(score=jnp.where(moves, -jnp.inf, state.peak.score)),
         )
 
-    def _run_algorithm(
-        self, state: State, policy: PolicyState, steps: Batch
-    ) -> tuple[Learner, Metrics, dict[str, Array], Bool[Array, ""]]:
-        """With its histograms, and whether learning has started. Until then metrics are NaN."""
-        agent, tuning = self.agent, self.tuning
-        algorithm = agent.algorithm(
-            policy,
-            rollout=steps,
-            device_axis=self.device_axis,
-            block=tuning.block_for(agent),
-            branches=tuning.branches,
-        )
-        stream = Stream(policy.hyperparameters.seed, Purpose.LEARNING, state.progress.updates)
-        before = state.learner.replace(_storage=state.storage and marked(state.storage))
-        # A copy, as an algorithm may assign to its columns.
-        found = algorithm.update(
-            before, steps.replace(), stream.ordinary_key(self.device_axis.index())
-        )
-        are_ready = [buffer._is_ready for buffer in algorithm._context.buffers]
-        learner, metrics, spread = _checked(found, before, algorithm)
-        histograms = {
-            x: binned(values, steps.valid, self.device_axis) for x, values in spread.items()
-        }
-        return learner, metrics, histograms, jnp.array(are_ready, bool).all()
-
     def _collector(self, hyperparameters: Hyperparameters, stage: Any = None) -> Collector:
-        here = self.agent.config.num_observers // self.device_axis.size
-        indices = self.device_axis.index() * here + jnp.arange(here, dtype=jnp.int32)
-        info = self.recording.info
+        indices, info = self._indices(), self.recording.info
         return Collector(self.agent, hyperparameters.env, indices, self.tuning, info, stage)
+
+    def _indices(self) -> Int[Array, " observer"]:
+        here = self.agent.config.num_observers // self.device_axis.size
+        return self.device_axis.index() * here + jnp.arange(here, dtype=jnp.int32)
 
     def _complete(self, rollout: Batch, sums: EpisodeSums) -> Batch:
         """Add the columns that follow from the others."""
@@ -277,35 +247,33 @@ class Core:
                 truncated=rollout.truncated & valid,
                 info=jax.tree.map(lambda entry: jnp.where(valid, entry, 0), rollout.info),
             )
-        is_new = jnp.repeat(sums.length == 0, self.agent.task.spaces.agent_count)
-        first = jnp.concatenate([is_new[None], over[:-1]]) & rollout.valid
+        if isinstance(self.agent, Team):  # Each agent's are found with its own steps.
+            return rollout
+        first = jnp.concatenate([(sums.length == 0)[None], over[:-1]]) & rollout.valid
         return rollout.replace(first=first, log_prob=rollout.policy.log_prob(rollout.action))
 
-    def _for_algorithm(self, rollout: Batch, blown: Array, normalizers: Normalizers) -> Batch:
+    def _for_algorithm(self, rollout: Batch, blown: Array) -> Batch:
         is_terminal, shape = self.agent.task.time_limit_is_terminal, rollout.valid.shape
         terminated = rollout.terminated | (rollout.truncated & is_terminal)
         truncated = (rollout.truncated | blow_ups.come_next(rollout, blown)) & ~terminated
         # The other entries of `info` depend on the callbacks, and results must not.
-        info = {}
+        info = {reward_entry(agent): x for agent, x in by_agent(rollout.info).items()}
         for name, default in self.agent.requested_info.items():
             entry = jnp.where(blown, 0, rollout.info[name].reshape(shape).astype(jnp.float32))
             info[name] = entry if default is None else jnp.where(jnp.isnan(entry), default, entry)
-        if "acts" in rollout:
-            rollout = rollout.replace(valid=rollout.valid & rollout.acts)
-        return rollout.replace(
-            reward=normalizers.scale(rollout.reward),
-            raw_reward=rollout.reward,
-            terminated=terminated,
-            truncated=truncated,
-            info=info,
-        )
+        return rollout.replace(terminated=terminated, truncated=truncated, info=info)
 
     def _for_callbacks(self, rollout: Batch) -> dict[str, Any]:
-        same = ("valid", "observation", "reward", "terminated", "truncated", "log_prob", "info")
-        return {name: getattr(rollout, name) for name in same} | {
+        same = ("valid", "observation", "reward", "terminated", "truncated")
+        columns = {name: getattr(rollout, name) for name in same} | {
             "action": self.agent.actions.for_env(rollout.action),
             "next_observation": rollout.next.observation,
+            "info": own_entries(rollout.info),
+            "rewards": by_agent(rollout.info),
         }
+        if isinstance(self.agent, Team):
+            return columns | agents_transitions(self.agent, rollout.replace(usual=rollout.valid))
+        return columns | {"log_prob": rollout.log_prob, "acts": {}}
 
     def _status(self, solved: Array, rollout: Batch, metrics: Metrics, kept: Any) -> Int[Array, ""]:
         def on_any_device(flag: Array) -> Array:
@@ -338,7 +306,7 @@ class Core:
         )
         return jnp.where(on_any_device(is_bad), int(Status.OBSERVATION), status)
 
-    def _with_users_faults(self, status: Array, learner: Learner, steps: Batch) -> Int[Array, ""]:
+    def _with_users_faults(self, status: Array, learner: Learner, info: Any) -> Int[Array, ""]:
         device_axis = self.device_axis
         if device_axis.size > 1:
             kept = jax.tree.leaves((learner._params, learner.extra, learner.act_state))
@@ -352,7 +320,7 @@ class Core:
                 jax.lax.pmax(sums, device_axis.name) != jax.lax.pmin(sums, device_axis.name)
             ).any()
             status = jnp.where(differ & (status <= Status.SOLVED), int(Status.DEVICES), status)
-        is_missing = device_axis.max(jnp.int32(~trees.all_finite(steps.info))) > 0
+        is_missing = device_axis.max(jnp.int32(~trees.all_finite(info))) > 0
         return jnp.where(is_missing, int(Status.INFO), status)
 
     def _invalid_categories(self, steps: Batch) -> dict[str, Int[Array, ""]]:
@@ -402,30 +370,6 @@ class Core:
         sums = sums._replace(total_reward=total, remainder=remainder, length=length, info=info)
         return sums, done, endings
 
-    def _with_observations(self, normalizers: Normalizers, rollout: Batch) -> Normalizers:
-        if normalizers.observations is None:
-            return normalizers
-        spaces = self.agent.env.spaces
-
-        def include(so_far: Any, steps: tuple[Any, Array]) -> Any:
-            return jax.tree.map(
-                lambda features, moments: moments.including(features, steps[1], self.device_axis),
-                spaces.encode(steps[0]),
-                so_far,
-            )
-
-        def include_tick(so_far: Any, tick: tuple[Any, Array]) -> tuple[Any, None]:
-            is_padding = self.device_axis.sum(tick[1].sum()) == 0
-            return trees.select(is_padding, so_far, include(so_far, tick)), None
-
-        steps = rollout.observation, rollout.valid
-        if rollout.valid.size * spaces.feature_count <= 4 * self.tuning.block_features:
-            observations = include(normalizers.observations, steps)
-        else:  # A tick at a time, so that a rollout of images is never held as floats.
-            ticks = trees.take(steps, (slice(None), None))
-            observations, _ = jax.lax.scan(include_tick, normalizers.observations, ticks)
-        return normalizers._replace(observations=observations)
-
 
 def _sum_info(
     so_far: Any, entries: dict[str, Array], counts: Array, done: Bool[Array, "time observer"]
@@ -438,26 +382,3 @@ def _sum_info(
         return jax.tree.map(lambda each: jnp.where(step[2], 0, each), after), totals
 
     return scan_ticks(add, so_far, (entries, counts, done)) if entries else (None, {})
-
-
-def _checked(found: Any, before: Learner, algorithm: Any) -> tuple[Learner, Metrics, Any]:
-    """What `update` returned: the learner, its metrics as float32, and its histograms' values."""
-    name = f"{type(algorithm).__name__}.update"
-    learner, metrics = found if isinstance(found, tuple) and len(found) == 2 else (None, None)
-    if not isinstance(learner, Learner) or not isinstance(metrics, dict):
-        raise InputError(f"{name} must return the learner and a dict of metrics.")
-    spread = {str(key): x.values for key, x in metrics.items() if isinstance(x, Distribution)}
-    metrics = {str(key): x for key, x in metrics.items() if not isinstance(x, Distribution)}
-    for key, value in metrics.items():
-        if jnp.ndim(value):
-            raise InputError(
-                f"{name} must give one number for each metric, and {key!r} has shape "
-                f"{list(jnp.shape(value))}. Take its mean, or wrap it in jaxrl.histogram."
-            )
-    old, new = (jax.eval_shape(lambda x: x, each) for each in (before, learner))
-    if trees.shapes_of(old) != trees.shapes_of(new):
-        raise InputError(
-            f"{name} must return a learner with the shapes and dtypes of the one that it got. "
-            "Give `extra` and `act_state` their first values in `start`."
-        )
-    return learner, {key: jnp.asarray(x, jnp.float32) for key, x in metrics.items()}, spread

@@ -57,6 +57,7 @@ def device_needs(agent: Agent, layout: Layout, episodes: int | None = None) -> N
     env, (units, network) = _env_keys(agent), _network_units(agent)
     step = 3 * trees.byte_count(spaces.view_shapes()) + 12 * spaces.actions.size + 64
     features = 4 * spaces.feature_count  # Only the steps in the network are held as floats.
+    units *= len(agent.env.roster.names) if agent.env.roster else 1
     acting, learning = features + 8 * units, features + 16 * units
     state = 2 * agent.env.state_bytes
     steps, rollout = _ticks(agent) * layout.observers_here, rollout_keys(agent)
@@ -186,6 +187,8 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
             "rollout_steps, as ppo does."
         )
     agent.env.check_run(config)
+    if agent.opponent_name is not None:
+        _check_game(agent)
     interrupts = config.env.workers == 0 and config.evaluation.every_steps
     if interrupts and isinstance(agent.env, HostEnvironment):
         agent.env.processes(1, groups=2)  # Evaluation then plays between training's steps.
@@ -194,6 +197,23 @@ def check_trainable(agent: Agent, layout: Layout) -> None:
     agent.scenarios  # noqa: B018 (Making them checks them.)
     _check_device(agent, layout)
     _check_host(agent, layout)
+
+
+def _check_game(agent: Agent) -> None:
+    config, why = agent.config, "the return of self-play says nothing"
+    if not agent.task.time_limit_is_terminal:
+        raise InputError(
+            "env.time_limit_is_terminal cannot be false in a turn-based game, as a player who is "
+            "waiting has no observation to go on from. Leave it out."
+        )
+    if agent.is_contest and agent.env.variation.has_stages:
+        raise InputError(
+            f"env.curriculum moves on by the training return, and {why}. Use env.randomize."
+        )
+    if agent.is_contest and config.stop_at_return is not None and not config.evaluation.episodes:
+        raise InputError(f"stop_at_return needs evaluation.episodes here, as {why}.")
+    if config.evaluation.episodes:
+        agent.evaluated  # noqa: B018 (Making it loads the opponent.)
 
 
 def check_evaluation(agent: Agent, episodes: int) -> None:

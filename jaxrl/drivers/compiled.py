@@ -120,7 +120,7 @@ class CompiledProgram:
 
         def play(policy: PolicyState, update: Array, order: Int[Array, ""]) -> Scores:
             nothing = partial(Scores.zeros, episodes, info, agent.scenarios)
-            scoring = partial(score, agent, policy, update, order == int(Play.SAMPLED))
+            scoring = partial(score, agent.evaluated, policy, update, order == int(Play.SAMPLED))
             return jax.lax.cond(order != int(Play.NOT), scoring, nothing)
 
         return each(play)(PolicyState.of(snapshot, hyperparameters), snapshot.updates, orders)

@@ -12,6 +12,7 @@ from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, has_role
 from jaxrl.config.secrets import variables_in
 from jaxrl.core.agent import Agent
+from jaxrl.core.team import make_agent
 from jaxrl.core.tracing_errors import explaining_user_errors
 from jaxrl.core.update import Recording
 from jaxrl.drivers import trace_cache
@@ -46,13 +47,13 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
 def _may_change(config: Config) -> bool:
     """Whether code that is not ours or gymnax's plays a part, which may have been edited."""
     names = config.env.id, config.network.kind, config.algorithm.name, config.algorithm.optimizer
-    return any(map(is_users, names))
+    return any(map(is_users, names)) or config.evaluation.opponent not in (None, "random", "self")
 
 
 def agent_for(config: Config, objects: UserObjects) -> Agent:
     if _may_change(config):
-        return Agent(config, objects)
-    return _reused(structure(config), lambda: Agent(config, objects))
+        return make_agent(config, objects)
+    return _reused(structure(config), lambda: make_agent(config, objects))
 
 
 def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:

@@ -4,6 +4,7 @@ An action has two forms: as the policy draws it, which is what algorithms learn 
 environment gets it.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -223,7 +224,24 @@ def refuse_doubtful_order(space: Any, actions: Actions, layout: str | None) -> N
 
 def describe_actions(space: Any, mask: Any = None, mask_layout: str | None = None) -> Actions:
     """Translate a space of gymnax or Gymnasium. `mask` has the shapes of the environment's own."""
-    tree = space if isinstance(space, Actions) else _read_space(space)
+    return _described(
+        space if isinstance(space, Actions) else _read_space(space), mask, mask_layout
+    )
+
+
+def actions_by_key(joint: Actions, masks: Any, mask_layout: str | None) -> dict[Any, Actions]:
+    """The entries of a dict of actions, each as a space of its own, centred as in `joint`."""
+    found, start = {}, 0
+    for key, tree in _tree_of(joint).items():
+        found[key] = own = _described(copy.copy(tree), (masks or {}).get(key), mask_layout)
+        if (box := own.reals) and (whole := joint.reals):
+            part, start = slice(start, start + box.size), start + box.size
+            box.centre, box.unit = whole.centre[part], whole.unit[part]
+            box.scaled_means = whole.scaled_means
+    return found
+
+
+def _described(tree: Any, mask: Any, mask_layout: str | None) -> Actions:
     if isinstance(tree, Box) and mask is None:
         return tree
     if isinstance(tree, _Integers) and tree.shape == ():
@@ -295,6 +313,24 @@ def checked_action(actions: Actions, action: Any) -> Any:
         return array.astype(part.start.dtype)
 
     return fit(_tree_of(actions), action, "action")
+
+
+def as_drawn(actions: Actions, action: Any, mask: Any) -> np.ndarray:
+    """Undo `for_env`, for one action that `checked_action` gave. `mask` is a flat one."""
+    tree = _tree_of(actions)
+    values = dict(zip(jax.tree.leaves(tree), jax.tree.leaves(action), strict=True))
+    parts = _parts(tree)
+    whole = [n for x in parts if isinstance(x, _Integers) for n in (values[x] - x.start).ravel()]
+    reals = [n for x in parts if isinstance(x, Box) for n in values[x].ravel()]
+    choices, start = [], 0
+    for sizes in getattr(actions, "_choices", [(actions.size,)] * len(whole)):
+        own, whole = whole[: len(sizes)], whole[len(sizes) :]
+        choices.append(np.ravel_multi_index(own, sizes))
+        allowed = np.ones(1, bool) if mask is None else mask[start : start + math.prod(sizes)]
+        if mask is not None and allowed.any() and not allowed[choices[-1]]:
+            raise InputError("action is one that the mask forbids")
+        start += math.prod(sizes)
+    return np.array(choices[0] if actions.discrete else choices + reals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -431,8 +467,8 @@ def _read_space(space: Any) -> Any:
     if inner is not None:
         return tuple(map(_read_space, inner))
     shape, start = tuple(getattr(space, "shape", None) or ()), getattr(space, "start", 0)
-    if hasattr(space, "nvec"):
-        shape, sizes = np.shape(space.nvec), space.nvec
+    if (sizes := getattr(space, "nvec", getattr(space, "num_categories", None))) is not None:
+        shape = np.shape(sizes)
     elif hasattr(space, "n"):
         sizes = 2 if shape else space.n  # MultiBinary has a shape, and Discrete none.
     elif not hasattr(space, "low"):

@@ -1,8 +1,8 @@
-"""Pictures of gymnax environments, drawn with Pillow and no display, and saving them as a GIF."""
+"""Pictures of the suites' tasks, drawn with Pillow and no display, and saving them as a GIF."""
 
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -195,6 +195,33 @@ def frozen_lake(state: Any, params: Any, observation: Any) -> Frame:
     lake = _layout("FrozenLake-misc", "desc")
     agent = _spot(lake.shape, *divmod(int(state.position), lake.shape[1]))
     return _board([(lake != HOLE, (190, 222, 240)), (lake == GOAL, GREEN), (agent, ORANGE)])
+
+
+def stones(planes: Shaped[np.ndarray, "row column plane"], first_moves: bool) -> Frame:
+    """A board whose first two planes are the mover's stones and the other player's."""
+    colors = (ORANGE, CYAN) if first_moves else (CYAN, ORANGE)
+    return _board((planes[..., index], color) for index, color in enumerate(colors))
+
+
+def kitchen(planes: Shaped[np.ndarray, "row column plane"]) -> Frame:
+    """Overcooked: counters, piles, the hatch and pots, the cooks, and then what they carry."""
+    places = {11: _WALL, 12: faded(YELLOW), 14: faded(PAPER), 15: GREEN, 10: faded(RED)}
+    things = {16: faded(ORANGE), 20: RED, 0: BLUE, 1: PURPLE, 23: YELLOW, 22: PAPER, 21: ORANGE}
+    return channels(places | things, None, None, planes)
+
+
+def particles(
+    places: Shaped[np.ndarray, "time particle 2"],
+    radii: Shaped[np.ndarray, " particle"],
+    colors: Sequence[Color],
+) -> Iterator[Frame]:
+    """The view holds all that happens. The agents come first, and are drawn on top."""
+    span = 2 * max(abs(places).max() + max(radii), 1)
+    for moment in places:
+        canvas = Canvas((320, 320), (0, 0), span)
+        for place, radius, color in reversed(list(zip(moment, radii, colors, strict=False))):
+            canvas.disc(place, float(radius), color)
+        yield canvas.frame()
 
 
 @cache

@@ -92,17 +92,17 @@ def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False)
 
 def describe_inputs(inputs: ObservationGroups, has_critic: bool) -> str:
     """Who sees what, unless every network reads everything."""
-    policy, critic = (_listed(list(map(entry_name, x))) for x in (inputs.policy, inputs.critic))
+    policy, critic = (listed(list(map(entry_name, x))) for x in (inputs.policy, inputs.critic))
     if not has_critic or inputs.critic == inputs.policy:
         return f" Only {policy} is read." if inputs.unread else ""
     return f" The policy reads {policy}, and the critic {critic}."
 
 
 def describe_carried(env: Environment) -> str:
-    return f" Each episode passes {_listed(env.carried)} on to the next." if env.carried else ""
+    return f" Each episode passes {listed(env.carried)} on to the next." if env.carried else ""
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_DESCRIBED
     return ", ".join(names[:_MOST_DESCRIBED]) + (f" and {more:,} more" if more > 0 else "")
 

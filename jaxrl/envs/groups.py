@@ -19,6 +19,9 @@ class ObservationGroups(NamedTuple):
     every: tuple[str, ...]
     policy: tuple[str, ...]
     critic: tuple[str, ...]
+    own: str | None = None
+    """The entry that is an agent's whole observation, if that has been put beside a global state.
+    A network that reads nothing else gets it as the environment gave it."""
 
     @property
     def unread(self) -> tuple[str, ...]:
@@ -34,7 +37,8 @@ class ObservationGroups(NamedTuple):
         kept = set(names)
         pairs = zip(self.every, leaves, strict=True)
         leaves = [leaf if name in kept else None for name, leaf in pairs]
-        return _without_none(jax.tree.unflatten(structure, leaves))
+        read = _without_none(jax.tree.unflatten(structure, leaves))
+        return read[self.own] if self.own and list(read) == [self.own] else read
 
 
 def choose_groups(

@@ -4,6 +4,32 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+MASK_NAMES = ("action_mask", "action_masks")
+"""What an action mask may be called, in `info` or in an observation."""
+_REWARD_OF = "__reward__/"
+
+
+def reward_entry(agent: str) -> str:
+    """Where `info` has the reward of one of several agents."""
+    return _REWARD_OF + agent
+
+
+def own_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the environment itself gave."""
+    return {name: x for name, x in entries.items() if not str(name).startswith(_REWARD_OF)}
+
+
+def by_agent(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The others, which are the agents' rewards or returns."""
+    rewards = (name for name in entries if str(name).startswith(_REWARD_OF))
+    return {name.removeprefix(_REWARD_OF): entries[name] for name in rewards}
+
+
+def sum_columns(sums: Mapping[str, Any]) -> dict[str, Any]:
+    """By their names in the logs."""
+    returns = {f"return/{agent}": x for agent, x in by_agent(sums).items()}
+    return returns | {f"info_sum/{name}": x for name, x in own_entries(sums).items()}
+
 
 class LoggedInfo(NamedTuple):
     """The entries that each episode is logged with. A step that lacks one has NaN for it."""
@@ -11,6 +37,7 @@ class LoggedInfo(NamedTuple):
     last: tuple[str, ...] = ()
     """Of its last step."""
     summed: tuple[str, ...] = ()
+    """With several agents, their rewards too."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -18,7 +45,7 @@ class LoggedInfo(NamedTuple):
 
     @property
     def columns(self) -> list[str]:
-        return [f"info/{x}" for x in self.last] + [f"info_sum/{x}" for x in self.summed]
+        return [f"info/{x}" for x in self.last] + list(sum_columns(dict.fromkeys(self.summed)))
 
 
 def info_entry(info: Any, name: str) -> Any:

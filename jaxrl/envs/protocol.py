@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree, UInt32
 
 from jaxrl.config.schema import Config, EncodingConfig
-from jaxrl.envs.info import info_entries, info_entry
+from jaxrl.envs.info import info_entries, info_entry, own_entries
+from jaxrl.envs.roster import Roster
 from jaxrl.envs.spaces import Spaces, View
 from jaxrl.envs.variation import Variation
 from jaxrl.support.errors import InputError, did_you_mean
@@ -34,7 +35,7 @@ class TimeStep(NamedTuple):
     state: PyTree[Array]
     view: View
     """Where the step led: at an episode's end, its final observation."""
-    reward: Float[Array, "observer *agent"]
+    reward: Float[Array, " observer"]
     terminated: Bool[Array, " observer"]
     truncated: Bool[Array, " observer"]
     """Never set together with `terminated`."""
@@ -60,6 +61,8 @@ class Environment(ABC):
     """No episode is longer than this."""
     info_shapes: dict[str, Any]
     traced_params: TracedParams
+    roster: Roster | None = None
+    """If it has several agents."""
     variation: Variation = Variation()
     reward_terms: tuple[str, ...] = ()
     """The entries of `info` that its suite splits the reward into."""
@@ -84,6 +87,10 @@ class Environment(ABC):
     @abstractmethod
     def random_observations(self) -> Iterator[PyTree[np.ndarray]]:
         """Batches of what a few hundred random steps show. They are the same each time."""
+
+    def pays_all_alike(self) -> bool:
+        """Whether its players are partners, who all get the same in every game."""
+        return False
 
     def _refuse_normalizer(self, wrapper: str, of_rewards: bool, is_new: bool) -> None:
         """A run that has already trained with one must still open."""
@@ -115,7 +122,7 @@ class Environment(ABC):
             if not re.search(r"[*?]", pattern):
                 found.append(pattern)
                 continue
-            entries = info_entries(self.info_shapes)
+            entries = info_entries(own_entries(self.info_shapes))
             numbers = sorted(name for name, x in entries if getattr(x, "size", None) == 1)
             spellings = pattern, pattern.replace(".", "/")
             own = [x for x in numbers if any(fnmatch.fnmatchcase(x, each) for each in spellings)]
@@ -130,17 +137,14 @@ class Environment(ABC):
         for name in names:
             found = info_entry(self.info_shapes, name)
             if found is None:
-                hint = did_you_mean(name, dict(info_entries(self.info_shapes)))
+                hint = did_you_mean(name, dict(info_entries(own_entries(self.info_shapes))))
                 raise InputError(f"{key}: the environment's info has no {name!r}. {hint}")
             if getattr(found, "size", None) != 1:
                 raise InputError(f"{key}: {name!r} is not a single number.")
 
 
 class JaxEnvironment(Environment):
-    """All the observers as pure functions. The core starts their new episodes.
-
-    With `spaces.agents`, views, actions and rewards have an agent axis after the observer axis.
-    """
+    """All the observers as pure functions. The core starts their new episodes."""
 
     @abstractmethod
     def reset(

@@ -15,7 +15,7 @@ from jaxrl.config.arguments import with_values
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.encoding import choose_encoding, with_encoding
-from jaxrl.envs.host import making, vector
+from jaxrl.envs.host import making, pettingzoo, vector
 from jaxrl.envs.host.copying import pickled_instance
 from jaxrl.envs.host.making import Maker, named_arguments
 from jaxrl.envs.host.probe import SHORT, Effort
@@ -38,11 +38,13 @@ _BASES = {
     "jumanji.env": "jumanji",
     "navix.environments.environment": "navix",
     "mujoco_playground._src.mjx_env": "playground",
+    "jaxmarl.environments.multi_agent_env": "jaxmarl",
+    "jaxmarl.wrappers.baselines": "jaxmarl",
+    "pgx.core": "pgx",
 }
 _PREFIXES = ", ".join(f"{suite}:" for suite in SUITES)
 _REFUSED = {
     "gym.core": "written for the old Gym. Wrap it in shimmy.GymV21CompatibilityV0 or its V26 twin",
-    "pettingzoo.utils.env": "for several agents, and jaxrl trains one",
 }
 
 
@@ -130,6 +132,8 @@ def _find(config: EnvConfig, passed_env: Any) -> Maker | Found:
     found: Any
     if suite == "gymnasium":
         found = making.registered_id(name)
+    elif suite == "pettingzoo":
+        found = pettingzoo.Source(pettingzoo.find(name))
     elif suite is not None:
         found = _adapter(suite).find(name, copy.deepcopy(config.params))
     elif not component.is_users:
@@ -144,6 +148,8 @@ def _find(config: EnvConfig, passed_env: Any) -> Maker | Found:
         params = dict(config.params)
         if str(params.get("max_episode_steps")).isdecimal():  # It may have been quoted.
             params["max_episode_steps"] = int(params["max_episode_steps"])
+        if isinstance(found, pettingzoo.Source):
+            return pettingzoo.PettingZooMaker(found.make, params, wrappers, config.time_limit)
         kind = vector.VectorMaker if isinstance(found, vector.VectorSource) else Maker
         return kind(found, params, wrappers, config.time_limit)
     for key in ("workers", "wrappers"):
@@ -206,6 +212,10 @@ def _find_own(thing: Any, config: EnvConfig) -> Any:
         return thing
     if isinstance(thing, gymnasium.Env):
         return pickled_instance(thing, config.params)
+    if isinstance(thing, type) and pettingzoo.is_pettingzoos(thing):
+        return pettingzoo.Source(thing)
+    if pettingzoo.is_pettingzoos(type(thing)):
+        return pettingzoo.Source(pettingzoo.from_instance(thing, config.params))
     if not (isinstance(thing, type) or (callable(thing) and not hasattr(thing, "action_space"))):
         return _compiled(thing, config.params)
     # Only what a function returns shows which of the params are its keywords.
@@ -226,6 +236,9 @@ def _find_own(thing: Any, config: EnvConfig) -> Any:
     if isinstance(made, gymnasium.Env):
         made.close()
         return thing
+    if pettingzoo.is_pettingzoos(type(made)):
+        made.close()
+        return pettingzoo.Source(thing)
     return _with_keywords(thing, made, keywords, params, passed)
 
 
@@ -267,5 +280,9 @@ def _compiled(env: Any, fields: Mapping[str, Any]) -> Found:
             raise InputError(f"env: {type(env).__name__} is {_REFUSED[base.__module__]}.")
         if base.__module__ in _BASES:
             return _adapter(_BASES[base.__module__]).adapt(env)._replace(fields=fields)
+    if hasattr(env, "agents") and not hasattr(
+        env, "default_params"
+    ):  # It is written as JaxMARL's are.
+        return _adapter("jaxmarl").adapt(env)._replace(fields=fields)
     env, defaults = env if isinstance(env, tuple) else (env, env.default_params)
     return Found(env, defaults, fields)

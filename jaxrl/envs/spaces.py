@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, PyTree
 
 from jaxrl.envs.actions import Actions
 
-MASK_NAMES = ("action_mask", "action_masks")
 _LARGEST_PIXEL = 2**16 - 1
 
 
@@ -22,8 +21,6 @@ class View(NamedTuple):
     observation: PyTree[Array]
     mask: PyTree[Bool[Array, "..."]] = None
     """True where an action is allowed, laid out as the environment gives it."""
-    acts: Bool[Array, "observer agent"] | None = None
-    """Of several agents, those whose action counts. None means all."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +59,6 @@ class Spaces:
     """The entry of the observation that holds the mask, if one does."""
     left_out: tuple[str, ...] = ()
     """Entries of a dict observation that the network does not get."""
-    agents: tuple[str, ...] = ()
-    """The names along the agent axis, if there is one. Each has these spaces."""
-
-    @property
-    def agent_count(self) -> int:
-        return len(self.agents) or 1
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -1,16 +1,16 @@
 """A task: an environment, how it is encoded and which networks read what. It knows no algorithm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from jaxrl.config.loading import load_config
-from jaxrl.config.schema import Config, EncodingConfig, Layer, LoggingConfig
+from jaxrl.config.schema import Config, EncodingConfig, Layer, LoggingConfig, NetworkConfig
 from jaxrl.config.secrets import reveal
 from jaxrl.envs.actions import action_parts
 from jaxrl.envs.groups import ObservationGroups, choose_groups
-from jaxrl.envs.info import LoggedInfo
+from jaxrl.envs.info import LoggedInfo, reward_entry
 from jaxrl.envs.protocol import Environment, HostEnvironment, overruled_limit
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.spaces import Spaces
@@ -25,6 +25,10 @@ class Task:
     env: Environment
     groups: ObservationGroups
     time_limit_is_terminal: bool
+    spaces: Spaces
+    """The environment's or, in the task of one of several policies, each of its agents' own."""
+    agents: tuple[str, ...] = ()
+    """Those that share that policy."""
 
     @classmethod
     def of(cls, config: Config, passed: Any = None) -> "Task":
@@ -32,13 +36,13 @@ class Task:
         if config.encoding.is_new and config.network.unscaled_means:
             config = config.changed("encoding", scaled_means=False)
         env = make_env(config.env, passed, config.encoding)
-        groups = choose_groups(env.spaces, config.network, env.encoding.privileged)
+        if env.roster:  # Each policy chooses from what its own agents see.
+            groups = choose_groups(env.spaces, NetworkConfig(), ())
+        else:
+            groups = choose_groups(env.spaces, config.network, env.encoding.privileged)
         is_terminal = config.env.time_limit_is_terminal
-        return cls(env, groups, env.horizon_is_task if is_terminal is None else is_terminal)
-
-    @property
-    def spaces(self) -> Spaces:
-        return self.env.spaces
+        is_terminal = env.horizon_is_task if is_terminal is None else is_terminal
+        return cls(env, groups, is_terminal, env.spaces)
 
     def with_observers(self, config: Config) -> Config:
         """A vector environment sets `num_observers`, unless the user has."""
@@ -47,9 +51,11 @@ class Task:
         return config
 
     def logged_info(self, config: LoggingConfig) -> LoggedInfo:
-        if config.info_sum is None:
-            return LoggedInfo(config.info, self.env.reward_terms)
-        return LoggedInfo(config.info, self.env.info_matching(config.info_sum, "logging.info_sum"))
+        summed = self.env.reward_terms
+        if config.info_sum is not None:
+            summed = self.env.info_matching(config.info_sum, "logging.info_sum")
+        agents = self.env.roster.names if self.env.roster else ()
+        return LoggedInfo(config.info, (*map(reward_entry, agents), *summed))
 
     def check_info(self, info: LoggedInfo) -> None:
         self.env.check_info(info.last)
@@ -78,12 +84,8 @@ class Task:
                 raise InputError(f"{key}: {error}") from error.__cause__
             yield name, task
 
-    def encoding(self, stored: EncodingConfig, has_critic: bool, any_shape: bool) -> EncodingConfig:
-        """As a run stores it, with what the networks' inputs and outputs stand for.
-
-        Parameters fit only where that is the same, so what differs from `stored` is refused. A
-        user's torso may take `any_shape`.
-        """
+    def meanings(self, has_critic: bool, any_shape: bool) -> dict[str, Iterable[str]]:
+        """What the networks' inputs and outputs stand for. A user's torso may take `any_shape`."""
         fields = self.spaces.fields
 
         def describe(name: str) -> str:
@@ -91,12 +93,17 @@ class Task:
                 return f"{name} {known[0]}..{known[-1]}"
             return name if any_shape else f"{name} {list(fields[name].encoded_shape)}"
 
-        parts = {
+        return {
             "inputs": map(describe, self.groups.policy),
             "critic_inputs": map(describe, self.groups.critic if has_critic else ()),
             "actions": action_parts(self.spaces.actions),
         }
-        found = {key: tuple(islice(lines, _MOST_RECORDED)) for key, lines in parts.items()}
+
+    def encoding(
+        self, stored: EncodingConfig, meanings: Mapping[str, Iterable[str]]
+    ) -> EncodingConfig:
+        """As a run stores it. Parameters fit only the same `meanings`, so others are refused."""
+        found = {key: tuple(islice(lines, _MOST_RECORDED)) for key, lines in meanings.items()}
         whose = "init_from: its" if stored.is_new else "The trained"
         for key, who in zip(found, ("policy read", "critics read", "policy chose"), strict=True):
             if stored[key] and found[key] and stored[key] != found[key]:

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     LEARNING = 3
     FIRST_EPISODES = 4
     START = 5
+    OPPONENTS = 6
 
 
 class Draw(IntEnum):

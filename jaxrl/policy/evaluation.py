@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from jaxrl.core import opponents
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.blow_ups import marked
 from jaxrl.core.collect import Collector
 from jaxrl.core.evaluate import Scores, cut_episodes, play_evaluation, score_in_waves
 from jaxrl.core.state import Observers, PolicyState
+from jaxrl.core.team import Team, results
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host import actors as host
 from jaxrl.drivers.layout import default_device
 from jaxrl.envs.actions import checked_action
-from jaxrl.envs.info import LoggedInfo, info_entry
+from jaxrl.envs.info import LoggedInfo, by_agent, info_entry, own_entries
 from jaxrl.envs.protocol import HostEnvironment, JaxEnvironment, Moment
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import Purpose, Stream
@@ -49,6 +51,25 @@ class Evaluation:
     """For each name in `logging.info_sum`, that entry's sum over each episode."""
     blow_ups: int
     """How many episodes the simulator ended with a NaN. They count up to the step before."""
+    agent_returns: dict[str, Float[np.ndarray, " episode"]]
+    """With several agents, each one's own."""
+    results: Int[np.ndarray, " episode"] | None = None
+    """Against an opponent: 1 for a win, 0 for a draw and -1 for a loss."""
+
+    @property
+    def wins(self) -> int | None:
+        return self._count(1)
+
+    @property
+    def draws(self) -> int | None:
+        return self._count(0)
+
+    @property
+    def losses(self) -> int | None:
+        return self._count(-1)
+
+    def _count(self, result: int) -> int | None:
+        return None if self.results is None else int((self.results == result).sum())
 
     @property
     def mean(self) -> float:
@@ -72,6 +93,8 @@ class Evaluation:
     def __repr__(self) -> str:
         cut = f", cut={self.cut}" if self.cut else ""
         cut += f", blow_ups={self.blow_ups}" if self.blow_ups else ""
+        if self.results is not None:
+            cut += f", wins={self.wins}, draws={self.draws}, losses={self.losses}"
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)}{cut})"
 
 
@@ -87,39 +110,49 @@ def _logged_info(agent: Agent) -> LoggedInfo:
 
 
 def _collector(trained: Trained, episodes: Int[Array, " episode"]) -> tuple[Collector, Stream]:
-    agent, tuning = trained.agent, tuning_for(default_device().platform)
+    agent, tuning = trained.agent.evaluated, tuning_for(default_device().platform)
     params = trained.state.hyperparameters.env
     stream = Stream(agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
     return Collector(agent, params, episodes, tuning, _logged_info(agent).names), stream
 
 
 def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evaluation:
-    agent, update = trained.agent, int(_AFTER_TRAINING)
+    agent = trained.agent.evaluated
     check_evaluation(agent, episodes)
-    on_host = isinstance(agent.env, HostEnvironment)
-    if callable(policy):
+    if isinstance(agent, Team):
+        own = opponents.Rule(policy, agent.lineup, "policy") if callable(policy) else None
+        scores = agent.judged(_score_policy(trained, episodes, own or policy))
+        if own:
+            own.raise_any_error()
+    elif not callable(policy):
+        scores = _score_policy(trained, episodes, policy)
+    elif isinstance(agent.env, HostEnvironment):
         rule = partial(_checked_choice, agent, policy)
-        if on_host:
-            scores = host.score_rule(agent, rule, update, episodes)
-        else:
-            scores = _score_rule(trained, rule, episodes)
-    elif on_host:
-        scores = host.score_policy(agent, trained.state, policy, update, episodes)
+        scores = host.score_rule(agent, rule, int(_AFTER_TRAINING), episodes)
     else:
-
-        def play(state: PolicyState) -> Scores:
-            collector, stream = _collector(trained, jnp.arange(episodes))
-            return play_evaluation(
-                collector, agent.actor(state, policy), stream, _logged_info(agent)
-            )
-
-        scores = jax.jit(play)(trained.state)
+        scores = _score_rule(trained, partial(_checked_choice, agent, policy), episodes)
     returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
     missing, names = np.full(episodes, np.nan, np.float32), agent.logged_info
     entries = {name: info.get(name, missing) for name in names.last}
     sums = {name: np.asarray(scores.info_sums.get(name, [missing])[0]) for name in names.summed}
     cut, blow_ups = cut_episodes(scores, agent.env.limit), int(np.sum(scores.blew_up))
-    return Evaluation(returns, lengths, entries, cut, sums, blow_ups)
+    own, each = own_entries(sums), by_agent(sums)
+    won = results(scores, tuple(each)) if agent.is_contest else None
+    return Evaluation(returns, lengths, entries, cut, own, blow_ups, each, won)
+
+
+def _score_policy(trained: Trained, episodes: int, selection: Any) -> Scores:
+    agent = trained.agent.evaluated
+    if isinstance(agent.env, HostEnvironment):
+        return host.score_policy(agent, trained.state, selection, int(_AFTER_TRAINING), episodes)
+
+    def play(state: PolicyState) -> Scores:
+        collector, stream = _collector(trained, jnp.arange(episodes))
+        return play_evaluation(
+            collector, agent.actor(state, selection), stream, _logged_info(agent)
+        )
+
+    return jax.device_get(jax.jit(play)(trained.state))
 
 
 def _checked_choice(agent: Agent, rule: Rule, observation: Any) -> Any:
@@ -172,7 +205,7 @@ def check_filmable(agent: Agent) -> None:
 
 def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
     """The frames of the first episode that `evaluate` plays, for up to `MOST_FRAMES` steps."""
-    agent, env = trained.agent, trained.agent.env
+    agent, env = trained.agent.evaluated, trained.agent.env
     if not isinstance(env, JaxEnvironment):
         update = int(_AFTER_TRAINING)
         yield from host.film(agent, trained.state, trained.selection, update, MOST_FRAMES)
@@ -182,7 +215,7 @@ def film(trained: Trained) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
 
 def _moments(trained: Trained) -> Iterator[Moment]:
     collector, stream = _collector(trained, jnp.arange(1))
-    actor = trained.agent.actor(trained.state, trained.selection)
+    actor = collector.agent.actor(trained.state, trained.selection)
 
     @jax.jit
     def advance(tick: Int[Array, ""], observers: Observers) -> tuple[Observers, Any]:

@@ -22,8 +22,8 @@ def export_onnx(
     trained: Trained, path: Path, run: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
     """Write the file, and return the names of its inputs and outputs. `run` is metadata."""
-    agent, spaces, actions = trained.agent, trained.agent.env.spaces, trained.agent.actions
-    every, mask, _ = spaces.view_shapes(1)
+    agent, spaces, actions = trained.agent, trained.agent.task.spaces, trained.agent.actions
+    every, mask = spaces.view_shapes(1)
     memory = jax.device_get(agent.initial_memory(1))
     # The critic's memory, if it has its own, plays no part in acting.
     by_head = isinstance(memory, dict) and "policy" in memory
@@ -31,9 +31,9 @@ def export_onnx(
     key = spaces.mask_key
     mask_is_inside = key is not None and entry(every, key) is not None
     inside = [x for x in agent.task.groups.every if is_within(x, f"observation.{key}")]
-    observation = agent.task.groups.only(
-        every, {*agent.task.groups.policy, *(inside if mask_is_inside else ())}
-    )
+    wanted = {*agent.task.groups.policy, *(inside if mask_is_inside else ())}
+    read = [name for name in agent.task.groups.every if name in wanted]
+    observation = agent.task.groups.only(every, read)
     state = trees.shapes_of(first)
     parts = {"observation": observation, "mask": None if mask_is_inside else mask, "state": state}
     inputs, structure = _named(parts), jax.tree.structure(parts)
@@ -45,7 +45,8 @@ def export_onnx(
         allowed = (
             as_mask(entry(parts["observation"], key), jnp) if mask_is_inside else parts["mask"]
         )
-        seen = with_blanks(agent, [arrays[name] for name in agent.task.groups.policy])
+        given = dict(zip(read, jax.tree.leaves(parts["observation"]), strict=True))
+        seen = with_blanks(agent, [given[name] for name in agent.task.groups.policy])
         before = _swapped(parts["state"], first)
         before = dict.fromkeys(memory, before) if by_head else before
         noise = jnp.concatenate([arrays[kind] for kind in draws], axis=1) if draws else None

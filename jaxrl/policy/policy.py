@@ -1,7 +1,7 @@
 """A trained policy: as a checkpoint holds it, and as a function from observations to actions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
-from jaxrl.config.schema import Config
+from jaxrl.config.schema import Config, is_within
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.state import PolicyState, to_words
+from jaxrl.core.state import PolicyState
+from jaxrl.core.stored_state import stored_policy
+from jaxrl.core.team import Team, make_agent, part_of
 from jaxrl.envs.actions import Discrete, Noise, as_member
 from jaxrl.envs.spaces import Field, Spaces, View, entry
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import to_uniform
-from jaxrl.policy.stored_state import read_part
 from jaxrl.runs.checkpoints import Checkpoint
 from jaxrl.support.components import UserObjects
-from jaxrl.support.errors import InputError
+from jaxrl.support.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,39 @@ class Trained:
 
     @classmethod
     def from_checkpoint(cls, agent: Agent, checkpoint: Checkpoint) -> "Trained":
-        arrays, notes = checkpoint.arrays, checkpoint.notes
+        state, notes = stored_policy(agent, checkpoint), checkpoint.notes
         steps, greedy = notes.steps, agent.config.evaluation.greedy
-        params = read_part(arrays, "params", agent.param_shapes)
-        normalizers = read_part(arrays, "normalizers", jax.eval_shape(agent.initial_normalizers))
-        act_state = read_part(arrays, "act_state", agent.act_state_shapes)
-        words = to_words([steps])[0]
-        state = PolicyState(params, normalizers, words, agent.own_hyperparameters, act_state)
         scored = notes.selection
         samples = scored == "sampled" if greedy is None else not greedy
         selection: Selection = "sampled" if samples else "greedy"
         is_scored = notes.evaluated_at == steps and scored in (None, selection)
         score = notes.evaluation.get("final") if is_scored else None
         return cls(agent, state, steps, selection, score)
+
+    def of_agent(self, name: Any) -> "Trained":
+        """The policy that one of several agents has. Where all share one, None will do."""
+        own = acting_for(self.agent, name)
+        if not isinstance(self.agent, Team):
+            return self
+        return replace(
+            self, agent=own, state=part_of(self.state, list(self.agent.members)[own.index])
+        )
+
+
+def acting_for(team: Agent, name: Any) -> Agent:
+    if not isinstance(team, Team):
+        if name is not None:
+            raise InputError("agent: this run has only one agent. Leave it out.")
+        return team
+    policy_of = team.lineup.policy_of
+    if name is None and len(team.members) > 1:
+        raise InputError(
+            f"This run has the policies {', '.join(team.members)}, so name one of its agents: "
+            f"{', '.join(policy_of)}."
+        )
+    if name is not None and str(name) not in policy_of:
+        raise InputError(f"There is no agent {name!r}. {did_you_mean(str(name), policy_of)}")
+    return team.members[next(iter(team.members)) if name is None else policy_of[str(name)]]
 
 
 class Policy:
@@ -75,7 +96,8 @@ class Policy:
         """What it is made from, for an environment that holds it: to be copied or fingerprinted."""
         agent, state, steps, selection, _ = vars(self._trained).values()
         objects = UserObjects(*(component.passed for component in agent.components))
-        return _rebuilt, (agent.config, objects, jax.device_get(state), steps, selection)
+        index = (agent.index,) if agent.index else ()
+        return _rebuilt, (agent.config, objects, jax.device_get(state), steps, selection, *index)
 
     def initial_state(self, n: int = 1) -> PyTree[Array]:
         """The memory of `n` observers at the start of an episode."""
@@ -107,9 +129,18 @@ class Policy:
         return state, actions if is_batch else trees.take(actions, 0)
 
 
-def _rebuilt(config: Config, objects: UserObjects, *trained: Any) -> Policy:
+def _rebuilt(
+    config: Config,
+    objects: UserObjects,
+    state: Any,
+    steps: int,
+    selection: Selection,
+    index: int = 0,
+) -> Policy:
     # Unseeded, or the copies of an environment would all draw the same actions.
-    return Policy(Trained(Agent(config, objects), *trained), np.random.default_rng())
+    agent = make_agent(config, objects)
+    agent = list(agent.members.values())[index] if isinstance(agent, Team) else agent
+    return Policy(Trained(agent, state, steps, selection), np.random.default_rng())
 
 
 def act(
@@ -128,7 +159,7 @@ def _act_on_bits(trained: Trained, memory: Any, view: View, bits: Any) -> tuple[
 
 def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
     """A whole observation, from a batch of the arrays that the policy reads. The rest is zeros."""
-    spaces = agent.env.spaces
+    spaces = agent.task.spaces
     arrays = dict(zip(agent.task.groups.policy, jax.tree.leaves(read), strict=True))
     rows, xp = trees.row_count(read), jnp if trees.is_traced(read) else np
     leaves = [
@@ -140,7 +171,7 @@ def with_blanks(agent: Agent, read: PyTree[Array]) -> PyTree[Array]:
 
 def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool]:
     """A batch, from one observation or several, and whether there were several."""
-    spaces = agent.env.spaces
+    spaces = agent.task.spaces
     read = agent.task.groups.only(spaces.observation, agent.task.groups.policy)
     leading = set()
 
@@ -174,7 +205,10 @@ def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool
         mask = entry(observations, spaces.mask_key)
     if isinstance(observations, Mapping):
         observations = {k: part for k, part in observations.items() if k not in spaces.left_out}
-    batch = jax.tree.map(as_batch, read, _laid_out(read, spaces.observation, observations))
+    own = agent.task.groups.own
+    is_bare = own and all(is_within(x, f"observation.{own}") for x in agent.task.groups.policy)
+    full = spaces.observation[own] if is_bare else spaces.observation
+    batch = jax.tree.map(as_batch, read, _laid_out(read, full, observations))
     if len(leading) > 1:
         raise InputError("The parts of the observation have different batch sizes.")
     if mask is not None:

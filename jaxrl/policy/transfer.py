@@ -18,10 +18,11 @@ from jaxrl.config.secrets import is_withheld, reveal
 from jaxrl.core.agent import Agent
 from jaxrl.core.idle_keys import idle_keys
 from jaxrl.core.state import Hyperparameters, State
+from jaxrl.core.stored_state import read_part
+from jaxrl.core.team import Team, joined, part_of
 from jaxrl.envs.actions import Box
 from jaxrl.networks.normalizers import Normalizers
-from jaxrl.policy.stored_state import read_part
-from jaxrl.runs.checkpoints import load_latest
+from jaxrl.runs.checkpoints import Checkpoint, load_latest, of_policy
 from jaxrl.runs.provenance import code_changes, code_of
 from jaxrl.runs.reader import CONFIG, StoredRun, holds_run, read_manifest
 from jaxrl.support.components import UserObjects, passed_name
@@ -63,11 +64,47 @@ class Source(NamedTuple):
         return state.with_learner(learner)._replace(normalizers=normalizers)
 
 
-def load_source(config: Config, agent: Agent) -> Source | None:
+class TeamSource(NamedTuple):
+    """A `Source` for each policy."""
+
+    sources: dict[str, Source]
+    record: dict[str, Any]
+    notice: str
+
+    def applied(self, team: Any, state: State, hyperparameters: Hyperparameters) -> State:
+        each = {}
+        for name, source in self.sources.items():
+            parts = {x: part_of(getattr(state, x), name) for x in ("learner", "normalizers")}
+            each[name] = source.applied(
+                team.members[name], state._replace(**parts), hyperparameters
+            )
+        state = state._replace(
+            learner=joined({name: own.learner for name, own in each.items()}),
+            normalizers=joined({name: own.normalizers for name, own in each.items()}),
+        )
+        return state.with_learner(
+            team.with_earlier(state.learner, state.for_acting(hyperparameters))
+        )
+
+
+def load_source(config: Config, agent: Agent) -> Source | TeamSource | None:
     if config.init_from is None:
         return None
     try:
-        return _load(source_folder(config), config, agent)
+        path = source_folder(config)
+        theirs = StoredRun(path).config
+        if (checkpoint := load_latest(path)) is None:
+            raise InputError(f"{path} has no checkpoint.")
+        if bool(theirs.encoding.policies) != isinstance(agent, Team):
+            raise InputError(f"one of this run and {path} has several agents, and the other one.")
+        if not isinstance(agent, Team):
+            return _load(path, checkpoint, config, agent)
+        sources = {
+            name: _load(path, of_policy(checkpoint, name), config, member)
+            for name, member in agent.members.items()
+        }
+        first = next(iter(sources.values()))
+        return TeamSource(sources, first.record, first.notice)
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
 
@@ -76,10 +113,8 @@ def source_folder(config: Config) -> Path:
     return Path(reveal(config.init_from, "init_from")).expanduser()
 
 
-def _load(path: Path, config: Config, agent: Agent) -> Source:
+def _load(path: Path, checkpoint: Checkpoint, config: Config, agent: Agent) -> Source:
     theirs = StoredRun(path).config
-    if (checkpoint := load_latest(path)) is None:
-        raise InputError(f"{path} has no checkpoint.")
     idle = {each.key for each in idle_keys(config, agent)}
     old, new = (flatten(to_plain(each)) for each in (theirs, config))
     for key in sorted(new.keys() - idle):
@@ -161,7 +196,7 @@ def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> No
 _INPUTS = ("policy_inputs", "critic_inputs")
 _CHOSEN_IF_NULL = {
     "network": ("channels", "initial_std"),
-    "evaluation": ("greedy",),
+    "evaluation": ("greedy", "opponent"),
     "logging": ("info_sum",),
 }
 """Null leaves these to jaxrl, and a stored run may have been given a value of its own."""
@@ -201,7 +236,7 @@ def _as_stored(config: Config, objects: UserObjects, stored: Config) -> Config:
     is_other = any(ours[key] != theirs[key] for key in ("id", "params", "wrappers"))
     if is_other or any(config.network[key] != stored.network[key] for key in _INPUTS):
         # Resuming refuses that change by its key, which says more than what follows from it.
-        config = config.changed("encoding", inputs=(), critic_inputs=(), actions=())
+        config = config.changed("encoding", inputs=(), critic_inputs=(), actions=(), policies=())
     for block, keys in _CHOSEN_IF_NULL.items():
         unset = (key for key in keys if not config.layer(f"{block}.{key}"))
         kept = {key: stored[block][key] for key in unset if config[block][key] is None}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -114,6 +115,13 @@ def save_best(run: Path, checkpoint: Checkpoint) -> None:
 def without_storage(checkpoint: Checkpoint) -> Checkpoint:
     arrays = {name: array for name, array in checkpoint.arrays.items() if not _is_storage(name)}
     return Checkpoint(arrays, checkpoint.notes)
+
+
+def of_policy(checkpoint: Checkpoint, policy: str) -> Checkpoint:
+    """One of several policies' arrays, under the names that a lone policy's have."""
+    own = re.compile(rf"(params|optimizer|act_state|normalizers/\w+)/{re.escape(policy)}(/.*)?")
+    matches = ((own.fullmatch(name), array) for name, array in checkpoint.arrays.items())
+    return checkpoint._replace(arrays={x[1] + (x[2] or ""): array for x, array in matches if x})
 
 
 def load_best(run: Path) -> Checkpoint:

@@ -48,6 +48,10 @@ SUITE_PACKAGES = {
     "navix": "navix",
     "mujoco_playground": "playground",
     "craftax": "craftax",
+    "jaxmarl": "jaxmarl",
+    "pettingzoo": "pettingzoo",
+    "mpe2": "mpe2",
+    "pgx": "pgx",
 }
 """By module. Each is recorded if it has been imported by the time that a run starts."""
 
@@ -192,6 +196,8 @@ def _describe(agent: Any, keys: Mapping[str, str]) -> dict[str, Any]:
     for part in keys:
         if part == "env" and suite:
             parts |= _registered(env_id.rpartition(":")[2]) if suite == "gymnasium" else {}
+            if suite == "pettingzoo" and _is_users(module := sys.modules[env_id]):
+                parts[part] = [vars(module).get(x) for x in ("parallel_env", "env", "raw_env")]
         elif (component := getattr(agent.components, part)).is_users:
             parts[part] = component.object
     if wrappers := config.env.named_wrappers():

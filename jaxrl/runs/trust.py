@@ -1,5 +1,6 @@
 """What using a stored config would import or contact, which only the user may allow."""
 
+import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from os import environ
@@ -8,16 +9,23 @@ from typing import Any
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
 from jaxrl.config.schema import Config, LoggingConfig
-from jaxrl.support.components import Origin, origin_of, split_id
+from jaxrl.support.components import Origin, is_function_name, origin_of, split_id
 from jaxrl.support.errors import InputError
 from jaxrl.telemetry.sinks.registry import options_to_name
+
+_KNOWN = re.compile(r"(pettingzoo\.(atari|butterfly|classic|mpe|sisl)|mpe2)\.\w+_v\d+")
+"""The modules of PettingZoo's own environments."""
 
 
 def named_code(config: Config) -> dict[str, str]:
     """The config's references to Python modules, by key."""
     # Gymnasium imports the module in an id such as `my_module:MyEnv-v0`.
-    references = {
-        "env.id": [split_id(config.env.id)[1]],
+    suite, env_id = split_id(config.env.id)
+    references: dict[str, Any] = {
+        "env.id": [
+            config.env.id if suite == "pettingzoo" and not _KNOWN.fullmatch(env_id) else env_id
+        ],
+        "evaluation.opponent": filter(is_function_name, [config.evaluation.opponent or ""]),
         "env.wrappers": [name for name, _ in config.env.named_wrappers()],
         "env.randomize_model": [str(config.env.randomize_model)],
         "network.kind": [config.network.kind],

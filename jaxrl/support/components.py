@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.support.errors import InputError, did_you_mean
 
-SUITES = ("gymnasium", "brax", "jumanji", "navix", "playground")
+SUITES = ("gymnasium", "brax", "jumanji", "navix", "playground", "jaxmarl", "pettingzoo", "pgx")
 KEYS = {
     "env": "env.id",
     "network": "network.kind",
@@ -51,6 +51,12 @@ def origin_of(name: str) -> Origin:
 
 def is_users(name: str) -> bool:
     return origin_of(name) is not Origin.BUILT_IN
+
+
+def is_function_name(text: str) -> bool:
+    """Whether it has the form `my_module:name`, and not that of a path."""
+    module, _, name = text.partition(":")
+    return all(part.isidentifier() for part in (*module.split("."), name))
 
 
 def shown_name(name: str) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
     from jaxtyping import Float, Int, Shaped
 
-INFO_COLUMNS = ("info/", "info_sum/")
+INFO_COLUMNS = ("info/", "info_sum/", "return/")
 """How the columns of `episodes.csv` begin that come from the environment's `info`."""
 
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxrl.envs.info import by_agent, own_entries, sum_columns
 from jaxrl.numerics import trees
 from jaxrl.numerics.histograms import Distribution
 from jaxrl.training.journal import ChunkLog
@@ -20,6 +21,7 @@ _OUR_METRICS = {
     *(f"episode/return_{statistic}" for statistic in ("mean", "min", "max", "std")),
     *("eval/return_mean", "eval/return_std", "eval/length_mean", "eval/cut_episodes"),
     *("eval/greedy_return_mean", "episode/blow_ups", "eval/blow_ups"),
+    *("eval/win_rate", "eval/draw_rate", "eval/loss_rate"),
 }
 
 Columns = dict[str, Any]
@@ -44,6 +46,11 @@ class Step:
     log_prob: Any
     """Of the action as it was drawn, before clipping."""
     info: dict[str, Any]
+    rewards: dict[str, Any] = field(default_factory=dict)
+    """With several agents, each one's own. `reward` is then their mean, and the observations, the
+    action and `log_prob` are dicts by agent too."""
+    acts: dict[str, Any] = field(default_factory=dict)
+    """With several agents, whether each one's action counted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,11 +69,13 @@ class Episode:
     """Of the last step."""
     info_sum: dict[str, Any]
     """The sums that `logging.info_sum` names."""
+    returns: dict[str, Any] = field(default_factory=dict)
+    """With several agents, each one's own. `total_reward` is then their mean."""
     trajectory: Any = None
     """With `with_trajectory`: the episode's steps as one `Step`; in a batch, a list of those."""
 
 
-_STEP_FIELDS = [field.name for field in fields(Step)]
+_STEP_FIELDS = [each.name for each in fields(Step)]
 
 
 class Delivery:
@@ -91,7 +100,7 @@ class Delivery:
         taken = _OUR_METRICS | {f"train/{name}" for name in log.metric_names}
         for phase in ("episode", "eval"):
             taken |= {f"{phase}/info/{name}_mean" for name in log.episode_info}
-            taken |= {f"{phase}/info_sum/{name}_mean" for name in log.episode_sums}
+            taken |= {f"{phase}/{name}_mean" for name in sum_columns(log.episode_sums)}
         taken |= log.curriculum.keys()
         for update in range(len(log.steps)):
 
@@ -106,7 +115,8 @@ class Delivery:
     ) -> None:
         # Indexing copies, where a slice would let a callback change what is yet to be logged.
         rows = np.arange(*log.episode_edges[update : update + 2])
-        info = {"info": log.episode_info, "info_sum": log.episode_sums}
+        info = {"info": own_entries(log.episode_info), "info_sum": own_entries(log.episode_sums)}
+        info["returns"] = by_agent(log.episode_sums)
         episodes: Columns = trees.take(log.episodes | info, rows)
         episodes["total_reward"] = episodes.pop("return")
         count = len(episodes["step"])
@@ -178,7 +188,7 @@ class Delivery:
 
 
 def _rows(columns: Columns, kind: type) -> Iterator[Any]:
-    names = [field.name for field in fields(kind) if field.name in columns]
+    names = [each.name for each in fields(kind) if each.name in columns]
     count = len(columns["observer"])
     return map(kind, *(_split(columns[name], count) for name in names))
 

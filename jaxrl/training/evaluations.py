@@ -12,6 +12,8 @@ from jaxtyping import Float
 from jaxrl.config.schema import EvaluationConfig
 from jaxrl.core.agent import Agent, Selection
 from jaxrl.core.evaluate import Scores, cut_episodes
+from jaxrl.core.team import results
+from jaxrl.envs.info import sum_columns
 from jaxrl.runs.checkpoints import Notes
 
 _SHARE_OF_STEPS = 0.04
@@ -19,6 +21,7 @@ _SHARE_OF_STEPS = 0.04
 _CLEAR = 3
 """Standard errors by which one score must pass another to be clearly higher."""
 _RECENT_EPISODES = 100
+_RATES = {1: "win_rate", 0: "draw_rate", -1: "loss_rate"}
 
 
 class Scored(NamedTuple):
@@ -29,16 +32,18 @@ class Scored(NamedTuple):
 
 
 class Evaluations:
-    def __init__(self, notes: Notes, config: EvaluationConfig) -> None:
+    def __init__(self, notes: Notes, config: EvaluationConfig, is_contest: bool = False) -> None:
         self.scores: dict[str, Any] = notes.evaluation
         """As `run.json` has them, once there has been an evaluation."""
         self.latest_step: int | None = notes.evaluated_at
         self.unsaved_best: Literal["last", "peak"] | None = None
         """Which policy is the best, if `best.npz` does not hold it yet."""
-        self._config = config
+        self._config, self._is_contest = config, is_contest
         changes = json.dumps(config.model_dump()["scenarios"].get(config.best_by), sort_keys=True)
         # A digest, as the changes may hold a secret.
         self._scenario = None if config.best_by is None else zlib.crc32(changes.encode())
+        if config.opponent is not None:
+            self._scenario = zlib.crc32(config.opponent.encode(), self._scenario or 0)
         self._scenario_of_best = notes.scenario_of_best
         self._selection_of_best: Selection | None = notes.selection_of_best
         self._latest: Scores | None = None
@@ -74,7 +79,9 @@ class Evaluations:
         """Whether sampled play, which got `trained` in training, is worth an evaluation too."""
         if self._config.greedy is not None or not self._recent:
             return False
-        return self._shortfall(scores, trained, float(np.std(self._recent))) > 0.5
+        return (
+            self._is_contest or self._shortfall(scores, trained, float(np.std(self._recent))) > 0.5
+        )
 
     def choose(self, first: Scores, sampled: Scores | None) -> Scored:
         if sampled is not None:
@@ -97,6 +104,7 @@ class Evaluations:
         if self._is_new_best(scored, step):
             self.unsaved_best = "last"
         self.scores |= {"scenarios": means} if means else {}
+        self.scores |= {x: metrics[f"eval/{x}"] for x in _RATES.values() if f"eval/{x}" in metrics}
         if scored.greedy is not None:
             self.scores["greedy"] = metrics["eval/greedy_return_mean"] = scored.greedy
         cut = sum(int(x) for name, x in metrics.items() if name.endswith("/cut_episodes"))
@@ -170,8 +178,14 @@ def _returns(scores: Scores) -> Float[np.ndarray, " episode"]:
 def _metrics(prefix: str, scores: Scores, agent: Agent) -> dict[str, float]:
     returns = _returns(scores)
     means = {"length": scores.lengths} | {f"info/{name}": x for name, x in scores.info.items()}
-    means |= {f"info_sum/{name}": sums[0] for name, sums in scores.info_sums.items()}
+    means |= sum_columns({name: sums[0] for name, sums in scores.info_sums.items()})
     metrics = {"return_mean": returns.mean(), "return_std": returns.std()}
+    if agent.is_contest and (roster := agent.env.roster):
+        won = results(scores, roster.names)
+        metrics |= {name: np.mean(won == result) for result, name in _RATES.items()}
+        for seat, name in enumerate(roster.names):  # Only the games in which it was the policy's.
+            if len(own := means.pop(f"return/{name}")[seat :: len(roster.names)]):
+                means[f"return/{name}"] = own
     metrics |= {f"{name}_mean": np.mean(column, dtype=np.float64) for name, column in means.items()}
     if blow_ups := np.sum(scores.blew_up):
         metrics["blow_ups"] = blow_ups

@@ -115,6 +115,11 @@ def _result(member: "Member") -> list[str]:
         selection = member.evaluations.selection
         episodes = f"{config.evaluation.episodes:,} {selection} episodes"
         lines.append(f"Evaluation: mean return {final:.5g} over {episodes}.")
+        if "win_rate" in (scores := member.evaluations.scores):
+            lines.append(
+                f"Against {config.evaluation.opponent}, from every seat: {scores['win_rate']:.1%} "
+                f"wins, {scores['draw_rate']:.1%} draws and {scores['loss_rate']:.1%} losses."
+            )
         for name, mean in member.evaluations.scores.get("scenarios", {}).items():
             lines.append(f"Scenario {name}: mean return {mean:.5g}.")
         if cut := member.evaluations.scores.get("cut"):

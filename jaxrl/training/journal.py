@@ -19,6 +19,7 @@ from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.chunk import ChunkResult
+from jaxrl.envs.info import sum_columns
 from jaxrl.runs.checkpoints import Notes
 from jaxrl.runs.writer import RunWriter
 from jaxrl.telemetry.even_sample import EvenSample
@@ -115,7 +116,7 @@ def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
         tuple(metrics),
         episodes,
         ending.info,
-        ending.info_sums,
+        {name: ending.info_sums[name] for name in agent.logged_info.summed},
         np.searchsorted(update, np.arange(updates + 1)),
         result.transitions,
         blow_ups,
@@ -156,7 +157,7 @@ class Journal:
 
     def add_chunk(self, log: ChunkLog, extras: Extras, began: float, ended: float) -> None:
         info = {f"info/{name}": log.episode_info[name] for name in self._config.logging.info}
-        info |= {f"info_sum/{name}": sums for name, sums in log.episode_sums.items()}
+        info |= sum_columns(log.episode_sums)
         log = log._replace(episodes=log.episodes | info)
         share, kept = self._config.logging.episode_share, None
         if share < 1:

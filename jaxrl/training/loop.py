@@ -249,7 +249,8 @@ class Loop:
         def play(orders: dict[Member, Play]) -> dict[Member, Scores]:
             column = np.array([orders.get(each, Play.NOT) for each in self.members], np.int32)
             scores: Any = self.driver.evaluate(column, peak) if orders else None
-            return {each: trees.take(scores, self.members.index(each)) for each in orders}
+            own = {each: trees.take(scores, self.members.index(each)) for each in orders}
+            return {each: self.agent.judged(x) for each, x in own.items()}
 
         if due and not self.signals.received:
             with self._failing_members_on_error(), self.stopwatch.during("evaluating"):

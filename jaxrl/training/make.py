@@ -14,13 +14,15 @@ from jaxrl.config.raw import flatten
 from jaxrl.core.agent import Agent, Stage
 from jaxrl.core.idle_keys import check_reads, is_read, without_idle_keys
 from jaxrl.core.state import Hyperparameters, State, to_float
+from jaxrl.core.team import make_agent
 from jaxrl.core.tracing_errors import explaining_user_errors
 from jaxrl.core.update import Core, Recording, UpdateResult
 from jaxrl.drivers.checks import check_trainable
 from jaxrl.drivers.layout import Layout, default_device
+from jaxrl.envs.info import sum_columns
 from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.numerics import trees
-from jaxrl.policy.policy import act, checked_view
+from jaxrl.policy.policy import Trained, act, acting_for, checked_view
 from jaxrl.policy.transfer import inherit_encoding, load_source
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError, did_you_mean
@@ -45,7 +47,7 @@ def make(
     """Return the functions that `fit` runs. They write nothing. The arguments are as for `fit`."""
     objects = UserObjects(env, network, algorithm, optimizer)
     loaded = inherit_encoding(load_config(config, overrides, objects), objects, None)
-    agent = Agent(loaded, objects)
+    agent = make_agent(loaded, objects)
     for line in reading_warnings(agent):
         warn(line)
     return Trainer(agent)
@@ -68,7 +70,7 @@ class Trainer:
         tuning, recording = layout.tuning, Recording().for_agent(agent)
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)
-        self._compiled_act = jax.jit(self._act)
+        self._compiled_act = jax.jit(self._act, static_argnums=0)
         with explaining_user_errors(agent.components, config):
             jax.eval_shape(
                 self._compiled_step, jax.eval_shape(self._compiled_init, agent.own_hyperparameters)
@@ -116,25 +118,36 @@ class Trainer:
         return _unchecked(self._compiled_step, state)
 
     def act(
-        self, state: TrainerState, observations: Any, *, mask: Any = None, memory: Any = None
+        self,
+        state: TrainerState,
+        observations: Any,
+        *,
+        mask: Any = None,
+        memory: Any = None,
+        agent: Any = None,
     ) -> Any:
-        """Greedy actions for raw observations. With `memory`, it returns `(memory, actions)`."""
-        if self._agent.recurrent and memory is None:
+        """Greedy actions for raw observations. With `memory`, it returns `(memory, actions)`.
+
+        Of several agents, it acts for the one that `agent` names.
+        """
+        policy = state.state.for_acting(state.hyperparameters)
+        own = Trained(self._agent, policy, 0, "greedy").of_agent(agent)
+        if own.agent.recurrent and memory is None:
             raise InputError(
                 "This policy has memory. Start from memory = trainer.initial_memory(n), and call "
                 "memory, actions = trainer.act(state, observations, memory=memory)."
             )
-        view, is_batch = checked_view(self._agent, observations, mask)
-        policy = state.state.for_acting(state.hyperparameters)
+        view, is_batch = checked_view(own.agent, observations, mask)
         after, actions = _unchecked(
-            self._compiled_act, (policy, {} if memory is None else memory, view)
+            partial(self._compiled_act, own.agent),
+            (own.state, {} if memory is None else memory, view),
         )
         actions = actions if is_batch else trees.take(actions, 0)
         return actions if memory is None else (after, actions)
 
-    def initial_memory(self, n: int = 1) -> PyTree[Array]:
+    def initial_memory(self, n: int = 1, *, agent: Any = None) -> PyTree[Array]:
         """The memory of `n` observers at the start of an episode."""
-        return self._agent.initial_memory(n)
+        return acting_for(self._agent, agent).initial_memory(n)
 
     def params(self, state: TrainerState) -> dict[str, Any]:
         """The networks' parameters, as the optimiser sees them."""
@@ -155,9 +168,9 @@ class Trainer:
         metrics |= _episode_metrics(result, self._agent.logged_info.last)
         return before._replace(state=state), axes | metrics
 
-    def _act(self, arguments: Any) -> Any:
+    def _act(self, agent: Agent, arguments: Any) -> Any:
         policy, memory, view = arguments
-        return act(self._agent, policy, memory, view, None)
+        return act(agent, policy, memory, view, None)
 
 
 def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, Array]:
@@ -165,7 +178,7 @@ def _episode_metrics(result: UpdateResult, info: tuple[str, ...]) -> dict[str, A
     count, returns = ended.sum(dtype=jnp.int32), endings.total_reward
     means = {"return": returns, "length": endings.length}
     means |= {f"info/{name}": endings.info[name] for name in info}
-    means |= {f"info_sum/{name}": sums for name, sums in endings.info_sums.items()}
+    means |= sum_columns(endings.info_sums)
     metrics = {f"{name}_mean": jnp.mean(x, where=ended, dtype="f4") for name, x in means.items()}
     metrics |= {
         "return_std": returns.std(where=ended),

@@ -11,12 +11,12 @@ from jaxtyping import Bool
 from jaxrl.config.loading import to_plain
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import State, Status, from_words
+from jaxrl.core.stored_state import policy_arrays, to_arrays
 from jaxrl.core.update import ALL_VALID
 from jaxrl.drivers.chunk import ChunkResult
 from jaxrl.numerics import trees
 from jaxrl.policy.evaluation import film
 from jaxrl.policy.policy import Trained
-from jaxrl.policy.stored_state import policy_arrays, to_arrays
 from jaxrl.runs.checkpoints import Checkpoint, Notes
 from jaxrl.runs.folder import RunFolder
 from jaxrl.runs.writer import RunWriter, Writers
@@ -33,6 +33,7 @@ from jaxrl.training.resuming import Start
 from jaxrl.training.watching import Stopwatch, Watcher
 
 NEVER = 2**64 - 1
+_GAME_EVALUATIONS = 20
 
 
 class Member:
@@ -70,7 +71,7 @@ class Member:
             agent.logged_info.columns,
             resumed=start.earlier is not None,
         )
-        self.evaluations = Evaluations(notes, self.config.evaluation)
+        self.evaluations = Evaluations(notes, self.config.evaluation, agent.is_contest)
         self.watcher = Watcher(folder.location, self.config, stopwatch)
         self._journal = Journal(self.writer, self.config, notes)
         self._delivery: Delivery | None = None
@@ -149,7 +150,8 @@ class Member:
     @property
     def _next_evaluation(self) -> int:
         config = self.config.evaluation
-        every = config.every_steps if config.episodes else None
+        usual = -(-self.config.total_steps // _GAME_EVALUATIONS) if self._agent.is_contest else None
+        every = (config.every_steps or usual) if config.episodes else None
         return _next_multiple(self.evaluations.latest_step or 0, every)
 
     @property
@@ -163,7 +165,8 @@ class Member:
             extras = self._call_callbacks(log)
             self._journal.add_chunk(log, extras, self.time(began), self.time(ended))
             self.evaluations.note_training(log.episodes["return"])
-            self.position, self.score = log.after, float(log.score[-1])
+            self.position = log.after
+            self.score = self.score if self._agent.is_contest else float(log.score[-1])
             self._stage = int(log.curriculum["curriculum/stage"][-1]) if log.curriculum else 1
             if error := self._blow_ups.add(log):
                 self.fail(error, can_evaluate=True)
@@ -237,6 +240,11 @@ class Member:
 
     def add_evaluation(self, scored: Scored) -> None:
         metrics = self.evaluations.add(scored, self.position.steps, self._agent)
+        if self._agent.is_contest:
+            self.score, target = metrics["eval/return_mean"], self.config.stop_at_return
+            if target is not None and self.score >= target and not self.error:
+                self.solved_at_step = self.position.steps
+                self._journal.close_last_window(self.position, self.time())
         self._journal.add_evaluation(self.position, self.time(), metrics)
         self._journal.flush()
 

@@ -15,9 +15,10 @@ from jaxrl.config.validation import AlgorithmName
 from jaxrl.core.agent import Agent
 from jaxrl.core.idle_keys import without_idle_keys
 from jaxrl.core.state import State
+from jaxrl.core.stored_state import from_arrays
 from jaxrl.drivers.layout import Layout
-from jaxrl.policy.stored_state import from_arrays
-from jaxrl.policy.transfer import Source, load_source
+from jaxrl.envs.info import own_entries
+from jaxrl.policy.transfer import Source, TeamSource, load_source
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, without_storage
 from jaxrl.runs.folder import (
@@ -56,7 +57,7 @@ class Start:
     notices: list[str]
     """About the keys that were set aside."""
     earlier: "ResumePoint | None"
-    source: Source | None
+    source: Source | TeamSource | None
     """What `init_from` names, unless the run has a checkpoint of its own."""
     state: State | None = None
     """The checkpoint's, after `read_state`."""
@@ -94,7 +95,11 @@ def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     env = config.env.model_copy(
         update={"time_limit_is_terminal": agent.task.time_limit_is_terminal}
     )
-    config = config.changed("logging", info_sum=agent.logged_info.summed)
+    config = config.changed(
+        "logging", info_sum=tuple(own_entries(dict.fromkeys(agent.logged_info.summed)))
+    )
+    if agent.opponent_name is not None:
+        config = config.changed("evaluation", opponent=agent.opponent_name)
     return config.model_copy(update={"env": env, "encoding": agent.encoding}), notices
 
 
@@ -223,7 +228,12 @@ def _changes(stored: Config, config: Config, folder: RunFolder) -> dict[str, tup
     changes = {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)
     }
-    for record in ("inputs", "critic_inputs", "actions"):  # These only follow from other keys.
+    for record in (
+        "inputs",
+        "critic_inputs",
+        "actions",
+        "policies",
+    ):  # These only follow from other keys.
         changes.pop(f"encoding.{record}", None)
     traced = {f"algorithm.{key}" for each in (stored, config) for key in each.algorithm.traced()}
     for key, (before, after) in changes.items():

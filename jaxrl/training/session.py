@@ -16,6 +16,7 @@ import jax
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent, Stage
 from jaxrl.core.idle_keys import check_reads
+from jaxrl.core.team import Team
 from jaxrl.core.update import Recording
 from jaxrl.drivers.checks import check_compiled_memory, check_trainable
 from jaxrl.drivers.cluster.driver import node_prefix, on_every_process, refuse_unsupported
@@ -250,8 +251,17 @@ def _headline(agent: Agent, layout: Layout) -> str:
 
 def _reading_line(agent: Agent) -> str:
     convolves = agent.config.network.kind == "cnn"
-    line = describe_encoding(agent.env.spaces, convolves, agent.config.normalize.observations)
-    line += describe_inputs(agent.task.groups, "network.critic_inputs" in agent.used)
+    normalizes, has_critic = (
+        agent.config.normalize.observations,
+        "network.critic_inputs" in agent.used,
+    )
+    if isinstance(agent, Team):
+        line = agent.lineup.describe(convolves, normalizes, has_critic)
+        if agent.is_contest and agent.config.evaluation.episodes:
+            line += f" It learns by self-play, and is scored against {agent.opponent_name}."
+    else:
+        line = describe_encoding(agent.env.spaces, convolves, normalizes)
+        line += describe_inputs(agent.task.groups, has_critic)
     line += describe_carried(agent.env) * (not agent.plays_whole_episodes)
     models = ["Each observer has a model of its own."] * bool(agent.config.env.randomize_model)
     return " ".join([line, *agent.env.variation.describe(), *models])

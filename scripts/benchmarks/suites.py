@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from benchmarks.workloads import OFF_POLICY, ROBOTS, SHAPES, reinforce
+from benchmarks.workloads import OFF_POLICY, ROBOTS, SHAPES, TEAM, reinforce
 
 
 class Case(NamedTuple):
@@ -98,6 +98,12 @@ SUITES = {
         "of 100 sampled episodes.",
         _each(("jaxrl", "brax"), ROBOTS),
         [Ratio(f"{name} / brax", [_against(name, "brax")], 1.2) for name in ROBOTS],
+    ),
+    "agents": Suite(
+        "IPPO on JaxMARL's simple_spread at equal work, with our logging on. JaxMARL's package has "
+        "no trainer, so the rival is plain JAX. A score is of 100 sampled episodes.",
+        _each(("jaxrl", "plain"), {"ippo": TEAM}),
+        [_ratio("ippo, jaxrl", "ippo, plain", least=1.5)],
     ),
     "off-policy": Suite(
         "One gradient step for each step, with our logging on and theirs off.",

@@ -36,6 +36,10 @@ ROBOTS: dict[str, Job] = {
     for shape, sizes in _ROBOT_SHAPES.items()
 }
 
+# The settings of JaxMARL's own IPPO.
+TEAM = _PPO | {"env": "jaxmarl:MPE_simple_spread_v3", "learning_rate": 2.5e-4, "steps": 2**20}
+TEAM |= {"observers": 16, "ticks": 128, "minibatches": 4}
+
 _REPLAY = {"observers": 1, "hidden": (64, 64), "learning_rate": 1e-3, "buffer": 100_000}
 _SAC = _REPLAY | {"algorithm": "sac", "env": "Pendulum-v1", "batch": 256, "block": 250}
 _DQN = _REPLAY | {"algorithm": "dqn", "env": "CartPole-v1", "batch": 64, "block": 1000}
@@ -78,6 +82,8 @@ def jaxrl_config(job: Job) -> dict[str, Any]:
         "network": {"hidden": job["hidden"], "activation": "tanh" if name == "ppo" else "relu"},
         "algorithm": algorithm,
     }
+    if job["env"].startswith("jaxmarl:"):
+        config["network"]["critic_inputs"] = ["observation"]
     if "critic_hidden" in job:
         # Brax's own settings, as docs/robots.md translates them.
         algorithm |= {"gamma": job["gamma"], "clip": job["clip"], "value_weight": 0.25}

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
-from jaxrl.core.agent import Agent
+from jaxrl.core import team
 from jaxrl.core.state import to_words
 from jaxrl.core.update import Recording
 from jaxrl.drivers.chunk import Limits
@@ -25,7 +25,7 @@ def make_config(keys):
 
 def make_agent(config, env=None, network=None):
     given = UserObjects(env, network)
-    return Agent(load_config(config, None, given), given)
+    return team.make_agent(load_config(config, None, given), given)
 
 
 def make_program(keys, env=None, network=None, *, members=1, tuning=None, transitions=False):

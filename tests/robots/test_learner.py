@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxrl
 from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
-from jaxrl.core.agent import Agent
+from jaxrl.core.team import make_agent
 from jaxrl.support.components import NO_OBJECTS
 from tests.robots.twins import InJax
 from tests.small_runs import PPO, assert_identical
@@ -24,7 +24,7 @@ ADAPTIVE = {"name": "ppo", "schedule": "adaptive", "rollout_steps": 4}
 def test_every_critic_has_its_own_layers(algorithm):
     network = {"hidden": [3], "critic_hidden": [5, 7]}
     keys = load_config({"env.id": "Pendulum-v1", "algorithm": algorithm, "network": network})
-    params = jax.eval_shape(unpack, Agent(keys, NO_OBJECTS).param_shapes)
+    params = jax.eval_shape(unpack, make_agent(keys, NO_OBJECTS).param_shapes)
     widths = {
         name: [len(layer["bias"]) for layer in torso.values()]
         for name, torso in params.items()

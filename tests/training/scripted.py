@@ -13,7 +13,7 @@ from flax import struct
 from gymnax.environments import spaces
 
 import jaxrl
-from jaxrl.core.agent import Agent
+from jaxrl.core.team import make_agent
 from jaxrl.drivers import programs
 from jaxrl.runs import checkpoints
 from jaxrl.training import session
@@ -87,7 +87,7 @@ def _kept_agent(config, given):
     """`fit` compiles afresh for a user's environment, whose code may change. This one's cannot."""
     key = programs.structure(config, _FAULTS)
     if key not in _agents:
-        _agents[key] = Agent(config, given)
+        _agents[key] = make_agent(config, given)
     return _agents[key]
 
 

@@ -19,9 +19,6 @@ def with_advantages(
 ) -> Batch:
     inputs = Batch(**{name: getattr(rollout, name) for name in vars(rollout.next)})
     value = rollout.value if "value" in rollout else _values(inputs, rollout.valid, critic, context)
-    if "acts" in rollout:  # What an agent gets while it waits belongs, whole, to its last action.
-        value = jnp.where(rollout.valid, value, 0)
-        lam = jnp.where(jnp.roll(rollout.valid, -1, axis=0), lam, 1)
     is_last = (jnp.arange(len(value)) == len(value) - 1)[:, None]
     cut_short = (rollout.truncated | is_last) & rollout.valid & ~rollout.terminated
     # A step's next value is the next row's value, except after a time limit and in the last row.

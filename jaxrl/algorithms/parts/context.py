@@ -49,9 +49,14 @@ class Context:
     optimizers: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def agents(self) -> int:
+        """How many share the policy."""
+        return len(self.task.agents) or 1
+
+    @property
     def observers(self) -> int:
         """To an algorithm, each of several agents is an observer."""
-        return self.config.num_observers * self.task.spaces.agent_count
+        return self.config.num_observers * self.agents
 
     @property
     def observers_here(self) -> int:
@@ -61,9 +66,14 @@ class Context:
     def has_padding(self) -> bool:
         return self.config.algorithm.rollout_steps is None
 
+    @property
+    def is_largely_padding(self) -> bool:
+        """In a game, a player has a step for only some of the ticks."""
+        return self.has_padding or bool(self.task.env.roster and self.task.env.roster.takes_turns)
+
     def is_all_real(self, rollout: Batch) -> bool:
         """Whether every step is known to be `valid` before the program runs, but for blow-ups."""
-        is_as_played = rollout.valid is self.rollout.valid and "acts" not in rollout
+        is_as_played = rollout.valid is self.rollout.valid
         return is_as_played and not (self.has_padding or self.task.env.has_gaps)
 
     def has_played_views(self, rollout: Batch) -> bool:

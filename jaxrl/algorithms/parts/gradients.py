@@ -115,7 +115,8 @@ def _sum_blocks(totals: Callable[[Batch], Any], steps: Batch, context: Context) 
     size = trees.even_block(len(steps.valid), context.block)
     shapes = jax.eval_shape(lambda: packed_totals(trees.take(steps, slice(size))))
     zeros = jax.tree.map(jnp.zeros_like, shapes)
-    if context.has_padding and context.branches and context.observers_here > _MOST_PADDED_OBSERVERS:
+    is_sparse = context.is_largely_padding and context.observers_here > _MOST_PADDED_OBSERVERS
+    if is_sparse and context.branches:
         rows, count = _true_rows(steps.valid, size, context.rows_used(steps.valid))
         return unpack(trees.fold_blocks(add_listed, zeros, rows, size, count)), count
     sums = trees.fold_blocks(add, zeros, steps, size, context.rows_used(steps.valid))

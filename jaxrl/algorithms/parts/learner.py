@@ -54,6 +54,11 @@ def unpack(packed: Packed) -> PyTree[Array]:
     return packed.structure.unflatten(leaves)
 
 
+def unpacked(tree: Any) -> Any:
+    """With every packed part of it unpacked."""
+    return jax.tree.map(lambda x: unpack(x) if is_packed(x) else x, tree, is_leaf=is_packed)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Learner:
@@ -70,10 +75,12 @@ class Learner:
     """With a replay buffer: how many batches have been sampled, the present one included."""
     _rate_factor: Any = None
     """What an adaptive schedule has multiplied the learning rate by."""
+    _earlier: Any = None
+    """In self-play, the earlier policies that are kept as opponents."""
 
     @property
     def params(self) -> Params:
-        return unpack(self._params)
+        return unpacked(self._params)
 
     @property
     def target_params(self) -> Params:

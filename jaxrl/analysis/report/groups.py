@@ -14,7 +14,14 @@ from jaxtyping import Float
 
 from jaxrl.analysis import statistics
 from jaxrl.analysis.diagnosis import Finding, diagnose
-from jaxrl.analysis.scores import RunScores, SeedScore, episode_counts, lowest_return, read_scores
+from jaxrl.analysis.scores import (
+    RunScores,
+    SeedScore,
+    episode_counts,
+    lowest_return,
+    progress_metric,
+    read_scores,
+)
 from jaxrl.analysis.settings import (
     Settings,
     differing_keys,
@@ -132,7 +139,7 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
 
 
 def _curves(metrics: Log, system: Log) -> dict[str, Curve]:
-    steps, returns = metrics.lenient("step"), metrics.lenient("episode/return_mean")
+    steps, returns = metrics.lenient("step"), metrics.lenient(progress_metric(metrics))
     counts = episode_counts(metrics)
     curves = {
         "steps": _condense(steps, returns, counts),
@@ -266,6 +273,8 @@ def group_runs(
         members = [runs[index] for index in indices]
         settings = members[0].settings.values
         env = shown_name(str(settings.get("env.id", "")))
+        if (opponent := settings.get("evaluation.opponent")) not in (None, "random"):
+            env += f" against {opponent}"  # Scores against different opponents do not compare.
         groups.append(Group(env, "", settings, *_split_repeats(members)))
     keys = differing_keys(group.settings for group in groups)
     keys.sort(key=lambda key: (key != "env.id", key != "label"))

@@ -84,9 +84,12 @@ def draw_plots(groups: Sequence[Group], metrics: Sequence[str] = ()) -> Iterator
     styles = choose_styles(groups)
     curves = [(name, curve) for g in groups for run in g.runs for name, curve in run.curves.items()]
     evaluated_often = any(name == "evaluation" and len(curve.x) > 1 for name, curve in curves)
+    has_games = any("eval/win_rate" in run.logged for group in groups for run in group.runs)
     for axis, caption in _LEARNING.items():
         if axis != "evaluation" or evaluated_often:
             figure, remark = _learning_figure(groups, styles, axis)
+            if axis != "evaluation" and has_games:
+                remark += " For a game, it is the score against the fixed opponent."
             yield Plot(f"return_{axis}", caption + remark, figure)
     taken = set()
     for metric in metrics:

@@ -55,8 +55,8 @@ def refuse_unsupported(config: Config, recording: Recording) -> None:
             "callbacks: with several processes, only episode callbacks without trajectories "
             "can run. Remove the others."
         )
-    if config.env.id.startswith("gymnasium:"):
-        raise InputError("env.id: a Gymnasium environment runs in one process only.")
+    if config.env.id.startswith(("gymnasium:", "pettingzoo:")):
+        raise InputError("env.id: a Gymnasium or PettingZoo environment runs in one process only.")
 
 
 def on_every_process(

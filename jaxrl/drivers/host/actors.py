@@ -183,7 +183,7 @@ class HostPolicy:
     def _translate(self, policy: PolicyState, observers: int) -> NumpyFunction | None:
         if ticks_for_each_message(self._agent) == 1:
             return None
-        noise = jax.ShapeDtypeStruct((observers, self._agent.actions.noise_size), np.float32)
+        noise = jax.ShapeDtypeStruct((observers, self._agent.noise_size), np.float32)
         seen = (self._agent.env.spaces.view_shapes(observers), noise)
         return to_numpy(
             lambda policy, seen: self._act(policy, {}, seen[0], None, seen[1], None)[0],

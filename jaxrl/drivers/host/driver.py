@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, cast
 
@@ -186,7 +187,7 @@ class HostDriver:
             others = {
                 name: self._score(other, *arguments) for name, other in agent.scenarios.items()
             }
-            return self._score(agent, *arguments)._replace(scenarios=others)
+            return self._score(agent.evaluated, *arguments)._replace(scenarios=others)
 
         return trees.stack(list(map(play, self._members, orders)))
 
@@ -206,7 +207,7 @@ class HostDriver:
             failed = self._replay(index, int(state.progress.updates), state.progress.stage)
             failures, sums = failures + failed.sum(), state.unfinished.sums
             cuts.append(failed & (sums.length > 0))
-            sums = jax.tree.map(lambda x, failed=failed: np.where(failed, x.dtype.type(0), x), sums)
+            sums = jax.tree.map(partial(_cleared, failed), sums)
             placed = self._place(state._replace(unfinished=Unfinished(None, sums)))
             member.state = trees.with_keys(placed, self._program.state_shapes)
         lacks_episodes = any(each.updates and each.stored is None for each in self._members)
@@ -329,6 +330,12 @@ class HostDriver:
         if trail:
             trail.mark(update + 1, group.records, group.memory, self._pool.new_anchors(index))
         return first_memory, rollout
+
+
+def _cleared(observers: Bool[np.ndarray, " observer"], rows: np.ndarray) -> np.ndarray:
+    rows = np.array(rows)
+    rows[observers] = 0
+    return rows
 
 
 def _with_observers(state: State, observers: Any) -> State:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from jaxrl.config.schema import EncodingConfig, EnvConfig
 from jaxrl.envs.actions import describe_actions
 from jaxrl.envs.checking.remarks import Expected, RandomPlay, Remark, judge, notes, raised
+from jaxrl.envs.info import by_agent
 from jaxrl.envs.jax.gymnax import builtin_name, declared_observation_space, has_plain_auto_reset
 from jaxrl.envs.jax.observer import ObserverEnvironment, random_action
 from jaxrl.envs.jax.params import Found
@@ -71,10 +72,11 @@ def _play(env: ObserverEnvironment, horizon: int) -> tuple[RandomPlay, bool]:
         outcome = env.step_one(step_key, state, action, length, env.traced_params)
         pairs = jax.tree.map(jnp.not_equal, view.observation, outcome.view.observation)
         changed = jnp.array([pair.any() for pair in jax.tree.leaves(pairs)]).any()
+        rewards = jnp.array([outcome.reward, *by_agent(outcome.info).values()])
         seen = seen | {
             "lengths": length,
             "ended": outcome.terminated | outcome.truncated,
-            "rewarded": seen["rewarded"] | (outcome.reward != 0),
+            "rewarded": seen["rewarded"] | rewards.any(),
             "observation_changed": seen["observation_changed"] | changed,
             "bad_reward": flag(seen["bad_reward"], ~jnp.isfinite(outcome.reward), length),
         }

@@ -17,6 +17,7 @@ from jaxrl.envs.host.making import Maker, first_env
 from jaxrl.envs.host.probe import LONG, LOST_IN_WORKER, SHARES_STATE, TWINS
 from jaxrl.envs.host.stepping import Copies, Part, Recorder, checked_reset, checked_step
 from jaxrl.envs.host.vector import VectorMaker
+from jaxrl.envs.info import by_agent
 from jaxrl.envs.registry import adapt
 from jaxrl.support.errors import InputError, TrainingError
 
@@ -46,7 +47,8 @@ def _check_vector(maker: Maker, config: EnvConfig, expected: Expected) -> Iterat
 def _check_plain(maker: Maker, config: EnvConfig, expected: Expected) -> Iterator[Remark]:
     # This copy is as the user wrote it. In training, jaxrl would seed its other generators.
     with contextlib.closing(first_env(maker, config.id)) as env:
-        built_in = type(env.unwrapped).__module__.startswith("gymnasium.")
+        inner = getattr(env.unwrapped, "held", env).unwrapped
+        built_in = type(inner).__module__.startswith(("gymnasium.", "pettingzoo."))
         try:
             adapted = adapt(maker, config, EncodingConfig(), LONG)
             watched = _Watched(env, adapted.recipe.parts)
@@ -125,6 +127,7 @@ def _play(adapted: PythonEnvironment, stepper: Recorder, seed: int, steps: int) 
             story.append(observation.tobytes() + records["reward"].tobytes())
         seen["observation_changed"] |= playing & (observation != start).any(axis=1)
         seen["rewarded"] |= records["reward"] != 0
+        seen["rewarded"] |= length > 0 and any(by_agent(stepper.info(0)).values())
         seen["lengths"][playing] = length
         if not (playing := ~seen["ended"]).any() or length == steps:
             break

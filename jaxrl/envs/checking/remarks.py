@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxrl.config.schema import EnvConfig, NetworkConfig
+from jaxrl.config.schema import Config, EnvConfig, NetworkConfig
 from jaxrl.envs.encoding import describe_carried, describe_encoding, describe_inputs, guesses
 from jaxrl.envs.groups import choose_groups
+from jaxrl.envs.lineup import Lineup
 from jaxrl.envs.protocol import Environment
+from jaxrl.envs.task import Task
 from jaxrl.support.errors import describe_error
 
 
@@ -87,7 +89,11 @@ def judge(played: RandomPlay, expected: Expected, source: str) -> Iterator[Remar
 def notes(env: Environment, config: EnvConfig) -> Iterator[Remark]:
     """What training with a CNN would say at its start."""
     inputs = choose_groups(env.spaces, NetworkConfig(), env.encoding.privileged)
-    reading = describe_encoding(env.spaces, True) + describe_inputs(inputs, has_critic=True)
+    if env.roster:
+        lineup = Lineup(Task(env, inputs, False, env.spaces), Config(env=config))
+        reading = lineup.describe(convolves=True, normalizes=False, has_critic=True)
+    else:
+        reading = describe_encoding(env.spaces, True) + describe_inputs(inputs, has_critic=True)
     reading += describe_carried(env)
     lines = [reading, *env.warnings, *guesses(env.spaces, config, True)]
     return (Remark(line, is_fault=False) for line in lines)

@@ -23,6 +23,7 @@ from jaxrl.envs.actions import describe_actions, refuse_doubtful_order
 from jaxrl.envs.host.copying import Instance
 from jaxrl.envs.host.making import Maker, first_env
 from jaxrl.envs.host.objects import layers
+from jaxrl.envs.host.pettingzoo import PettingZooMaker
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.probe import SHORT, TWINS, Effort, Probe, place, refuse_ignored_limit
 from jaxrl.envs.host.randomness import survey
@@ -38,9 +39,9 @@ from jaxrl.envs.host.stepping import (
     in_space,
 )
 from jaxrl.envs.host.varying import Varying, check_can_vary, made_with, variation_of
-from jaxrl.envs.info import info_entries, info_entry
+from jaxrl.envs.info import MASK_NAMES, by_agent, info_entries, info_entry
 from jaxrl.envs.protocol import HostEnvironment, unread_masks
-from jaxrl.envs.spaces import MASK_NAMES, Field, Spaces, View, as_mask, describe_observation
+from jaxrl.envs.spaces import Field, Spaces, View, as_mask, describe_observation
 from jaxrl.numerics import trees
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import warn
@@ -200,6 +201,7 @@ class PythonEnvironment(HostEnvironment):
             )
         if self.spaces.actions.deviations < self.spaces.actions.size:
             remedy = "return the mask from a method action_masks()"
+            remedy = "put it in each agent's info as action_mask" if self.roster else remedy
             self.warnings += unread_masks([*self._names_at_reset, *in_step], attributes, remedy)
 
     def _compare_starts(self, env: gymnasium.Env, texts: list[str]) -> None:
@@ -230,6 +232,9 @@ class GymnasiumEnvironment(PythonEnvironment):
             env = on_error.enter_context(contextlib.closing(first_env(maker, config.id)))
             limits = (own for own in layers(env) if isinstance(own, wrappers.TimeLimit))
             self.limit = min((own._max_episode_steps for own in limits), default=None)
+            if isinstance(maker, PettingZooMaker):
+                self.roster = env.get_wrapper_attr("roster")
+                self.horizon_is_task = self.roster.takes_turns
             self._check_layers(env, encoding.is_new)
             action = self._try_steps(env, *self._describe(env, config, encoding))
             on_error.pop_all()
@@ -251,6 +256,16 @@ class GymnasiumEnvironment(PythonEnvironment):
         source = self._maker.source
         has_changes = isinstance(source, Instance) and source.differences
         return (passed, [source.differences]) if has_changes else passed  # type: ignore[union-attr]
+
+    def pays_all_alike(self) -> bool:
+        returns, games = np.zeros(len(self.roster.names) if self.roster else 0), []
+        for group in self._random_play():
+            if rewards := by_agent(group.info(0)):
+                returns = returns + list(rewards.values())
+                if group.records["done"][0]:
+                    games.append(returns)
+                    returns = np.zeros_like(returns)
+        return bool(np.any(games) and not np.ptp(games, axis=1).any())
 
     def processes(self, observers: int, groups: int = 1) -> int:
         workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)

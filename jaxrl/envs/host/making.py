@@ -53,7 +53,7 @@ class Maker:
         env = env if self.time_limit is None else TimeLimit(env, self.time_limit)
         return self.randomness.applied(env)
 
-    def _wrapped(self, env: Any, kind: type) -> Any:
+    def _wrapped(self, env: Any, kind: Any) -> Any:
         for wrapper, arguments in self.wrappers:
             name = getattr(wrapper, "__name__", repr(wrapper))
             try:

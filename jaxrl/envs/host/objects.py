@@ -121,6 +121,8 @@ class Scope:
     def __init__(self, env: gymnasium.Env) -> None:
         kinds = (kind for layer in layers(env) for kind in type(layer).__mro__)
         self._packages = {package(kind) for kind in kinds} - {"gymnasium", "builtins", "typing"}
+        if hasattr(type(innermost := root(env)[0]), "held_packages"):  # It stands for PettingZoo's.
+            self._packages |= innermost.held_packages
         self._packages -= {"jaxrl", "abc"}
 
     def owns(self, code: type | FunctionType) -> bool:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, Key, PyTree
 
 from jaxrl.config.schema import Convention, EncodingConfig, EnvConfig
 from jaxrl.envs.actions import Actions, describe_actions, refuse_doubtful_order
-from jaxrl.envs.info import info_entries
+from jaxrl.envs.info import MASK_NAMES, info_entries
 from jaxrl.envs.jax import rendering
 from jaxrl.envs.jax.params import Found, can_be_traced, checked_overrides, replace
 from jaxrl.envs.protocol import (
@@ -27,7 +27,7 @@ from jaxrl.envs.protocol import (
     size_key,
     unread_masks,
 )
-from jaxrl.envs.spaces import MASK_NAMES, Spaces, View, as_mask, describe_observation, entry
+from jaxrl.envs.spaces import Spaces, View, as_mask, describe_observation, entry
 from jaxrl.envs.variation import Variation, takes_real
 from jaxrl.numerics import jaxprs, trees
 from jaxrl.support.errors import InputError, describe_error
@@ -55,7 +55,7 @@ class ObserverEnvironment(JaxEnvironment):
         self._size_key = size_key(config.params)
         self.require_room(RANDOM_EPISODES)
 
-        observation, mask, _ = self._layout[1]
+        observation, mask = self._layout[1]
         actions = describe_actions(space, mask, config.mask_layout)
         # Only integers and images need their space, and building a Box compiles small programs.
         leaves = jax.tree.leaves(observation)
@@ -64,8 +64,10 @@ class ObserverEnvironment(JaxEnvironment):
         self.spaces = Spaces(fields, actions, mask, self._mask_key(observation))
         if mask is None and actions.deviations < actions.size:
             returned = [*dict(info_entries(observation)), *self.info_shapes]
-            remedy = "return the mask from a method action_mask(state, params)"
-            self.warnings += unread_masks(returned, [*self._state_names, *dir(self._env)], remedy)
+            method = "get_avail_actions(state)" if self.roster else "action_mask(state, params)"
+            remedy = f"return the mask from a method {method}"
+            kept = [x for x in (*self._state_names, *dir(self._env)) if x != "get_avail_actions"]
+            self.warnings += unread_masks(returned, kept, remedy)
         self.own_limit = self._find_limit()
         self.limit = shorter_limit(self.own_limit, config.time_limit)
         if encoding.is_new:
@@ -90,6 +92,9 @@ class ObserverEnvironment(JaxEnvironment):
 
     def _traceable(self) -> TracedParams:
         return {}
+
+    def _rendered_state(self, state: Any) -> Any:
+        return state
 
     def _find_limit(self) -> int | None:
         return self._params.max_steps_in_episode
@@ -134,7 +139,9 @@ class ObserverEnvironment(JaxEnvironment):
         def picture(moment: Moment) -> Any:
             state = trees.with_keys(jax.device_put(moment.state), self._state_types)
             with self._vary(moment.traced) as traced:
-                return rendering.picture(self._env.render, state, self.params(traced))
+                return rendering.picture(
+                    self._env.render, self._rendered_state(state), self.params(traced)
+                )
 
         return rendering.as_frames(map(picture, moments))
 

@@ -21,6 +21,8 @@ _HEADLINES = {
     "episode/return_mean": "return",
     "episode/running_reward": "running reward",
     "eval/return_mean": "evaluation",
+    "eval/win_rate": "wins",
+    "eval/loss_rate": "losses",
 }
 _SPEED = "speed/steps_per_second"
 _GPU_KEY = re.compile(r"(?:node/\d+/)?gpu/\d+/(\w+)")
@@ -75,7 +77,8 @@ class ConsoleSink(LiveSink):
         self._first, self._latest = self._first or metrics, metrics
         self._values |= metrics.values
         if draw and isinstance(self._display, _Notebook):
-            mean = metrics.values.get("episode/return_mean", math.nan)
+            phase = "eval" if "eval/win_rate" in self._values else "episode"
+            mean = metrics.values.get(f"{phase}/return_mean", math.nan)
             self._display.curve.add(metrics.step, mean)
 
     def _show(self, is_last: bool = False) -> None:

@@ -58,7 +58,7 @@ def _scorer(trainer: Trainer) -> Callable[[Any, Any], Any]:
             action = trainer.act(policy, observation, acting)
             # gymnax gives one flag for an episode's end or two, by version.
             observation, state, reward, *flags, _ = env.step(stepping, state, action, params)
-            return key, observation, state, total + reward, jnp.any(jnp.array(flags))
+            return key, observation, state, total + jnp.mean(reward), jnp.any(jnp.array(flags))
 
         key, resetting = jax.random.split(key)
         carry = key, *env.reset(resetting, params), jnp.float32(0), jnp.bool(False)

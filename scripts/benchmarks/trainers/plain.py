@@ -1,4 +1,4 @@
-"""REINFORCE and PPO as one would first write them in JAX, with no logging."""
+"""REINFORCE, PPO and IPPO as one would first write them in JAX, with no logging."""
 
 from typing import Any
 
@@ -13,9 +13,35 @@ from benchmarks.trainers.compiled import Trainer, time_training
 from benchmarks.workloads import GAMMA, Job
 
 
+class Team:
+    """A JaxMARL environment of like agents, with gymnax's interface and an axis for the agents."""
+
+    def __init__(self, name: str) -> None:
+        import jaxmarl
+
+        self._env = jaxmarl.make(name)
+        self.num_actions = self._env.action_space(self._env.agents[0]).n
+
+    def reset(self, key: Any, _: Any) -> Any:
+        observations, state = self._env.reset(key)
+        return self._stacked(observations), state
+
+    def step(self, key: Any, state: Any, actions: Any, _: Any) -> Any:
+        by_agent = dict(zip(self._env.agents, actions, strict=True))
+        observations, state, rewards, dones, info = self._env.step(key, state, by_agent)
+        done = self._stacked(dones)
+        return self._stacked(observations), state, self._stacked(rewards), done, done, info
+
+    def _stacked(self, by_agent: Any) -> Any:
+        return jnp.stack([by_agent[agent] for agent in self._env.agents])
+
+
 def make(job: Job) -> Trainer:
-    env, env_params = gymnax.make(job["env"])
-    env_params = env_params.replace(**job.get("params", {}))
+    if job["env"].startswith("jaxmarl:"):
+        env, env_params = Team(job["env"].removeprefix("jaxmarl:")), None
+    else:
+        env, env_params = gymnax.make(job["env"])
+        env_params = env_params.replace(**job.get("params", {}))
     observers, is_ppo = job["observers"], job["algorithm"] == "ppo"
     ticks = job["ticks"] if is_ppo else env_params.max_steps_in_episode
 
@@ -67,7 +93,7 @@ def make(job: Job) -> Trainer:
         def add(later: Any, row: Any) -> Any:
             return (row[0] + row[1] * later,) * 2
 
-        return jax.lax.scan(add, jnp.zeros(observers), (terms, factors), reverse=True)[1]
+        return jax.lax.scan(add, jnp.zeros_like(terms[0]), (terms, factors), reverse=True)[1]
 
     def reinforce(learner: Any, _: Any, key: Any) -> Any:
         resetting, playing = jax.random.split(key)
@@ -88,7 +114,7 @@ def make(job: Job) -> Trainer:
         advantages = discounted(errors, GAMMA * workloads.GAE_LAMBDA * ~done)
         before = log_probs(learner[0], observations, actions)[0]
         columns = observations, actions, before, advantages, advantages + values[:-1]
-        columns = [column.reshape(-1, *column.shape[2:]) for column in columns]
+        columns = [column.reshape(-1, *column.shape[rewards.ndim :]) for column in columns]
 
         def minibatch(learner: Any, rows: Any) -> Any:
             observations, actions, before, advantages, targets = (each[rows] for each in columns)
@@ -106,7 +132,7 @@ def make(job: Job) -> Trainer:
             return descend(learner, loss), None
 
         def epoch(learner: Any, key: Any) -> Any:
-            order = jax.random.permutation(key, observers * ticks)
+            order = jax.random.permutation(key, rewards.size)
             return jax.lax.scan(minibatch, learner, order.reshape(job["minibatches"], -1))
 
         return jax.lax.scan(epoch, learner, jax.random.split(shuffling, job["epochs"]))[0], now

@@ -7,14 +7,24 @@ import jax
 import numpy as np
 import optax
 
-from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpack
+from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpacked
 from jaxrl.algorithms.parts.replay import Rings, filled_part
-from jaxrl.core.state import EpisodeSums, Observers, Progress, State, Unfinished
+from jaxrl.core.agent import Agent
+from jaxrl.core.state import (
+    EpisodeSums,
+    Observers,
+    PolicyState,
+    Progress,
+    State,
+    Unfinished,
+    to_words,
+)
 from jaxrl.core.stopping import Cohorts, Peak, Snapshot, StopScore
+from jaxrl.core.turns import Waiting
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
 from jaxrl.numerics.trees import Tree
-from jaxrl.runs.checkpoints import STORAGE
+from jaxrl.runs.checkpoints import STORAGE, Checkpoint
 from jaxrl.runs.migration import upgraded_arrays
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
@@ -30,6 +40,7 @@ _LEARNER = {
     "_target": "target_params",
     "gradient_steps": "gradient_steps",
     "_rate_factor": "rate_factor",
+    "_earlier": "earlier",
 }
 _STORED_NAMES: dict[type, dict[str, str]] = {
     Normalizers: {"observations": "observations", "returns": "returns"},
@@ -65,7 +76,7 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "length": "length",
         "params": "params",
     },
-    View: {"observation": "observation", "mask": "mask", "acts": "acts"},
+    View: {"observation": "observation", "mask": "mask"},
     EpisodeSums: {
         "total_reward": "total_reward",
         "length": "length",
@@ -73,6 +84,14 @@ _STORED_NAMES: dict[type, dict[str, str]] = {
         "remainder": "remainder",
         "info": "info",
         "stale": "stale",
+        "waiting": "waiting",
+    },
+    Waiting: {
+        "is_open": "is_open",
+        "step": "step",
+        "reward": "reward",
+        "weight": "weight",
+        "has_begun": "has_begun",
     },
     Rings: {
         "steps": "steps",
@@ -100,13 +119,13 @@ def _named_state(state: State) -> dict[str, Any]:
     return {
         name: leaf
         for prefix, part in (parts | {"rollout": state.unfinished}).items()
-        for name, leaf in _named_leaves(prefix, _unpacked(part)).items()
+        for name, leaf in _named_leaves(prefix, unpacked(part)).items()
     }
 
 
 def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
     """All that a checkpoint needs for acting."""
-    parts = {"params": _unpacked(policy.params), "normalizers": policy.normalizers}
+    parts = {"params": unpacked(policy.params), "normalizers": policy.normalizers}
     parts["act_state"] = policy.act_state
     parts["progress"] = {"steps": policy.steps, "updates": policy.updates}
     return {
@@ -114,13 +133,22 @@ def policy_arrays(policy: Snapshot) -> dict[str, np.ndarray]:
     }
 
 
+def stored_policy(agent: Agent, checkpoint: Checkpoint) -> PolicyState:
+    arrays, steps = checkpoint.arrays, to_words([checkpoint.notes.steps])[0]
+    params = read_part(arrays, "params", agent.param_shapes)
+    normalizers = read_part(arrays, "normalizers", jax.eval_shape(agent.initial_normalizers))
+    act_state = read_part(arrays, "act_state", agent.act_state_shapes)
+    return PolicyState(params, normalizers, steps, agent.own_hyperparameters, act_state)
+
+
 def from_arrays(arrays: Arrays, fresh: State) -> State:
     """Fill a state with the shapes of `fresh`. What must start afresh is None."""
     arrays = upgraded_arrays(arrays, _named_state(_without_memory(fresh)))
     # A run may take up an adaptive rate as it resumes, or give it up.
-    arrays = {"rate_factor": np.ones((), np.float32), **arrays}
-    if fresh.learner._rate_factor is None:
-        del arrays["rate_factor"]
+    factors = _named_leaves("rate_factor", fresh.learner._rate_factor)
+    arrays = dict.fromkeys(factors, np.ones((), np.float32)) | {
+        name: x for name, x in arrays.items() if factors or not name.startswith("rate_factor")
+    }
     learner = {
         field: read_part(arrays, stored, getattr(fresh.learner, field))
         for field, stored in _LEARNER.items()
@@ -162,7 +190,7 @@ def _read_unfinished(arrays: Arrays, fresh: Unfinished) -> Unfinished:
 
 def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
     """`like` has the shapes and dtypes that the part must have."""
-    plain = _unpacked(_without_memory(like))
+    plain = unpacked(_without_memory(like))
     wanted = _named_leaves(prefix, plain)
     stored = {name for name in arrays if f"{name}/".startswith(f"{prefix}/")}
     if odd := sorted(stored ^ wanted.keys()):
@@ -195,10 +223,6 @@ def _padded(stored: np.ndarray, like: np.ndarray) -> np.ndarray:
     whole = np.zeros((len(stored), like.shape[1], *stored.shape[2:]), stored.dtype)
     whole[:, : stored.shape[1]] = stored
     return whole
-
-
-def _unpacked(tree: Any) -> Any:
-    return jax.tree.map(lambda x: unpack(x) if is_packed(x) else x, tree, is_leaf=is_packed)
 
 
 def _named_leaves(prefix: str, tree: Any) -> dict[str, Any]:

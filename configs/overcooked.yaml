@@ -1,0 +1,15 @@
+# Two cooks serve soup in Overcooked's cramped room. Needs the jaxmarl extra.
+total_steps: 1536000
+num_observers: 32
+env: {id: "jaxmarl:overcooked", params: {layout: cramped_room}}
+agents: {shaping: shaped_reward, shaping_steps: 750000}
+algorithm:
+  name: ppo
+  gamma: 0.98
+  learning_rate: 1.5e-3
+  schedule: linear
+  rollout_steps: 64
+  epochs: 2
+  minibatches: 4
+network: {critic_inputs: [observation]}  # Each cook sees the whole kitchen.
+normalize: {rewards: true}
