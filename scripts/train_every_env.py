@@ -23,6 +23,13 @@ TASKS = {
     "navix": lambda: import_module("navix").registry(),
     # Its other tasks clone their robots.
     "playground": lambda: import_module("mujoco_playground").dm_control_suite.ALL_ENVS,
+    # The others need a package or a trained enemy, or give no dicts by agent.
+    "jaxmarl": lambda: [
+        name
+        for name in import_module("jaxmarl").registered_envs
+        if not name.startswith(("JaxRobotarium", "Learned", "storm"))
+    ],
+    "pgx": lambda: import_module("pgx").available_envs(),
 }
 NEEDS_A_DOWNLOAD = {"MNISTBandit-bsuite", "Sokoban-v0"}
 # The first passes `jnp.clip` an argument that JAX has removed. The others call `MjSpec.find_body`,

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from ctypes.util import find_library
+from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
@@ -129,6 +130,17 @@ def test_a_robot(tmp_path, monkeypatch):
     assert {"image/png", "image/gif"} <= shown
 
 
+def test_several_agents(tmp_path, monkeypatch):
+    if not (find_spec("jaxmarl") and find_spec("pgx")):
+        pytest.skip("It needs the extras jaxmarl and pgx.")
+    monkeypatch.delenv("JAX_NUMPY_RANK_PROMOTION")
+    printed, shown = execute("6-several-agents", tmp_path, monkeypatch)
+    team, game = map(float, re.findall(r"Evaluation: mean return (\S+)", printed))
+    assert team > -22 and game > 0.7
+    assert "x plays row 0, column 2." in printed and "return/agent_2" in printed
+    assert {"image/png", "image/gif"} <= shown
+
+
 def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     notebooks = shutil.copytree(NOTEBOOKS, tmp_path / "docs" / "notebooks")
     (tmp_path / "scripts").mkdir()
@@ -141,4 +153,4 @@ def test_one_command_points_every_install_cell_at_a_repository(tmp_path):
     assert len(set(places())) == 1
     for url, status in (("https://example.org/a/b", 0), ("git@example.org:a/b", 2)):
         assert subprocess.run([sys.executable, script, url]).returncode == status
-        assert places() == ["https://example.org/a/b"] * 5
+        assert places() == ["https://example.org/a/b"] * 6
