@@ -1,8 +1,8 @@
 # Two cooks serve soup in Overcooked's cramped room. Needs the jaxmarl extra.
-total_steps: 1536000
+total_steps: 1024000
 num_observers: 32
 env: {id: "jaxmarl:overcooked", params: {layout: cramped_room}}
-agents: {shaping: shaped_reward, shaping_steps: 750000}
+agents: {shaping: shaped_reward, shaping_steps: 500000}
 algorithm:
   name: ppo
   gamma: 0.98

@@ -1,5 +1,5 @@
 # Three agents cover three landmarks, with MAPPO. Needs the jaxmarl extra.
-total_steps: 4096000
+total_steps: 2048000
 num_observers: 64
 env: {id: "jaxmarl:MPE_simple_spread_v3"}
 algorithm:
