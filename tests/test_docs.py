@@ -15,7 +15,11 @@ def examples(page):
     return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (len(examples(page)) > 4))
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = ModuleType("example")

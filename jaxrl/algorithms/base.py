@@ -114,7 +114,7 @@ class Algorithm:
         context.used.update(f"network.{key}" for key, applies in effects.items() if applies)
 
         def features(names: tuple[str, ...], inputs: Batch) -> Any:
-            encoded = self._encode(inputs.observation, names)
+            encoded = groups.for_torso(self._encode(inputs.observation, names))
             return (encoded, inputs.action) if takes_action else encoded
 
         @cache

@@ -343,7 +343,7 @@ class MonitorConfig(Section):
 class EvaluationConfig(Section):
     every_steps: Annotated[Steps | None, _FREE] = None
     """Evaluate each time that this many more steps are done. With null, the only evaluation is at
-    the end, but a turn-based game has 20."""
+    the end, but a turn-based game has one after its first update, and then 20."""
     episodes: Annotated[Integer, Field(ge=0, lt=2**31)] = 100
     """How many episodes each evaluation plays. 0 turns evaluation off."""
     greedy: Annotated[bool | None, _FREE | Role.OVERRIDABLE] = None

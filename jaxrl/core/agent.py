@@ -323,6 +323,7 @@ class Agent:
                 lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
                 self.task.groups.only(spaces.observation, names),
             )
+            row = jax.eval_shape(self.task.groups.for_torso, row) if self.task.groups.own else row
             if takes_action:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)
                 self.used.add("network.hidden")

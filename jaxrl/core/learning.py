@@ -206,7 +206,9 @@ def _acted(team: Team, name: str, ticks: Batch) -> dict[str, Any]:
     decision = lineup.merged(ticks.decisions[name], axis=1)
     action = lineup.action(name, ticks.action, axis=1)
     info = {
-        key: lineup.columns(name, lambda agent, key=key: ticks.info[team.info_of(key, agent)], 1)
+        key: lineup.columns(
+            name, lambda agent, key=key: ticks.info[team.env.info_of(key, agent)], 1
+        )
         for key in team.members[name].requested_info
     }
     return (
@@ -228,7 +230,7 @@ def _outcomes(team: Team, name: str, ticks: Batch, policy: PolicyState) -> Outco
         weight = jnp.maximum(1 - to_float(policy.steps) / float(keys.shaping_steps), 0)
 
     def paid(agent: str) -> Float[Array, "time observer"]:
-        shaping = weight * ticks.info[team.info_of(keys.shaping, agent)] if keys.shaping else 0
+        shaping = weight * ticks.info[team.env.info_of(keys.shaping, agent)] if keys.shaping else 0
         return jnp.where(ticks.valid, rewards[agent] + shaping, 0)
 
     terminated, truncated = lineup.columns(name, lambda _: (ticks.terminated, ticks.truncated), 1)

@@ -46,6 +46,7 @@ class Rule:
         self._function, self._lineup, self._key = function, lineup, key
         self._wanted = inspect.signature(function).parameters.keys() & {"mask", "agent"}
         self._spaces = {agent: lineup.own_spaces(agent) for agent in lineup.agents}
+        self._ids = dict(zip(lineup.agents, lineup.roster.ids, strict=True))
         self.error: InputError | None = None
         """Raising inside a program would garble it, so it waits here until the games are over."""
 
@@ -86,7 +87,7 @@ class Rule:
         return drawn
 
     def _choose(self, agent: str, observation: Any, mask: Any) -> np.ndarray:
-        actions, given = self._spaces[agent].actions, {"mask": mask, "agent": agent}
+        actions, given = self._spaces[agent].actions, {"mask": mask, "agent": self._ids[agent]}
         try:
             action = self._function(observation, **{name: given[name] for name in self._wanted})
         except Exception as error:

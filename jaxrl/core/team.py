@@ -4,6 +4,7 @@ Its parameters, normalisers, learner and memory hold each policy's own under tha
 """
 
 import copy
+import difflib
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cached_property
@@ -26,7 +27,7 @@ from jaxrl.core.evaluate import Scores
 from jaxrl.core.opponents import Opponent, Rule
 from jaxrl.core.state import Hyperparameters, PolicyState
 from jaxrl.core.stored_state import stored_policy
-from jaxrl.envs.info import by_agent, info_entry
+from jaxrl.envs.info import by_agent, own_entries
 from jaxrl.envs.lineup import Lineup
 from jaxrl.envs.roster import TURNS, Turn
 from jaxrl.envs.task import Task
@@ -35,10 +36,16 @@ from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.runs import checkpoints
-from jaxrl.runs.reader import StoredRun
+from jaxrl.runs.provenance import acting_code_of, code_changes
+from jaxrl.runs.reader import StoredRun, holds_run
 from jaxrl.support.components import UserObjects, import_object, is_function_name
-from jaxrl.support.errors import InputError
+from jaxrl.support.errors import InputError, did_you_mean
+from jaxrl.support.messages import warn
 
+_FOR_A_TORSO = (
+    "As a critic it also gets world_state. To give it only the agent's own observation, set "
+    "network.critic_inputs to [observation]."
+)
 _GOLDEN_RATIO = 0x9E3779B9
 _EVERY_OBSERVER = 2**31 - 1
 
@@ -77,13 +84,14 @@ class Team(Agent):
         if lineup.roster.takes_turns:
             named = config.evaluation.opponent
             self.opponent_name = named or ("self" if self.env.pays_all_alike() else "random")
-        self._seated = self._observers_against_earlier()
-        """The first observers, in which the policy takes only one seat."""
-        self._opponent = self._earlier() if self._seated else None
+        self._seat(None, 0)
+        if observers := self._observers_against_earlier():
+            self._seat(self._earlier(), observers)
 
-    @property
-    def recurrent(self) -> bool:  # type: ignore[override]
-        return bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
+    def _seat(self, opponent: Opponent | None, observers: int) -> None:
+        """In that many observers, from the first, the policy takes only one seat."""
+        self._opponent, self._seated = opponent, observers
+        self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: self.initial_memory(1))))
 
     @property
     def noise_size(self) -> int:
@@ -97,7 +105,7 @@ class Team(Agent):
     @cached_property
     def _against_fixed_opponent(self) -> "Team":
         other = copy.copy(self)
-        other._seated, other._opponent = _EVERY_OBSERVER, other._fixed_opponent()
+        other._seat(other._fixed_opponent(), _EVERY_OBSERVER)
         return other
 
     def judged(self, scores: Scores) -> Scores:
@@ -209,11 +217,6 @@ class Team(Agent):
             dropout=dropout,
         )
 
-    def info_of(self, name: str, agent: str) -> str:
-        """The entry of `info` that an agent gets for a name: its own part, if there is one."""
-        own = f"{name}/{agent}"
-        return name if info_entry(self.env.info_shapes, own) is None else own
-
     def _own_actor(self, policy: PolicyState, selection: Any) -> Actor:
         lineup, members = self.lineup, self.members.items()
         actors = {name: each.actor(part_of(policy, name), selection) for name, each in members}
@@ -240,7 +243,13 @@ class Team(Agent):
         """They note the keys that they read and use in the same places."""
         member = object.__new__(Agent)
         vars(member).update(vars(self), task=task, index=index)
-        member._fit()
+        try:
+            member._fit()
+        except InputError as error:
+            reads_more = task.groups.critic != task.groups.policy
+            if self.components.network.is_users and reads_more and "network.kind" in str(error):
+                error.args = (f"{error} {_FOR_A_TORSO}",)
+            raise
         return member
 
     def _meanings(self) -> dict[str, Any]:
@@ -261,13 +270,19 @@ class Team(Agent):
 
     def _requested_info(self) -> dict[str, float | None]:
         found = {
-            self.info_of(name, agent): default
+            self.env.info_of(name, agent): default
             for member in self.members.values()
             for name, default in member.requested_info.items()
             for agent in member.task.agents
         }
         if (shaping := self.config.agents.shaping) is not None:
-            names = [self.info_of(shaping, agent) for agent in self.lineup.agents]
+            names = [self.env.info_of(shaping, agent) for agent in self.lineup.agents]
+            known = {str(name).partition("/")[0] for name in own_entries(self.env.info_shapes)}
+            if shaping not in known and difflib.get_close_matches(shaping, known, cutoff=0.75):
+                hint = did_you_mean(shaping, known)
+                raise InputError(
+                    f"agents.shaping: the environment's info has no {shaping!r}. {hint}"
+                )
             self.env.check_info(names, "agents.shaping")
             found = dict.fromkeys(names, 0.0) | found
         return found
@@ -285,7 +300,6 @@ class Team(Agent):
 
     def _earlier(self) -> Opponent:
         alone = copy.copy(self)
-        alone._opponent = None
         return Opponent(
             lambda policy: alone.actor(opponents.earlier_policy(policy), "sampled"),
             alone.initial_memory,
@@ -300,17 +314,27 @@ class Team(Agent):
         if is_function_name(name):
             self.rule = rule = Rule(import_object(name, key), self.lineup, key)
             return Opponent(lambda _: rule)
+        if not holds_run(path := Path(reveal(name, key)).expanduser()):
+            raise InputError(
+                f"{key} must be random, self, my_module:function or a run's folder, "
+                f"and {name!r} is none of those."
+            )
         try:
-            return self._run_as_opponent(Path(reveal(name, key)).expanduser())
+            return self._run_as_opponent(path)
         except InputError as error:
-            kinds = "It must be random, self, my_module:function or a run's folder."
-            raise InputError(f"{key}: {error} {kinds}") from None
+            raise InputError(f"{key}: {error}") from None
 
     def _run_as_opponent(self, path: Path) -> Opponent:
         """It samples its actions, or two greedy policies would play one game again and again."""
         theirs, objects = StoredRun(path).config, {"env": self.components.env.passed}
-        if theirs.env.id != self.config.env.id:
-            raise InputError(f"{path} was trained on {theirs.env.id}.")
+        if self.components.env.is_users:  # Its name says little.
+            code = StoredRun(path).manifest.get("code")
+            if "code.env" in code_changes(code, acting_code_of(self)) or "env" not in (code or ()):
+                warn(f"evaluation.opponent: {path} has other code, so perhaps another game.")
+        elif theirs.env.id != self.config.env.id:
+            raise InputError(
+                f"{path} was trained on {theirs.env.id}, and not on {self.config.env.id}."
+            )
         for part, block, key in (
             ("network", "network", "kind"),
             ("algorithm", "algorithm", "name"),

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxrl.config.schema import NetworkConfig, is_within
@@ -39,6 +40,14 @@ class ObservationGroups(NamedTuple):
         leaves = [leaf if name in kept else None for name, leaf in pairs]
         read = _without_none(jax.tree.unflatten(structure, leaves))
         return read[self.own] if self.own and list(read) == [self.own] else read
+
+    def for_torso(self, features: PyTree[Any]) -> PyTree[Any]:
+        """A torso that takes an agent's vector takes it with the global state as a longer one."""
+        leaves = jax.tree.leaves(features)
+        is_vector = isinstance(features, dict) and hasattr(features.get(self.own), "ndim")
+        if not (is_vector and all(leaf.ndim == 2 for leaf in leaves)):
+            return features
+        return jnp.concatenate(leaves, axis=1)
 
 
 def choose_groups(

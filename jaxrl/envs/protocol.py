@@ -115,6 +115,11 @@ class Environment(ABC):
         """What one observer's state takes on the device."""
         return 0
 
+    def info_of(self, name: str, agent: str) -> str:
+        """The entry of `info` that one of several agents gets for a name: its own, if any."""
+        own = f"{name}/{agent}"
+        return name if info_entry(self.info_shapes, own) is None else own
+
     def info_matching(self, patterns: Sequence[str], key: str) -> tuple[str, ...]:
         """The names of the numbers in `info` that these match. A plain name stands for itself."""
         found: list[str] = []

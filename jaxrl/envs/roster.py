@@ -27,10 +27,15 @@ class Turn(IntEnum):
 
 
 class Roster(NamedTuple):
-    names: tuple[str, ...]
+    ids: tuple[Hashable, ...]
+    """As the environment has them."""
     takes_turns: bool = False
     classes: Mapping[str, str] = {}
     """The class that the suite puts each agent in, if it does."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.ids))
 
 
 def agent_names(ids: Sequence[Hashable]) -> tuple[str, ...]:

@@ -55,7 +55,12 @@ class Task:
         if config.info_sum is not None:
             summed = self.env.info_matching(config.info_sum, "logging.info_sum")
         agents = self.env.roster.names if self.env.roster else ()
-        return LoggedInfo(config.info, (*map(reward_entry, agents), *summed))
+
+        def by_agent(names: Iterable[str]) -> tuple[str, ...]:
+            own = (self.env.info_of(name, agent) for name in names for agent in agents)
+            return tuple(dict.fromkeys(own if agents else names))
+
+        return LoggedInfo(by_agent(config.info), (*map(reward_entry, agents), *by_agent(summed)))
 
     def check_info(self, info: LoggedInfo) -> None:
         self.env.check_info(info.last)

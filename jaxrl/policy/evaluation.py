@@ -136,9 +136,9 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     entries = {name: info.get(name, missing) for name in names.last}
     sums = {name: np.asarray(scores.info_sums.get(name, [missing])[0]) for name in names.summed}
     cut, blow_ups = cut_episodes(scores, agent.env.limit), int(np.sum(scores.blew_up))
-    own, each = own_entries(sums), by_agent(sums)
+    each = by_agent(sums)
     won = results(scores, tuple(each)) if agent.is_contest else None
-    return Evaluation(returns, lengths, entries, cut, own, blow_ups, each, won)
+    return Evaluation(returns, lengths, entries, cut, own_entries(sums), blow_ups, each, won)
 
 
 def _score_policy(trained: Trained, episodes: int, selection: Any) -> Scores:

@@ -128,8 +128,11 @@ def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
 class Journal:
     """Writes one run's episodes, a row of metrics for each logging window, and histograms."""
 
-    def __init__(self, writer: RunWriter, config: Config, notes: Notes) -> None:
-        self._writer = writer
+    def __init__(
+        self, writer: RunWriter, config: Config, notes: Notes, info: Sequence[str]
+    ) -> None:
+        """`info` has the entries that are logged from each episode's last step."""
+        self._writer, self._info = writer, info
         self._config = config
         self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
         self._window = Window(**notes.window)
@@ -156,7 +159,7 @@ class Journal:
         self._window.start_time += seconds
 
     def add_chunk(self, log: ChunkLog, extras: Extras, began: float, ended: float) -> None:
-        info = {f"info/{name}": log.episode_info[name] for name in self._config.logging.info}
+        info = {f"info/{name}": log.episode_info[name] for name in self._info}
         info |= sum_columns(log.episode_sums)
         log = log._replace(episodes=log.episodes | info)
         share, kept = self._config.logging.episode_share, None

@@ -73,7 +73,7 @@ class Member:
         )
         self.evaluations = Evaluations(notes, self.config.evaluation, agent.is_contest)
         self.watcher = Watcher(folder.location, self.config, stopwatch)
-        self._journal = Journal(self.writer, self.config, notes)
+        self._journal = Journal(self.writer, self.config, notes, agent.logged_info.last)
         self._delivery: Delivery | None = None
         self._pace_since = self._episode_log_size()
         self._training_since = 0.0
@@ -150,8 +150,11 @@ class Member:
     @property
     def _next_evaluation(self) -> int:
         config = self.config.evaluation
-        usual = -(-self.config.total_steps // _GAME_EVALUATIONS) if self._agent.is_contest else None
-        every = (config.every_steps or usual) if config.episodes else None
+        every = config.every_steps if config.episodes else None
+        if self._agent.is_contest and config.episodes and not every:
+            if self.evaluations.latest_step is None:
+                return 1  # Only this one shows what there was to gain.
+            every = -(-self.config.total_steps // _GAME_EVALUATIONS)
         return _next_multiple(self.evaluations.latest_step or 0, every)
 
     @property

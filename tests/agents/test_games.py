@@ -66,7 +66,7 @@ def trained(tmp_path_factory):
 def test_the_score_is_against_random_play_from_both_seats(trained):
     scored = trained.metrics.dropna(subset="eval/return_mean")
     last = scored.iloc[-1]
-    assert len(scored) == 20 and (trained.episodes["return"] == 0).all()
+    assert len(scored) == 21 and (trained.episodes["return"] == 0).all()
     assert last["eval/win_rate"] == 0.5 and 0.1 < last["eval/loss_rate"] < 0.4
     assert last["eval/draw_rate"] == pytest.approx(0.5 - last["eval/loss_rate"])
     assert last["eval/return_mean"] == pytest.approx(0.5 - last["eval/loss_rate"])
@@ -142,6 +142,15 @@ def test_pettingzoos_games_are_scored_alike_and_partners_by_their_own_play(tmp_p
     keys |= {"env.params.partners": True}
     run = jaxrl.fit(GAME, keys, env=TurnBasedRace, run_dir=tmp_path / "partners")
     assert run.config.evaluation.opponent == "self" and run.summary["evaluation"]["final"] == 1
+
+
+def test_rewards_that_last_would_not_give_are_refused(tmp_path):
+    class Forgetful(TurnBasedRace):
+        def _accumulate_rewards(self):
+            pass
+
+    with pytest.raises(jaxrl.InputError, match=r"paid -1 in `rewards`, but last\(\) gives it 0"):
+        jaxrl.fit(GAME, env=Forgetful, run_dir=tmp_path)
 
 
 @pytest.mark.usefixtures("rank_promotion")

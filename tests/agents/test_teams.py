@@ -2,6 +2,7 @@
 
 import copy
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +82,22 @@ def test_agents_of_pettingzoo_may_join_late_and_be_cut_off(tmp_path):
     assert run.episodes["terminated"].all() and len(list(run.path.rglob("*.gif"))) == 1
 
 
+def test_an_entry_that_random_play_shows_for_one_agent_is_kept_for_all(tmp_path):
+    class Sparse(ParallelRelay):
+        def step(self, actions):
+            *outcome, infos = super().step(actions)
+            infos["runner_1"] |= {"bonus": 2.0, "costs": {"fuel": 1}}
+            return *outcome, infos
+
+    keys = {"total_steps": 24, "env.workers": 0, "agents.shaping": "bonus"}
+    keys |= {"logging.info_sum": ["bonus/*", "costs/fuel"], "logging.info": ["tip"]}
+    row = jaxrl.fit(PPO, keys, env=Sparse, run_dir=tmp_path / "a").episodes.iloc[0]
+    assert row.filter(like="info_sum/").tolist() == [0, 6, 0, 0, 0, 3, 0, 0]
+    assert row["info/tip/runner_3"] == 3
+    with pytest.raises(jaxrl.InputError, match=r"no 'bonsu'\. Did you mean 'bonus'"):
+        jaxrl.fit(PPO, keys | {"agents.shaping": "bonsu"}, env=Sparse, run_dir=tmp_path / "b")
+
+
 def test_reinforce_teaches_agents_that_share_a_policy_each_its_own_action(tmp_path):
     keys = {"algorithm.learning_rate": 0.03, "total_steps": 4000, "env.time_limit": 3}
     run = jaxrl.fit(SMALL, keys | {"env.params.bonus": 20}, env=Relay, run_dir=tmp_path)
@@ -145,6 +162,14 @@ def test_a_run_in_workers_resumes_exactly(tmp_path):
     assert exported(whole)(inputs)["action"].tolist() == [1]
 
 
+class Torso(nn.Module):
+    """It is written for an array."""
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4)(x)
+
+
 @pytest.mark.parametrize(
     ("keys", "sizes"),
     [
@@ -155,7 +180,7 @@ def test_a_run_in_workers_resumes_exactly(tmp_path):
     ],
 )
 def test_who_shares_and_what_the_critics_read(keys, sizes):
-    trainer = jaxrl.make(PPO, keys, env=Relay)
+    trainer = jaxrl.make(PPO | {"network": {}}, keys, env=Relay, network=Torso())
     params = jax.eval_shape(lambda: trainer.params(trainer.init(0)))
     assert {
         x: own["value_torso"]["Dense_0"]["kernel"].shape[0] for x, own in params.items()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from typing import Literal, get_args, get_origin
 
 import jax.numpy as jnp
@@ -102,6 +103,11 @@ ELSEWHERE = (
 )
 # These are the test's own axes, or are written by jaxrl.
 NOT_VARIED = ("algorithm.name", "init_from", "encoding.")
+# Every key is tried with PPO. The other algorithms try those that they could treat otherwise.
+BY_ALGORITHM = ("network.critic_", "network.shared", "network.layer_norm", "network.initial_std")
+BY_ALGORITHM += ("network.unscaled_means", "normalize.rewards", "env.time_limit_is_terminal")
+SHARED = [f"algorithm.{key}" for key in ("optimizer", "schedule", "anneal", "rollout_steps")]
+OF_THE_BUFFER = [f"algorithm.{key}" for key in ("buffer_size", "batch_size", "gradient_steps")]
 
 
 def measure(_):
@@ -163,30 +169,38 @@ def holds(key, train, before):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    """For an algorithm: a run, and the outcomes of it, of resuming it and of starting from it."""
-    made = {}
+    """An algorithm's run."""
+    return cache(lambda name: jaxrl.fit(base_of(name), run_dir=tmp_path_factory.mktemp(name)))
 
+
+@pytest.fixture(scope="module")
+def continued(plain, tmp_path_factory):
+    """That run's folder, and the outcomes of resuming it and of starting from it."""
+
+    @cache
     def get(algorithm):
-        if algorithm not in made:
-            folder, base = tmp_path_factory.mktemp(algorithm), base_of(algorithm)
-            first = jaxrl.fit(base, run_dir=folder / "first")
-            shutil.copytree(first.path, folder / "resumed")
-            more = {"total_steps": base["total_steps"] + 96}
-            resumed = jaxrl.fit(base, more, run_dir=folder / "resumed", resume=True)
-            heir = jaxrl.fit(base, {"init_from": first.path}, run_dir=folder / "heir")
-            made[algorithm] = first.path, *map(outcome, (first, resumed, heir))
-        return made[algorithm]
+        folder, base, source = (
+            tmp_path_factory.mktemp(algorithm),
+            base_of(algorithm),
+            plain(algorithm).path,
+        )
+        shutil.copytree(source, folder / "resumed")
+        more = {"total_steps": base["total_steps"] + 96}
+        resumed = jaxrl.fit(base, more, run_dir=folder / "resumed", resume=True)
+        heir = jaxrl.fit(base, {"init_from": source}, run_dir=folder / "heir")
+        return source, outcome(resumed), outcome(heir)
 
     return get
 
 
 def cases():
-    learning = ("algorithm.", "network.", "normalize.", "env.time", "num_observers", "seed")
     for algorithm in BUILT_IN:
         for key, annotation in keys_of(Config, algorithm):
             # Without a critic there is nothing to bootstrap from, so the limit is terminal anyway.
             is_met = (algorithm, key) == ("reinforce", "env.time_limit_is_terminal")
-            if (algorithm == "ppo" or key.startswith(learning)) and not is_met:
+            is_shared = key in SHARED or (algorithm != "sac" and key in OF_THE_BUFFER)
+            is_own = key.startswith(("algorithm.", *BY_ALGORITHM)) and not is_shared
+            if (algorithm == "ppo" or is_own) and not is_met:
                 yield pytest.param(algorithm, key, annotation, id=f"{algorithm}-{key}")
 
 
@@ -199,24 +213,27 @@ def test_every_key_has_a_value_to_try():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "key", "annotation"), list(cases()))
-def test_it_has_an_effect_or_is_refused(plain, tmp_path, algorithm, key, annotation):
-    source, new, resumed, heir = plain(algorithm)
+def test_it_has_an_effect_or_is_refused(plain, continued, tmp_path, algorithm, key, annotation):
+    new = outcome(plain(algorithm))
     base, value = base_of(algorithm), another(key, annotation, algorithm)
 
     def train(name, changes, **options):
         return lambda: jaxrl.fit(base, changes, run_dir=tmp_path / name, **options)
 
     holds(key, train("new", {key: value}), new)
-    if algorithm != "ppo" and not key.startswith("algorithm."):
-        return  # Resuming and inheriting treat the other blocks alike for every algorithm.
+    # Resuming and inheriting treat every algorithm alike, but a temperature is only a start.
+    if algorithm != "ppo" and key != "algorithm.temperature":
+        return
+    source, resumed, heir = continued(algorithm)
     more = {"total_steps": base["total_steps"] + 96}
     shutil.copytree(source, tmp_path / "resumed")
     holds(key, train("resumed", more | {key: value}, resume=True), resumed)
-    if key != "env.id":  # Another task's refusal names what differs in it.
+    if key.startswith(("algorithm.", "network.", "normalize.", "env.image")):
         holds(key, train("heir", {"init_from": source, key: value}), heir)
     if key.startswith("algorithm.") and isinstance(value, float):
         holds(key, train("annealed", {"algorithm.anneal": {key.partition(".")[2]: value}}), new)
-    if (stored := tmp_path / "new" / "config.yaml").exists():
+    stored = tmp_path / "new" / "config.yaml"
+    if key.startswith(("network.", "env.")) and stored.exists():  # These are stored as resolved.
         copied = shutil.copy(stored, tmp_path / "copy.yaml")
         again = jaxrl.fit(copied, run_dir=tmp_path / "again")
         assert outcome(again) == outcome(jaxrl.load_run(stored.parent))

@@ -6,6 +6,7 @@ import difflib
 import gc
 import inspect
 import math
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +40,7 @@ from jaxrl.envs.host.stepping import (
     in_space,
 )
 from jaxrl.envs.host.varying import Varying, check_can_vary, made_with, variation_of
-from jaxrl.envs.info import MASK_NAMES, by_agent, info_entries, info_entry
+from jaxrl.envs.info import MASK_NAMES, by_agent, info_entries, info_entry, own_entries
 from jaxrl.envs.protocol import HostEnvironment, unread_masks
 from jaxrl.envs.spaces import Field, Spaces, View, as_mask, describe_observation
 from jaxrl.numerics import trees
@@ -89,15 +90,21 @@ class PythonEnvironment(HostEnvironment):
     def info_shapes(self) -> dict[str, Any]:  # type: ignore[override]
         """No space declares these, and some come only with an episode's end."""
         names: dict[str, None] = {}
-        for group in self._random_play(episodes=4):
+        agents = self.roster.names if self.roster else ()
+        for group in self._random_play(episodes=math.inf if agents else 4):
             entries = info_entries(group.info(0))
             names |= {n: None for n, x in entries if n and as_number(x) is not None}
+        # What one agent has earned in random play, any other may earn later.
+        parts = (f"{name}/".partition(f"/{agent}/") for name in list(names) for agent in agents)
+        for head, _, rest in (each for each in parts if each[1]):
+            names |= {f"{head}/{agent}/{rest}"[:-1]: None for agent in agents}
         return dict.fromkeys(names, jax.ShapeDtypeStruct((), np.float32))
 
     def check_info(self, names: Sequence[str], key: str = "logging.info") -> None:
         missing, seen = set(names) - self._checked_info, set()
+        missing -= self.info_shapes.keys() if self.roster else set()
         for group in self._random_play() if missing else ():
-            seen |= {name for name, _ in info_entries(group.info(0))}
+            seen |= {name for name, _ in info_entries(own_entries(group.info(0)))}
             for name in sorted(missing):
                 if (found := info_entry(group.info(0), name)) is not None:
                     if as_number(found) is None:
@@ -110,7 +117,7 @@ class PythonEnvironment(HostEnvironment):
             if difflib.get_close_matches(name.replace(".", "/"), seen, cutoff=0.85):
                 raise InputError(f"{key}: the environment's info has no {name!r}. {hint}")
             # It may come only with a success, which random play need not reach.
-            missed = "adds nothing" if key == "logging.info_sum" else "is NaN"
+            missed = "adds nothing" if key in ("logging.info_sum", "agents.shaping") else "is NaN"
             warn(f"{key}: random play met no {name!r}. It {missed} where missing. {hint}")
         self._checked_info.update(names)
 
@@ -256,6 +263,16 @@ class GymnasiumEnvironment(PythonEnvironment):
         source = self._maker.source
         has_changes = isinstance(source, Instance) and source.differences
         return (passed, [source.differences]) if has_changes else passed  # type: ignore[union-attr]
+
+    def info_of(self, name: str, agent: str) -> str:
+        """In PettingZoo every entry is some agent's, whether or not random play has met it."""
+        head, *rest = re.split("[/.]", name)
+        is_named = self.roster and any(
+            f"/{x}/" in f"{name}/" or x in rest for x in self.roster.names
+        )
+        if is_named or f"{name}/{agent}" in self.info_shapes:
+            return name if is_named else f"{name}/{agent}"
+        return "/".join([head, agent, *rest])
 
     def pays_all_alike(self) -> bool:
         returns, games = np.zeros(len(self.roster.names) if self.roster else 0), []

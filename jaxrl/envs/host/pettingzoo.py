@@ -113,7 +113,7 @@ class _Joint(_Holder, ABC):
         seen, infos = self._begin(0)
         ids = list(held.possible_agents)
         self._names = dict(zip(ids, agent_names(ids), strict=True))
-        self.roster = Roster(tuple(self._names.values()), self.takes_turns)
+        self.roster = Roster(tuple(ids), self.takes_turns)
         own = {name: held.observation_space(agent) for agent, name in self._names.items()}
         self._blanks = {name: _blank(space) for name, space in own.items()}
         turns = spaces.Box(min(Turn), max(Turn), (len(ids),), np.int8)
@@ -240,16 +240,21 @@ class _TurnBased(_Joint):
 
     def _begin(self, seed: int | None) -> tuple[dict[Any, Any], Mapping[Any, Any]]:
         self.held.reset(seed=seed)
+        self._owed: dict[Any, Any] = {}
+        """What each player has been paid since its last move."""
         mover = self.held.agent_selection
         return {mover: self.held.observe(mover)}, self.held.infos
 
     def _advance(self, actions: Mapping[str, Any]) -> tuple[Any, dict[Any, Turn], Any, Any]:
         env, left = self.held, {}
-        env.step(actions[self._names[env.agent_selection]])
+        self._owed[mover := env.agent_selection] = 0
+        env.step(actions[self._names[mover]])
         rewards, infos = dict(env.rewards), dict(env.infos)
+        self._owed |= {agent: self._owed.get(agent, 0) + x for agent, x in rewards.items()}
         for agent in env.agents:
             if env.terminations[agent] or env.truncations[agent]:
                 left[agent] = Turn.TERMINATED if env.terminations[agent] else Turn.TRUNCATED
+                self._check_paid(agent)
         if len(left) == len(env.agents):
             return {}, left, rewards, infos
         for _ in self._names:  # A player who is out must pass once.
@@ -258,7 +263,20 @@ class _TurnBased(_Joint):
         mover = env.agent_selection
         if mover in left:
             raise InputError(f"{mover} is out, and has the turn again after passing with None.")
+        self._check_paid(mover)
         return {mover: env.observe(mover)}, left, rewards, infos | env.infos
+
+    def _check_paid(self, agent: Any) -> None:
+        """The interface has rewards in two places. If they differ, either may be the true one."""
+        owed, told = (
+            as_number(x.get(agent, 0)) for x in (self._owed, self.held._cumulative_rewards)
+        )
+        if owed is not None and told is not None and abs(owed - told) > 1e-4 * (1 + abs(owed)):
+            raise InputError(
+                f"Since its last move, {agent} has been paid {owed:g} in `rewards`, but last() "
+                f"gives it {told:g}. In each step, set the mover's _cumulative_rewards to 0, set "
+                "every entry of `rewards`, and then call self._accumulate_rewards()."
+            )
 
 
 def _mask_in(observation: Any, info: Mapping[str, Any]) -> Any:

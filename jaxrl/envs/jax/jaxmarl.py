@@ -35,7 +35,7 @@ class JaxmarlEnvironment(ObserverEnvironment):
         env = found.env
         self._ids = list(env.agents)
         self._names = agent_names(self._ids)
-        self.roster = Roster(self._names, classes=_classes(env))
+        self.roster = Roster(tuple(self._ids), classes=_classes(env))
         self._family = _family(env)
         self._resets_itself = _has_own_step(env)
         self.horizon_is_task = self._resets_itself or self._family.startswith(_HORIZON_IS_TASK)
