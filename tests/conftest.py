@@ -22,12 +22,14 @@ os.environ.update(
     MPLBACKEND="Agg",
     JAX_NUM_CPU_DEVICES="2",
     JAX_NUMPY_RANK_PROMOTION="raise",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",  # Recording them slows lowering.
 )
 # Compiling is most of the tests' time, and these cut it to a third. A GPU's tests, and those
 # that run a command as a user would, go without.
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
-    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false --xla_cpu_opt_preset=FAST_COMPILE"
+    QUICK_COMPILING += " --xla_llvm_disable_expensive_passes=true"
 if not shutil.which("nvidia-smi"):
     os.environ["XLA_FLAGS"] = f"{QUICK_COMPILING} {os.environ.get('XLA_FLAGS', '')}".strip()
 

@@ -125,9 +125,11 @@ class History:
     def has_rivals(self) -> bool:
         """Whether one agent's return falls as another's rises. Their mean then says little."""
         names = [x for x in self.metrics.names if re.fullmatch("episode/return/.+_mean", x)]
-        curves = np.array([self.metrics[name] for name in names]).reshape(len(names), -1)
-        curves = curves[:, np.isfinite(curves).all(axis=0)] if names else curves
-        return len(names) > 1 and curves.shape[1] > 2 and bool((np.corrcoef(curves) < -0.5).any())
+        if len(names) < 2:
+            return False
+        curves = np.array([self.metrics[name] for name in names])
+        curves = curves[:, np.isfinite(curves).all(axis=0)]
+        return curves.shape[1] > 2 and bool((np.corrcoef(curves) < -0.5).any())
 
     def has_spent(self, share: float) -> bool:
         """Whether it has run long enough to judge: this share of its budget, or 5M steps."""

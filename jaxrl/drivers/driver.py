@@ -66,8 +66,10 @@ class Executables:
 
     def __init__(self, traced: Mapping[str, Any], agent: Agent, layout: Layout) -> None:
         self.traced = traced
+        # Each of several agents runs the network, so a step is that much more work.
+        agents = len(agent.env.roster.names) if agent.env.roster else 1
         self._options = layout.compiler_options(
-            agent.config.deterministic, agent.parameter_count, agent.env.has_model
+            agent.config.deterministic, agents * agent.parameter_count, agent.env.has_model
         )
         self._compiled: dict[str, Future[Any]] = {}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ class Evaluation:
     """For each name in `logging.info_sum`, that entry's sum over each episode."""
     blow_ups: int
     """How many episodes the simulator ended with a NaN. They count up to the step before."""
-    agent_returns: dict[str, Float[np.ndarray, " episode"]]
+    agent_returns: dict[str, Float[np.ndarray, " episode"]] = field(default_factory=dict)
     """With several agents, each one's own."""
     results: Int[np.ndarray, " episode"] | None = None
     """Against an opponent: 1 for a win, 0 for a draw and -1 for a loss."""

@@ -14,7 +14,11 @@ from jaxrl.envs.spaces import Field, Spaces
 from tests.core.harness import make_agent, make_config
 from tests.tiny_envs import Tiny
 
-TASK = SimpleNamespace(spaces=Spaces(Field((), np.dtype("i4")), Discrete(2)))
+TASK = SimpleNamespace(
+    spaces=Spaces(Field((), np.dtype("i4")), Discrete(2)),
+    agents=(),
+    env=SimpleNamespace(roster=None),
+)
 
 
 class OneFeature(Tiny):

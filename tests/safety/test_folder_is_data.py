@@ -26,6 +26,7 @@ CODE = {
     "logging.sinks": [["{}:thing"]],
     "callbacks.on_episode": [["{}:thing"]],
     "callbacks.on_step": [["{}:thing"]],
+    "evaluation.opponent": ["{}:thing"],
 }
 PLANTED = [
     {key: json.loads(json.dumps(value).replace("{}", module))}

@@ -96,7 +96,7 @@ def test_batches_hold_the_same_as_single_calls(seen):
 
 
 def assert_same_steps(batches, steps):
-    for field in dataclasses.fields(steps[0]):
+    for field in dataclasses.fields(steps[0])[:-2]:  # The last two are for several agents.
 
         def read(step, name=field.name):
             return step.info["left"] if name == "info" else getattr(step, name)
