@@ -16,7 +16,7 @@ def examples(page):
 
 
 def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (len(examples(page)) > 4))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (len(examples(page)) > 2))
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])

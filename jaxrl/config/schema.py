@@ -31,7 +31,7 @@ from jaxrl.config.fields import (
     Steps,
 )
 from jaxrl.config.variation import Ramps, Ranges
-from jaxrl.support.components import is_users
+from jaxrl.support.components import Origin, is_users, origin_of
 from jaxrl.support.errors import did_you_mean
 
 Arguments = Annotated[dict[str, Any], PlainSerializer(with_tags)]
@@ -361,6 +361,13 @@ class EvaluationConfig(Section):
     best_by: str | None = None
     """The scenario whose score chooses the best checkpoint. Null uses the score in the training
     environment."""
+
+    @field_validator("opponent")
+    @classmethod
+    def _names_no_passed_object(cls, name: str | None) -> str | None:
+        if name is not None and origin_of(name) is Origin.PASSED:
+            raise ValueError("expected random, self, my_module:function or a run's folder")
+        return name
 
     @model_validator(mode="after")
     def _names_its_scenarios(self) -> Self:

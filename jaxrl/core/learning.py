@@ -234,11 +234,14 @@ def _outcomes(team: Team, name: str, ticks: Batch, policy: PolicyState) -> Outco
         return jnp.where(ticks.valid, rewards[agent] + shaping, 0)
 
     terminated, truncated = lineup.columns(name, lambda _: (ticks.terminated, ticks.truncated), 1)
+    before, after = (lineup.turns(name, x.observation, axis=1) for x in (ticks, ticks.next))
+    # An agent that was out already does not come back for the time limit.
+    after = jnp.where(truncated & (before == Turn.WAITS), before, after)
     return Outcomes(
         lineup.columns(name, paid, axis=1),
         terminated,
         truncated,
-        lineup.turns(name, ticks.next.observation, axis=1),
+        after,
         team.own_inputs(name, ticks.next, ticks.next.memory["own"][name], axis=1),
     )
 

@@ -18,7 +18,7 @@ PAY = np.array([[1, 0, 0], [1, 10, 0], [0, 0, 10]], "f4")
 class Relay:
     """JaxMARL's interface. An agent sees which one it is, and earns `bonus` for naming itself."""
 
-    agents = ("runner_0", "runner_1", "runner_2")
+    agents, max_steps = ("runner_0", "runner_1", "runner_2"), 3
 
     def __init__(self, bonus=0.0):
         self.bonus = bonus

@@ -68,11 +68,7 @@ def test_jaxmarl(name, params, limit):
             assert_allclose(view.observation["agents"][agent], seen[agent], atol=1e-5)
         if "world_state" in seen:
             assert_allclose(view.observation["world_state"], seen["world_state"], atol=1e-5)
-            assert all(
-                theirs.get_avail_actions(state)[x][action[x]]
-                for x, turn in zip(theirs.agents, view.observation["turns"], strict=True)
-                if turn
-            )
+            assert all(theirs.get_avail_actions(state)[x][action[x]] for x in theirs.agents)
         seen, state, rewards, dones, _ = theirs.step_env(step_key, state, action)
         assert_allclose(
             [by_agent(ours.info)[x] for x in theirs.agents],

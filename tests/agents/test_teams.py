@@ -47,7 +47,7 @@ def shown(run, name):
 @pytest.mark.parametrize("ticks", [None, 3])
 def test_each_agent_has_its_own_returns_and_an_episode_their_mean(tmp_path, ticks):
     keys = {"algorithm": {"gamma": 0.9, "rollout_steps": ticks}, "total_steps": 24}
-    keys |= {"evaluation": {"episodes": 2, "gif": True}, "env.time_limit": 5}
+    keys |= {"evaluation": {"episodes": 2, "gif": True}}
     steps, episodes = [], []
     callbacks = {"on_step": steps.append, "on_episode": episodes.append}
     run = jaxrl.fit(SMALL, keys, env=Relay, algorithm=Showing, run_dir=tmp_path, **callbacks)
@@ -99,7 +99,7 @@ def test_an_entry_that_random_play_shows_for_one_agent_is_kept_for_all(tmp_path)
 
 
 def test_reinforce_teaches_agents_that_share_a_policy_each_its_own_action(tmp_path):
-    keys = {"algorithm.learning_rate": 0.03, "total_steps": 4000, "env.time_limit": 3}
+    keys = {"algorithm.learning_rate": 0.03, "total_steps": 4000}
     run = jaxrl.fit(SMALL, keys | {"env.params.bonus": 20}, env=Relay, run_dir=tmp_path)
     first = jax.device_get(Relay().reset(None)[0])
     assert run.policy(first) == {agent: index for index, agent in enumerate(Relay.agents)}

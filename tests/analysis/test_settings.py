@@ -54,6 +54,7 @@ def trained_again(old, run_dir):
 
 
 @pytest.mark.parametrize("name", ["dqn", "sac"])
+@pytest.mark.slow
 def test_a_run_of_the_last_release_joins_the_same_config_today(tmp_path, name):
     old = STORED / "version_1_encoding" / name / "run"
     groups = groups_of(old, trained_again(old, tmp_path))
@@ -61,6 +62,7 @@ def test_a_run_of_the_last_release_joins_the_same_config_today(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["cartpole", "off_centre"])
+@pytest.mark.slow
 def test_a_run_with_the_old_encoding_is_a_group_of_its_own(tmp_path, monkeypatch, name):
     monkeypatch.syspath_prepend(STORED)
     old = STORED / "version_1" / name / "run"

@@ -25,6 +25,7 @@ def test_sharding_the_observers_changes_only_rounding(tmp_path, config):
 
 
 @pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_devices(tmp_path, first, second):
     whole = jaxrl.fit(PPO, run_dir=tmp_path / "whole")
     jaxrl.fit(PPO, {"devices": first, "total_steps": 256}, run_dir=tmp_path / "cut")

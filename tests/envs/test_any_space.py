@@ -120,6 +120,7 @@ def assert_all_differ_from_the_first(features):
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=10)
 @given(data=st.data())
+@pytest.mark.slow
 def test_in_gymnasium(dtype, data):
     # Beside what is drawn freely, each dtype is sure to come as an image and as an action.
     observation_space = spaces.Tuple(map(data.draw, (OBSERVATIONS, boxes(IMAGES, RANGES, [dtype]))))

@@ -137,6 +137,7 @@ def test_a_dict_of_actions_is_learned_and_deployed(env, algorithm, tmp_path):
         (f"gymnasium:{MODULE}:Board-v0", PPO | {"name": "pqn"}),
     ],
 )
+@pytest.mark.slow
 def test_a_forbidden_cell_is_never_played(env, algorithm, tmp_path):
     run = jaxrl.fit(QUICK, {"env.id": env, "algorithm": algorithm}, run_dir=tmp_path)
     assert set(run.episodes["return"]) == {0, 1, 3}

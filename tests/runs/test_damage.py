@@ -150,6 +150,7 @@ def contents_of(file):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_commands_that_only_read_change_nothing_and_give_no_traceback(study, tmp_path, name):
     for how in ("deleted", "cut", "swapped"):
         folder = shutil.copytree(study / "seed-0", tmp_path / how / "run")

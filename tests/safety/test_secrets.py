@@ -60,6 +60,7 @@ def leaks(folder=Path()):
     return [str(file) for file in files if MARKED in file.name.encode() + file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_no_command_stores_or_sends_one(tmp_path):
     """In processes of their own, as their command lines are stored too."""
     work = tmp_path / "work"

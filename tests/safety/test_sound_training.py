@@ -149,6 +149,7 @@ def test_a_run_whose_folder_is_replaced_is_saved_beside_it():
 
 @pytest.mark.parametrize("name", ["PPO", "DQN"])
 @pytest.mark.parametrize("suite", ["", "gymnasium:"])
+@pytest.mark.slow
 def test_an_error_inside_the_compiled_program_loses_only_its_chunk(name, suite):
     broken = [True]
 
@@ -192,6 +193,7 @@ class Reach(gymnasium.Env):
 
 
 @pytest.mark.parametrize("rule", ["mean", "smoothed_worst"])
+@pytest.mark.slow
 def test_quick_wins_do_not_solve_a_task_and_slow_losses_do_not_keep_it_unsolved(rule):
     keys = {"env.workers": 0, "num_observers": 32, "total_steps": 32_000, "stop_rule": rule}
     keys |= {"algorithm": {"rollout_steps": 2, "epochs": 1}}

@@ -60,6 +60,7 @@ def test_a_class_trains_in_workers_and_a_scenario_chooses_the_best(shop):
     assert summary["scenarios"] == {"slump": pytest.approx(slump.iloc[-1])}
 
 
+@pytest.mark.slow
 def test_a_rule_plays_the_agents_episodes_after_loading(shop):
     with pytest.raises(jaxrl.InputError, match=r"env\.wrappers .* allow_imports"):
         jaxrl.load_run(shop.path, env=Shop).evaluate()

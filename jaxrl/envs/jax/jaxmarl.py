@@ -121,8 +121,9 @@ class JaxmarlEnvironment(ObserverEnvironment):
             found = [given.get(agent), *(entry(own[name], each) for each in MASK_NAMES)]
             mask = next((each for each in found if each is not None), None)
             if mask is not None and not hasattr(self._env.action_space(agent), "low"):
+                # One that is done may have no action left, and must be given some all the same.
                 masks[name] = jax.tree.map(
-                    lambda part, waits=~acts[index]: part | waits, as_mask(mask, jnp)
+                    lambda x, waits=~acts[index]: x | (waits & ~x.any()), as_mask(mask, jnp)
                 )
         return View(joint, masks or None)
 
