@@ -4,11 +4,9 @@ num_observers: 32
 env: {id: Acrobot-v1}
 algorithm:
   name: ppo
-  learning_rate: 2e-3
-  schedule: linear
   rollout_steps: 128
   epochs: 6
   minibatches: 8
   gae_lambda: 0.94
   entropy_weight: 0
-normalize: {observations: true, rewards: true}
+network: {activation: tanh, layer_norm: null}

@@ -6,7 +6,7 @@ env: {id: Acrobot-v1}
 algorithm:
   name: reinforce
   learning_rate: 0.02
-  baseline: leave_one_out
   adam_epsilon: 0.01  # Until then the gradient is rounding error, which Adam must not amplify.
-network: {hidden: [32], activation: tanh}
-normalize: {observations: true}
+  schedule: constant
+network: {hidden: [32], activation: tanh, layer_norm: null}
+normalize: {rewards: false}

@@ -6,9 +6,10 @@ algorithm:
   name: ppo
   gamma: 0.98
   learning_rate: 1e-3
-  schedule: linear
   rollout_steps: 32
   epochs: 20
   minibatches: 1
   gae_lambda: 0.8
   entropy_weight: 0
+network: {activation: tanh, layer_norm: null}
+normalize: {observations: false, rewards: false}

@@ -1,15 +1,12 @@
 # Balance a pole with PPO.
 total_steps: 98304
-num_observers: 16
 env: {id: CartPole-v1}
 algorithm:
   name: ppo
   learning_rate: 3e-3
-  schedule: linear
   rollout_steps: 32
   epochs: 5
   minibatches: 2
   entropy_weight: 0
   standardize_advantages: false  # Once every episode is perfect, it would only magnify noise.
-network: {hidden: [32, 32]}
-normalize: {observations: true, rewards: true}
+network: {hidden: [32, 32], activation: tanh, layer_norm: null}

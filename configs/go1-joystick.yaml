@@ -14,10 +14,12 @@ algorithm:
   value_weight: 0.25  # Brax halves the value loss, and weighs that by 0.5.
   max_grad_norm: 1
   adam_epsilon: 1e-8
+  schedule: constant
 network:
   hidden: [512, 256, 128]
   activation: silu
   critic_inputs: [privileged_state]
   initial_std: 0.5  # Brax's squashed actions start with about this deviation.
-normalize: {observations: true}
+  layer_norm: null
+normalize: {observations: true, rewards: false}
 evaluation: {episodes: 128}

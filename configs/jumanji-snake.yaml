@@ -5,9 +5,8 @@ env: {id: "jumanji:Snake-v1"}
 algorithm:
   name: pqn
   gamma: 0.98
-  learning_rate: 2e-3
-  schedule: linear
   epochs: 1
   minibatches: 16
   epsilon_end: 0.02
-network: {kind: cnn, hidden: [64], activation: relu}
+network: {hidden: [64]}
+normalize: {observations: false, rewards: false}

@@ -2,5 +2,6 @@
 total_steps: 102400
 num_observers: 64
 env: {id: MemoryChain-bsuite}
-algorithm: {name: ppo, learning_rate: 3e-3, rollout_steps: 32, minibatches: 2}
-network: {kind: gru, hidden: [32], memory: 32, shared: true}
+algorithm: {name: ppo, learning_rate: 3e-3, minibatches: 2, schedule: constant}
+network: {kind: gru, hidden: [32], memory: 32, shared: true, activation: tanh, layer_norm: null}
+normalize: {observations: false, rewards: false}

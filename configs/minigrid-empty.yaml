@@ -1,6 +1,5 @@
 # Cross MiniGrid's empty 8x8 room from its image with PPO. Needs `pip install minigrid`.
 total_steps: 61440
-num_observers: 16
 env:
   id: "gymnasium:MiniGrid-Empty-8x8-v0"
   wrappers: [minigrid.wrappers:ImgObsWrapper]
@@ -8,6 +7,5 @@ env:
 algorithm:
   name: ppo
   learning_rate: 1e-3
-  schedule: linear
-  rollout_steps: 64
-network: {kind: cnn, hidden: [64], activation: relu}
+network: {hidden: [64], layer_norm: null, shared: false}
+normalize: {rewards: false}

@@ -5,7 +5,6 @@ env: {id: MountainCar-v0}
 algorithm:
   name: ppo
   learning_rate: 4e-3
-  schedule: linear
   rollout_steps: 16
   epochs: 3
   minibatches: 2
@@ -13,4 +12,4 @@ algorithm:
   gae_lambda: 0.55
   entropy_weight: 0.001
   anneal: {gae_lambda: 1, entropy_weight: 0.03}
-normalize: {observations: true, rewards: true}
+network: {activation: tanh, layer_norm: null}

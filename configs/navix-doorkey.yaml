@@ -1,6 +1,5 @@
 # Fetch the key and open the door in Navix's 5x5 room with PPO. Needs the navix extra.
 total_steps: 307200
-num_observers: 16
 env:
   id: "navix:Navix-DoorKey-5x5-v0"
   params: {observation_fn: symbolic_first_person}
@@ -9,6 +8,7 @@ algorithm:
   name: ppo
   gamma: 0.95
   learning_rate: 1e-3
-  schedule: linear
   entropy_weight: 0.04  # Wins are rare at first, and some seeds settle before they find enough.
-normalize: {observations: true}
+  rollout_steps: 128
+network: {kind: mlp, activation: tanh, layer_norm: null}
+normalize: {observations: true, rewards: false}

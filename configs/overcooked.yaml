@@ -7,9 +7,7 @@ algorithm:
   name: ppo
   gamma: 0.98
   learning_rate: 1.5e-3
-  schedule: linear
   rollout_steps: 64
   epochs: 2
-  minibatches: 4
-network: {critic_inputs: [observation]}  # Each cook sees the whole kitchen.
-normalize: {rewards: true}
+network: {critic_inputs: [observation], activation: tanh, layer_norm: null}  # Each cook sees the whole kitchen.
+normalize: {observations: false}

@@ -5,12 +5,11 @@ env: {id: Pendulum-v1}
 algorithm:
   name: td3
   gamma: 0.98
-  learning_rate: 3e-3
-  schedule: linear
   gradient_steps: 1
-  batch_size: 128
-  exploration_noise: 0.2
   target_noise: 0.1
-  tau: 0.02
-network: {activation: relu}
+  n_step: 1
+  noise_color: white
+  rollout_steps: 1
+network: {hidden: [64, 64], layer_norm: null}
+normalize: {observations: false, rewards: false}
 evaluation: {episodes: 1000}  # The return depends mostly on where the pendulum starts.

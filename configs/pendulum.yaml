@@ -6,13 +6,9 @@ algorithm:
   name: ppo
   gamma: 0.97
   learning_rate: 3e-3
-  schedule: linear
   rollout_steps: 64
-  epochs: 4
-  minibatches: 4
   gae_lambda: 0.9
   entropy_weight: 0.05  # Without it, a few seeds settle on a slow way up.
   anneal: {entropy_weight: 0}
-network: {hidden: [32, 32], activation: relu}
-normalize: {observations: true, rewards: true}
+network: {hidden: [32, 32], layer_norm: null}
 evaluation: {episodes: 1000}  # The return depends mostly on where the pendulum starts.

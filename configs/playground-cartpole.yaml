@@ -5,10 +5,6 @@ env: {id: "playground:CartpoleBalance"}
 algorithm:
   name: ppo
   learning_rate: 1e-3
-  schedule: linear
   rollout_steps: 64
-  epochs: 4
   minibatches: 8
-  entropy_weight: 0
-network: {initial_std: 0.5}
-normalize: {observations: true, rewards: true}
+network: {initial_std: 0.5, activation: tanh, layer_norm: null}

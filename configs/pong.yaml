@@ -10,18 +10,13 @@ env:
 algorithm:
   name: ppo
   learning_rate: 5e-4
-  schedule: linear
-  rollout_steps: 128
   epochs: 2
   minibatches: 8
-  clip: 0.2
 network:
-  kind: cnn
   channels: [16, 32]
   kernels: [8, 4]
   strides: [4, 2]
   hidden: [256]
-  activation: relu
-  shared: true
-normalize: {observations: true}
+  layer_norm: null
+normalize: {observations: true, rewards: false}
 evaluation: {episodes: 16}

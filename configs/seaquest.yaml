@@ -4,10 +4,9 @@ num_observers: 128
 env: {id: Seaquest-MinAtar}
 algorithm:
   name: pqn
-  learning_rate: 2e-3
-  schedule: linear
   epochs: 1
   minibatches: 16
   q_lambda: 0.85
   epsilon_end: 0.03
-network: {hidden: [128, 128], activation: relu}
+network: {hidden: [128, 128], kind: mlp}
+normalize: {rewards: false}

@@ -5,11 +5,6 @@ env: {id: "jaxmarl:MPE_simple_spread_v3"}
 algorithm:
   name: ppo
   gamma: 0.95
-  learning_rate: 2e-3
-  schedule: linear
-  rollout_steps: 32
   epochs: 2
-  minibatches: 4
-network: {activation: relu}
-normalize: {observations: true, rewards: true}
+network: {layer_norm: null}
 evaluation: {episodes: 1000}

@@ -5,8 +5,7 @@ env: {id: SpaceInvaders-MinAtar}
 algorithm:
   name: ppo
   learning_rate: 5e-3
-  schedule: linear
   epochs: 3
   minibatches: 8
-network: {hidden: [64, 64], activation: relu}
-normalize: {rewards: true}
+  rollout_steps: 128
+network: {kind: mlp, layer_norm: null}

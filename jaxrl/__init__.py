@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxrl.returns import discounted_returns, gae
     from jaxrl.runs.logger import Logger
     from jaxrl.studies.sweep import sweep
+    from jaxrl.studies.tune import tune
     from jaxrl.support.errors import InputError, StopTraining, TrainingError
     from jaxrl.telemetry.sink import (
         Episodes,
@@ -66,6 +67,7 @@ __all__ = [
     "make",
     "report",
     "sweep",
+    "tune",
     "with_trajectory",
 ]
 
@@ -85,6 +87,7 @@ _HOMES = {
     "support.errors": ("InputError", "StopTraining", "TrainingError"),
     "analysis.report": ("report",),
     "studies.sweep": ("sweep",),
+    "studies.tune": ("tune",),
     "returns": ("discounted_returns", "gae"),
     "runs.logger": ("Logger",),
     "analysis.run": ("Run", "load_run"),

@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from jaxrl.config.algorithms import PPOConfig
+from jaxrl.config.defaults import chosen_keys
 from jaxrl.config.fields import Section
 from jaxrl.config.schema import Config
 from jaxrl.config.validation import OTHER_NAMES, sections_in
@@ -27,14 +29,14 @@ INTRO = """\
 total_steps: 5e5
 env: {id: Acrobot-v1}
 algorithm:
-  name: ppo              # reinforce if left out
+  name: ppo              # also if left out
   learning_rate: 3e-4
 network.hidden: 128      # keys may be dotted, and a lone value is a list of one
 ```
 
 Save that as `my.yaml`, and train it with `jaxrl train --config my.yaml`. Keys that you leave out
-take the defaults in the tables below. To start from a preset, copy it with `jaxrl presets cartpole
-> my.yaml`.
+take the defaults in the tables below, some of which are [chosen from the task](defaults.md). To
+start from a preset, copy it with `jaxrl presets cartpole > my.yaml`.
 
 The tables use four words. An *observer* is one copy of the environment. A *step* is one action of
 one observer, and every budget and interval counts steps over all observers. An *update* plays some
@@ -101,7 +103,7 @@ In Python, the same is `jaxrl.fit("cartpole", {"seed": 3, "algorithm.gamma": 0.9
 ## Keys that do not apply
 
 A key that you set has an effect, or is refused by name. `network.memory` without `gru` is refused,
-and so is annealing a temperature that SAC learns. A key at its default is never refused.
+and so is annealing a temperature that SAC learns.
 
 If the key came from a preset or a stored run, or an override or a grid took away its use, jaxrl
 says that it does not apply, and trains. So it does for the intervals of an evaluation or a monitor
@@ -175,7 +177,10 @@ def describe_section(section: type[Section], prefix: str, title: str) -> Iterato
         kind = describe_type(field.annotation, field.metadata)
         default = json.dumps(field.get_default(call_default_factory=True)).replace('"', "")
         meaning = meanings.get(key, "").replace("|", "\\|")
-        yield f"| `{prefix}{key}` | {kind} | `{default or chr(34) * 2}` | {meaning} |"
+        shown = f"`{default or chr(34) * 2}`"
+        if prefix + key in chosen_keys(section if prefix == "algorithm." else PPOConfig):
+            shown = "[chosen](defaults.md)"
+        yield f"| `{prefix}{key}` | {kind} | {shown} | {meaning} |"
     for key, block, tag in blocks:
         variant = f" with `{tag}: {block.model_fields[tag].default}`" if tag else ""
         yield from describe_section(block, f"{prefix}{key}.", f"`{prefix}{key}`{variant}")

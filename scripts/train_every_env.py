@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl.config.loading import NamedConfig
 from jaxrl.config.parsing import parse_overrides
 
 TASKS = {
@@ -73,7 +72,7 @@ def main() -> int:
     ]
     trained = 0
     for env_id in env_ids:
-        config = NamedConfig("brief", BRIEF | (BRIEFER if ":" in env_id else {}))
+        config = BRIEF | (BRIEFER if ":" in env_id else {})
         keys = overrides | {"env.id": env_id}
         with tempfile.TemporaryDirectory() as folder:
             try:

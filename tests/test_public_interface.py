@@ -24,7 +24,7 @@ def test_the_names():
 
 
 def test_the_signatures():
-    for function in (jaxrl.fit, jaxrl.sweep, jaxrl.make, jaxrl.load_run, jaxrl.report):
+    for function in (jaxrl.fit, jaxrl.sweep, jaxrl.tune, jaxrl.make, jaxrl.load_run, jaxrl.report):
         bare = [
             parameter.replace(annotation=parameter.empty)
             for parameter in inspect.signature(function).parameters.values()

@@ -220,9 +220,11 @@ class Algorithm:
         `skip` has a flag for some heads, or keys of the parameters. Those that are true stay.
         `kl` is how far the policy has moved in this update, which an adaptive rate follows.
         """
+        context, before = self._context, learner
         if learner._rate_factor is not None:
             learner = optimizer.with_adapted_rate(self.config, learner, kl)
-        return optimizer.descend(self.config, self._context, learner, gradient, skip or {})
+        learner, metrics = optimizer.descend(self.config, context, learner, gradient, skip or {})
+        return optimizer.with_policy_held_back(context, before, learner), metrics
 
     def standardize(
         self, values: Float[Array, "*step"], valid: Bool[Array, "*step"]

@@ -51,7 +51,7 @@ def tally(by_run: Mapping[Path, Iterable[Finding]]) -> list[tuple[int, Path, Fin
 
 @np.errstate(all="ignore")  # A ruined run's numbers may be anything.
 def diagnose(stored: StoredRun) -> list[Finding]:
-    """The findings of one run, finished or not: at most one on learning, and one on speed.
+    """The findings of a run, finished or not: at most one each on learning, baseline and speed.
 
     A run that `jaxrl.Logger` wrote has none, as its settings mean nothing to us.
     """
@@ -59,7 +59,8 @@ def diagnose(stored: StoredRun) -> list[Finding]:
         return []
     is_game = stored.config.evaluation.opponent not in (None, "self")
     run = GameHistory(stored) if is_game else History(stored)
-    by_returns: Any = _FOR_A_POOR_SCORE if run.is_poor else (evaluation_disagrees,)
+    is_poor = run.is_poor or run.is_below_baseline
+    by_returns: Any = _FOR_A_POOR_SCORE if is_poor else (evaluation_disagrees,)
     if run.has_rivals and not is_game:
         by_returns = ()
     if (
@@ -69,7 +70,8 @@ def diagnose(stored: StoredRun) -> list[Finding]:
         by_returns = causes if run.summary["curriculum"]["stage"] == 1 else ()
     learning = diverged, blew_up, *by_returns, curriculum_unfinished
     speed = slow_callback, slow_environment, idle_gpu  # A slow callback also leaves the rest idle.
-    firsts = (next(filter(None, (check(run) for check in x)), None) for x in (learning, speed))
+    kinds = learning, (below_baseline,), speed
+    firsts = (next(filter(None, (check(run) for check in x)), None) for x in kinds)
     return [finding for finding in firsts if finding]
 
 
@@ -412,6 +414,24 @@ def curriculum_unfinished(run: History) -> Finding | None:
                 f"{_change('total_steps', steps, 4 * steps)}. Or lower when_return.",
             )
     return None
+
+
+def below_baseline(run: History) -> Finding | None:
+    if not run.is_below_baseline:
+        return None
+    config, rule = run.config, run.config.evaluation.baseline
+    longer = _change("total_steps", config.total_steps, 4 * config.total_steps)
+    advice = f"{longer}. Or let jaxrl tune search."
+    is_on_policy = config.algorithm.name in ("ppo", "reinforce") and not config.encoding.policies
+    if is_on_policy and not run.starts_trained:
+        advice = f"Set imitate.policy to {rule}, to start from it. Or: {advice}"
+    return Finding(
+        "below_baseline",
+        run.steps,
+        f"The policy scores {run.final_evaluation:.4g}, and {rule} scores "
+        f"{run.last('eval/baseline/return_mean'):.4g} on the same episodes.",
+        advice,
+    )
 
 
 def score_collapsed(run: History) -> Finding | None:

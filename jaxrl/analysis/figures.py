@@ -5,6 +5,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,6 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 # Okabe and Ito's colours, which stay apart for colour-blind readers, less their faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GREY = "#666666"
+BASELINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1.2}
+_FEWEST_POINTS, _FAR = 5, 8
 
 
 class NotebookFigure(Figure):
@@ -59,6 +63,25 @@ def time_unit(longest_seconds: float) -> tuple[float, str]:
     if longest_seconds >= 3 * 3600:
         return 3600, "Time (h)"
     return (60, "Time (min)") if longest_seconds >= 300 else (1, "Time (s)")
+
+
+def keep_in_view(
+    axes: Axes, curves: Sequence[Float[np.ndarray, " point"]], marks: Sequence[float]
+) -> None:
+    """Let first returns that are far below the rest run off the panel, rather than flatten it.
+
+    What matters is the last four fifths of each curve, and the `marks`, such as a baseline.
+    """
+    later = np.concatenate([marks, *(curve[len(curve) // 5 :] for curve in curves)])
+    later = later[np.isfinite(later)]
+    if len(later) < _FEWEST_POINTS:
+        return
+    low, high = later.min(), later.max()
+    span = max(high - low, 0.25 * abs(high))
+    bottom, top = axes.get_ylim()
+    if span and low - bottom > _FAR * span:
+        top = min(top, high + 2 * span)
+        axes.set_ylim(low - span, max(axes.dataLim.y1.clip(max=top), high) + 0.05 * span)
 
 
 def say_empty(axes: Axes, message: str) -> None:

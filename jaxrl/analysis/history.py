@@ -41,6 +41,21 @@ class History:
     def is_finished(self) -> bool:
         return self.summary["status"] == "finished"
 
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.config.init_from or self.config.imitate.policy)
+
+    @property
+    def is_below_baseline(self) -> bool:
+        """It has ended, and by more than the luck of the episodes that both played."""
+        if not (self.is_finished and self.config.evaluation.baseline):
+            return False
+        mean, spread = (
+            self.median(f"eval/baseline/{x}", 0.999) for x in ("return_mean", "gap_std")
+        )
+        error = spread / math.sqrt(self.config.evaluation.episodes or 1)
+        return mean - self.final_evaluation > max(2 * error, 1e-3 * abs(mean))
+
     def setting(self, key: str) -> float:
         """A number in the `algorithm` block, or NaN if this algorithm has none of that name."""
         value = getattr(self.config.algorithm, key, None)
@@ -106,7 +121,7 @@ class History:
         first, last = self.first_returns, self.last_returns
         gain, noise = self.score - first.mean, max(first.std, last.std)
         # A run that starts from a trained policy need not gain anything.
-        return gain < -noise if self.config.init_from else gain <= noise / 2
+        return gain < -noise if self.starts_trained else gain <= noise / 2
 
     @cached_property
     def is_poor(self) -> bool:
@@ -116,7 +131,7 @@ class History:
         """
         if self.summary["solved_at_step"] is not None:
             return False
-        if not self.is_finished or self.config.init_from:
+        if not self.is_finished or self.starts_trained:
             return self.is_flat and self.has_spent(0.25)
         start = self.first_returns.mean
         return self.is_flat or self.score - start < 0.75 * (self.all_returns.highest - start)
@@ -206,7 +221,7 @@ class GameHistory(History):
         first, last = self.first_returns, self.last_returns
         noise = 3 * last.std / math.sqrt(last.episodes or 1)
         gain = last.mean - first.mean
-        return gain < -noise if self.config.init_from else gain <= noise
+        return gain < -noise if self.starts_trained else gain <= noise
 
     @cached_property
     def is_poor(self) -> bool:
@@ -241,7 +256,7 @@ def largest_bias(run: History) -> float:
 
     Biases start at 0, so this is how far training has moved it.
     """
-    if run.config.init_from or is_users(run.config.network.kind):
+    if run.starts_trained or is_users(run.config.network.kind):
         return math.nan
     names = (n for n in run.checkpoint if re.fullmatch(r"params/policy_\w+/.*bias", n))
     return max(

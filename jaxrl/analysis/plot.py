@@ -31,6 +31,7 @@ _MEMORY = {
 }
 _COLUMN = re.compile(r"(?:node/(\d+)/)?(?:gpu/(\d+)/)?(.+)")
 _SCENARIO = re.compile(r"eval/([^/]+)/return_mean")
+_BASELINE = "eval/baseline/return_mean"
 _TERM = re.compile(r"episode/info_sum/(.+)_mean")
 _AGENT = re.compile(r"episode/return/(.+)_mean")
 _MOST_TERMS, _MOST_AGENTS = 20, 6
@@ -134,6 +135,7 @@ def _rows_with(table: pd.DataFrame, column: str) -> pd.DataFrame:
 
 
 def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
+    has_baseline = "eval/baseline/gap_std" in metrics  # A scenario may have its name.
     is_game = "eval/win_rate" in metrics  # The return of self-play says nothing.
     training = _rows_with(metrics.iloc[:0] if is_game else metrics, "episode/return_mean")
     evaluation = _rows_with(metrics, "eval/return_mean")
@@ -153,12 +155,19 @@ def _draw_curve(axes: Axes, metrics: pd.DataFrame) -> None:
         steps, mean = evaluation["step"], evaluation["eval/return_mean"]
         line, label = ("o-", "Against the opponent") if is_game else ("o", "Evaluation")
         axes.plot(steps, mean, line, color=COLOURS[1], markersize=4.5, label=label)
-    scenarios = [match for name in metrics if (match := _SCENARIO.fullmatch(name))]
+    baseline = _rows_with(metrics, _BASELINE) if has_baseline else metrics.iloc[:0]
+    if len(baseline):
+        axes.axhline(baseline[_BASELINE].mean(), label="Baseline", **figures.BASELINE)
+    names = (name for name in metrics if not (has_baseline and name == _BASELINE))
+    scenarios = [match for name in names if (match := _SCENARIO.fullmatch(name))]
     for match, colour in zip(scenarios, cycle(COLOURS[2:])):
         rows, label = _rows_with(metrics, match[0]), f"Scenario {match[1]}"
         axes.plot(rows["step"], rows[match[0]], "s", color=colour, markersize=4, label=label)
     figures.style_axes(axes, "Steps", "Episode return")
     if len(training) or len(evaluation):
+        curves = (training, "episode/return_mean"), (evaluation, "eval/return_mean")
+        marks = [x for name in metrics if _SCENARIO.fullmatch(name) for x in metrics[name].tail(1)]
+        figures.keep_in_view(axes, [x[name].to_numpy() for x, name in curves if len(x)], marks)
         figures.count_steps(axes)
         figures.plain_legend(axes, *axes.get_legend_handles_labels(), loc="best")
     else:

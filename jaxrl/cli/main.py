@@ -73,6 +73,12 @@ COMMANDS = {
         training.add_sweep_arguments,
         training.run_sweep,
     ),
+    "tune": Command(
+        "Find good settings for a task, in a number of minutes.",
+        "env.id=MemoryChain-bsuite --minutes 5",
+        training.add_tune_arguments,
+        training.run_tune,
+    ),
     "report": Command(
         "Compare runs in plots, tables and one HTML page.",
         "runs -o report --metric train/entropy",

@@ -19,7 +19,7 @@ def add_config_argument(parser: ArgumentParser, required: bool = False) -> None:
     )
 
 
-def add_run_arguments(parser: ArgumentParser) -> None:
+def add_task_arguments(parser: ArgumentParser) -> None:
     """What to train, and where."""
     add_config_argument(parser)
     parser.add_argument(
@@ -33,6 +33,10 @@ def add_run_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="continue the run in --run-dir, or start it if there is none",
     )
+
+
+def add_run_arguments(parser: ArgumentParser) -> None:
+    add_task_arguments(parser)
     parser.add_argument(
         "--seeds", help="train one run for each of these seeds, as in 0-19 or 1,5,7"
     )

@@ -1,4 +1,4 @@
-"""The commands that train: `jaxrl train`, `jaxrl sweep` and `jaxrl bench`."""
+"""The commands that train: `jaxrl train`, `jaxrl sweep`, `jaxrl tune` and `jaxrl bench`."""
 
 import math
 import shlex
@@ -9,13 +9,18 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from jaxrl.cli import cluster
-from jaxrl.cli.options import add_config_argument, add_overrides, add_run_arguments
+from jaxrl.cli.options import (
+    add_config_argument,
+    add_overrides,
+    add_run_arguments,
+    add_task_arguments,
+)
 from jaxrl.cli.status import raise_terminated
 from jaxrl.support.errors import InputError, TrainingError
 from jaxrl.support.messages import say
 
 if TYPE_CHECKING:
-    from jaxrl.config.loading import ConfigSource, NamedConfig
+    from jaxrl.config.loading import ConfigSource
 
 
 def add_train_arguments(parser: ArgumentParser) -> None:
@@ -41,7 +46,7 @@ def _train(arguments: Namespace) -> int | None:
         return _train_study(arguments, overrides, {}, None)
     source = _config_source(arguments, overrides)
     config = load_config(source, overrides)
-    name, resume, profile = config_name(source), arguments.resume, arguments.profile
+    name, resume, profile = config_name(source, config.env.id), arguments.resume, arguments.profile
     train_one(make_plan(config, name, arguments.run_dir, resume=resume, profile=profile))
     return None
 
@@ -130,8 +135,8 @@ def _resumes_study(arguments: Namespace) -> bool:
     )
 
 
-def _config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "ConfigSource":
-    """`--config`, or else the config of the run to resume, or else defaults for `env.id`."""
+def _config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "ConfigSource | None":
+    """`--config`, or else the config of the run to resume. With `env.id`, none is needed."""
     from jaxrl.config.raw import flatten
     from jaxrl.runs.reader import CONFIG, StoredRun
     from jaxrl.runs.trust import refuse_unnamed
@@ -141,7 +146,7 @@ def _config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "Confi
     folder = arguments.run_dir.expanduser() if arguments.resume and arguments.run_dir else None
     changed = flatten(overrides)
     if "env.id" in changed and not (folder and (folder / CONFIG).exists()):
-        return default_config(overrides)
+        return None
     if folder is None:
         raise InputError(
             "Say what to train, as in --config cartpole or env.id=gymnasium:Acrobot-v1. "
@@ -154,41 +159,27 @@ def _config_source(arguments: Namespace, overrides: Mapping[str, Any]) -> "Confi
     return config
 
 
-def default_config(overrides: Mapping[str, Any]) -> "NamedConfig":
-    """For `env.id=...` with no config: PPO, set to suit its spaces. The overrides go on top."""
-    from jaxrl.config.loading import NamedConfig, load_config
+def add_tune_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser, "set a key, which is then not tuned; with env.id, you need no --config")
+    add_task_arguments(parser)
+    parser.add_argument(
+        "--minutes", type=float, default=10, help="how long it may take in all (default: 10)"
+    )
+
+
+def run_tune(arguments: Namespace) -> None:
+    from jaxrl.config.parsing import parse_overrides
     from jaxrl.config.raw import flatten
-    from jaxrl.config.schema import EncodingConfig
+    from jaxrl.studies.tune import tune
 
-    config = load_config({"algorithm.name": "ppo"}, overrides)
-
-    from jaxrl.envs.registry import make_env  # Only now, as it imports JAX.
-
-    spaces = make_env(config.env, None, EncodingConfig(carried=())).spaces  # Training probes it.
-    images = [
-        field
-        for name, field in spaces.fields.items()
-        if field.height_axis is not None
-        and name != f"observation.{spaces.mask_key}"
-        and (field.bound or len(field.shape) > 2)
-        and min(field.shape[field.height_axis :][:2]) >= 5
-    ]
-    # One-hot vectors and images are in scale already, and a rare value would be blown up.
-    in_scale = all(field.categories or field in images for field in spaces.fields.values())
-    keys: dict[str, Any] = {"normalize": {"observations": not in_scale, "rewards": True}}
-    if images and "network.kind" not in flatten(overrides):
-        keys["network"] = {"kind": "cnn", "activation": "relu", "shared": True, "hidden": [128]}
-    if config.algorithm.name == "ppo":
-        has_choices = spaces.actions.deviations < spaces.actions.size
-        keys["algorithm"] = {
-            "name": "ppo",
-            "learning_rate": 1e-3,
-            "schedule": "linear",
-            "rollout_steps": 64,
-            "epochs": 4 if images else 8,
-            "entropy_weight": 0.01 if has_choices else 0.0,
-        }
-    return NamedConfig(config.env.id.rpartition(":")[2], keys)
+    overrides = parse_overrides(arguments.overrides)
+    if arguments.config is None and "env.id" not in flatten(overrides):
+        raise InputError(
+            "Say what to tune, as in env.id=gymnasium:Acrobot-v1 or --config my.yaml. To go on, "
+            "repeat the whole command with --run-dir and --resume."
+        )
+    where = {"run_dir": arguments.run_dir, "resume": arguments.resume}
+    tune(arguments.config, overrides, minutes=arguments.minutes, **where)
 
 
 def add_bench_arguments(parser: ArgumentParser) -> None:

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxrl.config.algorithms import BUILT_IN, UnimportedConfig
 from jaxrl.config.arguments import as_text, unquoted, with_tags
+from jaxrl.config.defaults import DEFAULT_ALGORITHM, chosen_keys
 from jaxrl.config.earlier_releases import is_from_earlier_release
 from jaxrl.config.parsing import dump_yaml, read_file
 from jaxrl.config.presets import preset_names, preset_path
@@ -31,7 +33,10 @@ from jaxrl.support.redaction import redact
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-DEFAULT_ALGORITHM = "reinforce"
+_WAS_REINFORCE = (
+    f"With no algorithm.name, the algorithm is {DEFAULT_ALGORITHM}, where it used to be reinforce. "
+    "Add algorithm.name=reinforce. CHANGELOG.md has the other earlier defaults."
+)
 _SUFFIXES = (".yaml", ".yml", ".json")
 # gymnax's own environments. None takes text that looks like a number, as a registered one may.
 _IN_GYMNAX = re.compile(
@@ -39,16 +44,8 @@ _IN_GYMNAX = re.compile(
 )
 
 
-class NamedConfig(dict[str, Any]):
-    """A config with no file, and the name that its runs get."""
-
-    def __init__(self, name: str, keys: Mapping[str, Any]) -> None:
-        super().__init__(keys)
-        self.name = name
-
-
 def load_config(
-    source: ConfigSource,
+    source: ConfigSource | None,
     overrides: Mapping[str, Any] | None = None,
     objects: UserObjects = NO_OBJECTS,
     *,
@@ -62,9 +59,14 @@ def load_config(
     """
     if overrides is not None and not isinstance(overrides, Mapping):
         raise InputError('overrides must be a mapping, such as {"algorithm.gamma": 0.98}.')
-    raw_config = _read(source, upgrade or dict)
     changes = _read_overrides(overrides or {})
     chosen = flatten(changes.values)
+    if source is None and objects.env is None and "env.id" not in chosen:
+        raise InputError(
+            'Say what to train, as in env=MyEnv, {"env.id": "Acrobot-v1"} or a preset\'s name.'
+        )
+    source = {} if source is None else source
+    raw_config = _read(source, upgrade or dict)
     changes.update(to_raw_config(naming(objects)))
     # Nothing reads a variable for a config that is only data, or again for one already loaded.
     if reads_variables := imports and not isinstance(source, Config):
@@ -86,10 +88,23 @@ def load_config(
     raw_config.update(changes)
     _refuse_interpolations(raw_config if reads_variables else changes)
     _simplify_gymnax_params(raw_config)
-    config = validate(raw_config, algorithm).marked(layers)
+    given = flatten(raw_config.values)
+    if not given.get("algorithm.name"):
+        given.pop("algorithm.name", None)
+    config = _validated(raw_config, algorithm, "algorithm.name" in given).marked(layers)
     if notice:
         say(notice)
-    return config
+    return config.leaving_out((chosen_keys(algorithm.section) | {"algorithm.name"}) - given.keys())
+
+
+def _validated(raw_config: RawConfig, algorithm: AlgorithmName, is_named: bool) -> Config:
+    try:
+        return validate(raw_config, algorithm)
+    except InputError as error:
+        with suppress(InputError):
+            if not is_named and validate(raw_config, find_algorithm("reinforce", False)):
+                error.args = (f"{error}\n{_WAS_REINFORCE}",)
+        raise
 
 
 def naming(objects: UserObjects) -> dict[str, Any]:
@@ -102,9 +117,9 @@ def naming(objects: UserObjects) -> dict[str, Any]:
     return names
 
 
-def config_name(source: ConfigSource) -> str:
+def config_name(source: ConfigSource | None, env_id: str = "") -> str:
     """A name for runs of this config, safe as one component of a path."""
-    name = source.name if isinstance(source, NamedConfig) else ""
+    name = env_id.rpartition(":")[2] if source is None else ""
     name = Path(source).stem if isinstance(source, str | os.PathLike) else name
     return re.sub(r"[^\w.-]+", "-", name)[:50].strip(".-") or "run"
 
@@ -155,9 +170,7 @@ def _layers(source: ConfigSource, values: dict[str, Any], is_stored: bool) -> di
     if isinstance(source, Config):
         return dict(source._layers)
     flat = flatten(values)
-    is_preset = isinstance(source, NamedConfig) or (
-        isinstance(source, str) and source in preset_names()
-    )
+    is_preset = isinstance(source, str) and source in preset_names()
     if isinstance(source, str | os.PathLike) and "encoding" in values:
         folder = Path(source).expanduser().parent
         is_stored |= any((folder / name).is_file() for name in ("run.json", "study.json"))
@@ -169,6 +182,8 @@ def _read(source: ConfigSource, upgrade: Callable[[dict[str, Any]], dict[str, An
         values, section = source.model_dump(), type(source.algorithm)
         if section is not UnimportedConfig:
             values["algorithm"]["name"] = AlgorithmName(source.algorithm.name, section)
+        for block, _, name in (key.rpartition(".") for key in source.left_out):
+            del (values[block] if block else values)[name]
         return to_raw_config(values)
     if isinstance(source, Mapping):
         return to_raw_config(source)

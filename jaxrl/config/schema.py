@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 from enum import IntEnum, StrEnum, auto
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import getitem
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from jaxrl.config.algorithms import AlgorithmConfig, ReinforceConfig
+from jaxrl.config.algorithms import AlgorithmConfig, PPOConfig
 from jaxrl.config.arguments import with_tags
 from jaxrl.config.fields import (
     Count,
@@ -31,7 +32,7 @@ from jaxrl.config.fields import (
     Steps,
 )
 from jaxrl.config.variation import Ramps, Ranges
-from jaxrl.support.components import Origin, is_users, origin_of
+from jaxrl.support.components import Origin, is_function_name, is_users, origin_of
 from jaxrl.support.errors import did_you_mean
 
 Arguments = Annotated[dict[str, Any], PlainSerializer(with_tags)]
@@ -212,8 +213,8 @@ class NetworkConfig(Section):
     memory: Count = 64
     """The width of the recurrent layer of `gru`, which follows the dense layers."""
     layer_norm: bool | None = None
-    """Normalise each layer before its activation. Null turns it on for PQN, which relies on it, and
-    off for the others."""
+    """Normalise each layer before its activation. Null is on for PQN, which relies on it, and off
+    for the others."""
     dropout: Fraction = Field(default=0.0, lt=1)
     """The share of each dense layer's units that is dropped in training."""
     shared: Annotated[bool, Role.INTERPRETS] = False
@@ -259,6 +260,22 @@ class AgentsConfig(Section):
     def _one_name_needs_no_list(cls, value: Any) -> Any:
         is_list = isinstance(value, list | tuple)
         return [x if isinstance(x, list | tuple) else [x] for x in value] if is_list else value
+
+
+class ImitateConfig(Section):
+    policy: str | None = None
+    """What to copy before training: a rule as `my_module:function`, or a run's folder."""
+    steps: Annotated[Count, Role.UNCOMPILED] = 30_000
+    """How many steps are played to copy it. They come before `total_steps`, and are not logged."""
+    warm_up_updates: Annotated[Integer, Field(ge=0, lt=2**31)] = 20
+    """For this many updates only the critic learns, and the copy stays as it is."""
+
+    @field_validator("policy")
+    @classmethod
+    def _names_no_passed_object(cls, name: str | None) -> str | None:
+        if name is not None and origin_of(name) is Origin.PASSED:
+            raise ValueError("expected my_module:function or a run's folder")
+        return name
 
 
 class NormalizeConfig(Section):
@@ -355,6 +372,9 @@ class EvaluationConfig(Section):
     """Whom a turn-based game is scored against: `random`, a rule as `my_module:function`, or a
     run's folder. With `self`, the policy takes every seat. Null is `random`, unless the players are
     partners."""
+    baseline: Annotated[str | None, _FREE | Role.INCIDENTAL] = None
+    """A rule, as `my_module:function`, that plays the episodes of every evaluation too. It is
+    logged as `eval/baseline/return_mean`."""
     scenarios: dict[str, Arguments] = Field(default_factory=dict)
     """Other conditions to evaluate in. Each has a name and some changes to `env.params`, as in
     `{storm: {demand: 8}}`, and is logged as `eval/storm/return_mean`."""
@@ -369,8 +389,17 @@ class EvaluationConfig(Section):
             raise ValueError("expected random, self, my_module:function or a run's folder")
         return name
 
+    @field_validator("baseline")
+    @classmethod
+    def _names_a_function(cls, name: str | None) -> str | None:
+        if name is not None and not (is_function_name(name) and origin_of(name) is Origin.IMPORTED):
+            raise ValueError("expected my_module:function")
+        return name
+
     @model_validator(mode="after")
     def _names_its_scenarios(self) -> Self:
+        if self.baseline is not None and "baseline" in self.scenarios:
+            raise ValueError("a scenario called baseline would be logged as the rule is. Rename it")
         for name in self.scenarios:
             if name == "info" or not re.fullmatch(r"\w[\w -]{0,63}", name):
                 rule = "up to 64 letters, digits, spaces, - and _, and not `info`"
@@ -408,6 +437,9 @@ class Config(Section):
     """The seed of all the run's random numbers."""
     total_steps: Annotated[Steps, _FREE] = 500_000
     """How long to train. The last update is finished, so a run may take a few more steps."""
+    max_seconds: Annotated[Positive | None, _FREE | Role.INCIDENTAL] = None
+    """End after this much training time, if `total_steps` has not come first. The run is evaluated
+    and saved, and each resume gets as long again."""
     stop_at_return: Annotated[Real | None, _FREE] = None
     """Stop early once the training return reaches this or, in a turn-based game, the evaluation
     does. With null, training never stops early."""
@@ -423,9 +455,10 @@ class Config(Section):
     init_from: Annotated[str | None, Role.UNCOMPILED] = None
     """The folder of an earlier run. Training starts from its policy, critics and normalisers."""
     env: Annotated[EnvConfig, Role.OVERRIDABLE] = Field(default_factory=EnvConfig)
-    algorithm: SerializeAsAny[AlgorithmConfig] = Field(default_factory=ReinforceConfig)
+    algorithm: SerializeAsAny[AlgorithmConfig] = Field(default_factory=PPOConfig)
     network: NetworkConfig = Field(default_factory=NetworkConfig)
     normalize: NormalizeConfig = Field(default_factory=NormalizeConfig)
+    imitate: ImitateConfig = Field(default_factory=ImitateConfig)
     agents: AgentsConfig = Field(default_factory=AgentsConfig)
     logging: Annotated[LoggingConfig, _FREE | Role.INCIDENTAL] = Field(
         default_factory=LoggingConfig
@@ -445,6 +478,29 @@ class Config(Section):
     """Where each dotted key was set. It is not stored, and no part of equality."""
     _trained: frozenset[str] = PrivateAttr(frozenset())
     """The keys whose values the parameters have been trained with, and which therefore stay."""
+    _left_out: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def left_out(self) -> frozenset[str]:
+        """The dotted keys that nobody set, and that are chosen from the task."""
+        return self._left_out
+
+    def leaving_out(self, keys: Iterable[str]) -> Self:
+        copy = self.model_copy()
+        copy._left_out = frozenset(keys)
+        return copy
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values of these dotted keys. They are not checked."""
+        config = self
+        for key, value in values.items():
+            block, _, name = key.rpartition(".")
+            change = {name: value}
+            config = config.changed(block, **change) if block else config.model_copy(update=change)
+        return config
+
+    def value_of(self, key: str) -> Any:
+        return reduce(getitem, key.split("."), self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)
@@ -466,11 +522,17 @@ class Config(Section):
         copy._layers, copy._trained = self._layers | dict(layers), self._trained.union(trained)
         return copy
 
+    @model_validator(mode="after")
+    def _starts_from_one_policy(self) -> Self:
+        if self.init_from is not None and self.imitate.policy is not None:
+            raise ValueError("init_from and imitate.policy both say where to start. Remove one")
+        return self
+
     @field_validator("algorithm", mode="plain")
     @classmethod
     def _by_its_own_keys(cls, block: Any, info: ValidationInfo) -> Any:
         """The context is the class that holds the keys of the algorithm that the block names."""
-        return (info.context or ReinforceConfig).model_validate(block)
+        return (info.context or PPOConfig).model_validate(block)
 
 
 @lru_cache(4096)

@@ -158,7 +158,7 @@ def _is_free_text(path: KeyPath) -> bool:
             return key in _DASHBOARD_KEYS
         case ("algorithm", key, *_):
             return key not in _OUR_ALGORITHM_KEYS
-    return path in (("label",), ("init_from",))
+    return path in (("label",), ("init_from",), ("imitate", "policy"))
 
 
 def _may_be_secret(path: KeyPath, value: Any) -> bool:
@@ -172,7 +172,8 @@ def _may_be_secret(path: KeyPath, value: Any) -> bool:
         return not (isinstance(value, Mapping) and any(map(is_withheld, texts)))
     if not isinstance(value, str):
         return bool(_named_beside(value))
-    is_for_show = path[0] in ("label", "init_from", "logging") or _DIGEST_NAME.search(path[-1])
+    is_for_show = path[0] in ("label", "init_from", "imitate", "logging")
+    is_for_show |= bool(_DIGEST_NAME.search(path[-1]))
     # Unlike pathlib's, this function answers for any text at all.
     is_key = not is_for_show and looks_random(value) and not os.path.exists(value)  # noqa: PTH110
     return is_key or holds_secret(value)

@@ -271,11 +271,9 @@ def _explain_unknown(path: KeyPath, section: type[Section], algorithm: Algorithm
     if key in _ARGUMENTS:
         return f"It is no key of the config: pass --{key.replace('_', '-')}, or {key}= in Python."
     if re.search(r"second|minute|hour|timeout|wall|duration|max_time", key) and not block:
-        return "No key limits a run's time. total_steps limits its steps."
+        return "Did you mean 'max_seconds'?"
     if key == "time_limit":
-        return (
-            "env.time_limit limits an episode's steps, and total_steps a run's. None counts time."
-        )
+        return "env.time_limit limits an episode's steps, and max_seconds a run's time."
     siblings = list(section.model_fields)
     owners = [name for name, other in BUILT_IN.items() if key in other.model_fields]
     if block == ["algorithm"] and owners and key not in siblings:
@@ -347,7 +345,7 @@ OTHER_NAMES = (
         "algorithm.gradient_steps",
         "gradient_steps",
         "",
-        "Our default, null, is their -1: one for each step played.",
+        "Null is their -1: one for each step played.",
     ),
     OtherName(
         "algorithm.target_period",

@@ -61,7 +61,7 @@ class Agent:
                 "use jax.debug.print to look inside them."
             )
         self.components, self.task = Components.of(config, objects), task
-        self.config = config = self.task.with_observers(config)
+        self.config = config = self.task.with_defaults(config)
         self.logged_info = self.task.logged_info(config.logging)
         self._class = _find_algorithm(self.components.algorithm)
         self._keys = reveal_section(config.algorithm, "algorithm")

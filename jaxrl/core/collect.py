@@ -153,10 +153,10 @@ class Collector:
         return observers, step._replace(info=info)
 
     def play_ticks(
-        self, actor: Actor, observers: Observers, stream: Stream
+        self, actor: Actor, observers: Observers, stream: Stream, ticks: int | None = None
     ) -> tuple[Observers, Batch]:
         """Play a rollout of fixed length, starting a new episode wherever one ends."""
-        draws = draw_ticks(self.agent, stream, jnp.arange(self.agent.ticks), self.indices)
+        draws = draw_ticks(self.agent, stream, jnp.arange(ticks or self.agent.ticks), self.indices)
         fresh, size = None, trees.byte_count(trees.without_keys(observers)) * len(draws.reset)
         if size <= self.tuning.reset_bytes and self.env.has_independent_copies:
             fresh = jax.vmap(partial(self._reset, stream))(draws.reset)

@@ -36,7 +36,7 @@ class Idle(NamedTuple):
     """It only tunes what the user has plainly switched off, and may switch on again."""
 
     def is_a_mistake(self, config: Config) -> bool:
-        if self.is_dormant or config.is_trained(self.key):
+        if self.is_dormant or config.is_trained(self.key) or self.key in config.left_out:
             return False
         cause = config.layer(self.cause)
         # In a grid, a key may well serve only some of the points.
@@ -44,7 +44,8 @@ class Idle(NamedTuple):
 
 
 def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
-    """The config with those keys at their defaults, and a notice for each."""
+    """The config as it trains, with those keys at the schema's defaults, and a notice for each."""
+    config = agent.task.with_defaults(config)
     _check_limits(config, agent)
     for part in agent.env.variation:
         if config.layer(f"env.params.{part.name}") > max(config.layer(part.key), Layer.CONFIG):
@@ -54,7 +55,7 @@ def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     for key, idle in found.items():
         if not (config.is_trained(key) or idle.is_dormant):
             config = _with_default(config, key.split("."))
-    return agent.task.with_observers(config), notices
+    return config, notices
 
 
 def check_reads(config: Config, agent: Agent, first: Stage) -> list[str]:
@@ -101,7 +102,12 @@ def idle_keys(config: Config, agent: Agent) -> Iterator[Idle]:
     if not config.evaluation.episodes:
         cause = "evaluation.episodes", "evaluation.episodes is 0"
         yield Idle("evaluation.every_steps", *cause, is_dormant=True)
-        yield from (Idle(f"evaluation.{key}", *cause) for key in ("scenarios", "best_by"))
+        yield from (
+            Idle(f"evaluation.{key}", *cause) for key in ("scenarios", "best_by", "baseline")
+        )
+    if config.imitate.policy is None:
+        for key in ("steps", "warm_up_updates"):
+            yield Idle(f"imitate.{key}", "imitate.policy", "imitate.policy names nothing to copy")
     if not config.monitor.enabled:
         for key in ("interval", "flush_interval"):
             yield Idle(f"monitor.{key}", "monitor.enabled", "the monitor is off", is_dormant=True)
@@ -179,7 +185,7 @@ def _refuse_or_word(config: Config, found: list[Idle]) -> list[str]:
     for idle in found:
         if idle.is_a_mistake(config):
             raise _refusal(idle)
-    fresh = (idle for idle in found if not config.is_trained(idle.key))
+    fresh = (x for x in found if not (config.is_trained(x.key) or x.key in config.left_out))
     return [f"{idle.key} does not apply: {idle.reason}." for idle in fresh]
 
 

@@ -67,6 +67,7 @@ class Learning:
         steps = steps.replace(reward=normalizers.scale(steps.reward), raw_reward=steps.reward)
         algorithm = agent.algorithm(
             policy._replace(normalizers=normalizers),
+            policy_pace=(pace := self._policy_pace(agent)),
             rollout=steps,
             device_axis=device_axis,
             block=self.tuning.block_for(agent),
@@ -80,6 +81,7 @@ class Learning:
         learner, metrics, spread = _checked(found, learner, algorithm)
         histograms = {x: binned(values, steps.valid, device_axis) for x, values in spread.items()}
         # Only now, so that learning saw the observations exactly as acting did.
+        usual = usual if pace is None else usual & (pace > 0)
         normalizers = self._with_observations(agent, normalizers, steps.observation, usual)
         return Learned(learner, normalizers, sums, metrics, histograms, is_ready, steps.info)
 
@@ -137,6 +139,13 @@ class Learning:
             jnp.asarray(True),
             {name: own.info for name, own in each.items()},
         )
+
+    def _policy_pace(self, agent: Agent) -> Float[Array, ""] | None:
+        """A copied policy waits while its critic warms up, and then gathers speed."""
+        imitate = agent.config.imitate
+        if imitate.policy is None or not imitate.warm_up_updates:
+            return None
+        return jnp.clip((self.update + 1) / jnp.float32(imitate.warm_up_updates) - 1, 0, 1)
 
     def _with_observations(
         self, agent: Agent, normalizers: Normalizers, observations: Any, valid: Array

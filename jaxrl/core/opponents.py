@@ -61,7 +61,7 @@ class Rule:
             own = lineup.columns(policy, inputs.observation[AGENTS].get)
             turns = lineup.turns(policy, inputs.observation)
             drawn[policy] = jax.pure_callback(
-                partial(self._choose_all, task.agents),
+                partial(self._choose_all, task.agents, task.spaces.actions.drawn_shapes()),
                 task.spaces.actions.drawn_shapes(len(turns)),
                 own,
                 lineup.mask(policy, inputs.mask),
@@ -70,9 +70,8 @@ class Rule:
             )
         return Batch(action=lineup.joint_action(drawn), memory=inputs.memory)
 
-    def _choose_all(self, agents: tuple[str, ...], *columns: Any) -> np.ndarray:
+    def _choose_all(self, agents: tuple[str, ...], like: Any, *columns: Any) -> np.ndarray:
         observations, masks, turns = jax.tree.map(np.asarray, columns)
-        like = self._spaces[agents[0]].actions.drawn_shapes()
         drawn = np.zeros((len(turns), *like.shape), like.dtype)
         for row in np.flatnonzero(turns == Turn.ACTS):
             seen = jax.tree.map(np.array, trees.take((observations, masks), row))

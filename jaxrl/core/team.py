@@ -38,7 +38,7 @@ from jaxrl.numerics.batch import Batch
 from jaxrl.runs import checkpoints
 from jaxrl.runs.provenance import acting_code_of, code_changes
 from jaxrl.runs.reader import StoredRun, holds_run
-from jaxrl.support.components import UserObjects, import_object, is_function_name
+from jaxrl.support.components import KEYS, UserObjects, import_object, is_function_name, is_users
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import warn
 
@@ -54,6 +54,30 @@ def make_agent(config: Config, objects: UserObjects) -> Agent:
     with full_precision():
         task = Task.of(config, objects.env)
     return (Team if task.env.roster else Agent)(config, objects, task)
+
+
+def agent_of_run(path: Path, ours: Agent, key: str) -> Agent:
+    """A stored run's agent in our environment. `key` is the one that names the run."""
+    run, objects = StoredRun(path), {"env": ours.components.env.passed}
+    theirs = run.config
+    if ours.components.env.is_users:  # Its name says little.
+        code = run.manifest.get("code")
+        if "code.env" in code_changes(code, acting_code_of(ours)) or "env" not in (code or ()):
+            warn(f"{key}: {path} has other code, so perhaps another environment.")
+    elif theirs.env.id != ours.config.env.id:
+        raise InputError(f"{path} was trained on {theirs.env.id}, and not on {ours.config.env.id}.")
+    for part in ("network", "algorithm"):
+        if (name := theirs.value_of(KEYS[part])) == ours.config.value_of(KEYS[part]):
+            objects[part] = getattr(ours.components, part).passed
+        elif is_users(name):  # A folder must not be able to have code imported.
+            raise InputError(
+                f"{path} has a {part} of its own. Load it with jaxrl.load_run, and call its "
+                "policy from a rule."
+            )
+    config = theirs.model_copy(update={"env": ours.config.env})
+    config = load_config(config, {}, UserObjects(**objects))
+    config = config.changed("agents", earlier_share=0.0, shaping=None)
+    return make_agent(config, UserObjects(**objects))
 
 
 class Team(Agent):
@@ -326,31 +350,7 @@ class Team(Agent):
 
     def _run_as_opponent(self, path: Path) -> Opponent:
         """It samples its actions, or two greedy policies would play one game again and again."""
-        theirs, objects = StoredRun(path).config, {"env": self.components.env.passed}
-        if self.components.env.is_users:  # Its name says little.
-            code = StoredRun(path).manifest.get("code")
-            if "code.env" in code_changes(code, acting_code_of(self)) or "env" not in (code or ()):
-                warn(f"evaluation.opponent: {path} has other code, so perhaps another game.")
-        elif theirs.env.id != self.config.env.id:
-            raise InputError(
-                f"{path} was trained on {theirs.env.id}, and not on {self.config.env.id}."
-            )
-        for part, block, key in (
-            ("network", "network", "kind"),
-            ("algorithm", "algorithm", "name"),
-        ):
-            if theirs[block][key] == self.config[block][key]:
-                objects[part] = getattr(self.components, part).passed
-            elif ":" in theirs[block][key]:  # A folder must not be able to have code imported.
-                raise InputError(
-                    f"{path} has a {part} of its own. Load it with jaxrl.load_run, and call its "
-                    "policy from a rule."
-                )
-        config = load_config(
-            theirs.model_copy(update={"env": self.config.env}), {}, UserObjects(**objects)
-        )
-        config = config.changed("agents", earlier_share=0.0, shaping=None)
-        other = make_agent(config, UserObjects(**objects))
+        other = agent_of_run(path, self, "evaluation.opponent")
         state = stored_policy(other, checkpoints.load(path, "last"))
         return Opponent(lambda _: other.actor(state, "sampled"), other.initial_memory)
 

@@ -265,8 +265,8 @@ def check_compiled_memory(agent: Agent, layout: Layout, executables: Executables
         default=0,
     )
     # The members that take their turns in other calls hold their buffers meanwhile.
-    waiting = layout.members_here - layout.for_one_call(agent.has_storage).members_here
-    needed += waiting * needs.buffer.size
+    waiting = layout.members_here - layout.for_one_call().members_here
+    needed = needed * min(layout.calls_at_once, 1 + waiting) + waiting * needs.buffer.size
     if needed > free:
         raise _too_large(needs, layout.members_here, needed, free)
 
@@ -280,7 +280,8 @@ def _largest(needs: list[Need]) -> Need:
 
 
 def _estimate(needs: Needs, layout: Layout) -> int:
-    at_once = layout.members_here if layout.tuning.vectorize_members else 1
+    at_once = layout.members_here if layout.tuning.vectorize_members else layout.calls_at_once
+    at_once = min(at_once, layout.members_here)
     buffers = needs.buffer.size * layout.members_here  # Each stays, whoever's turn it is.
     return (needs.size - needs.buffer.size) * at_once + buffers
 

@@ -1,7 +1,8 @@
 """Training on a JAX environment, in three compiled programs: start, chunk and evaluate."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -39,7 +40,7 @@ class CompiledProgram:
     def __init__(
         self, agent: Agent, layout: Layout, recording: Recording, cache: TraceCache | None = None
     ) -> None:
-        members, layout = layout.members, layout.for_one_call(agent.has_storage)
+        layout = layout.for_one_call()
         self.agent, self.layout = agent, layout
         core = Core(agent, layout.tuning, layout.device_axis, recording)
 
@@ -66,7 +67,7 @@ class CompiledProgram:
             return each(core.init)(hyperparameters)
 
         def chunk(each: Any, storage: Any, state: State, *rest: Any) -> tuple[State, ChunkResult]:
-            return run_chunk(core, members, each, state.with_storage(storage), *rest)
+            return run_chunk(core, layout.sharers, each, state.with_storage(storage), *rest)
 
         hyperparameters = for_members(agent.own_hyperparameters)
         self.state_shapes = state = trace("start", start, (hyperparameters,), (SHARED,), _STATE)
@@ -141,6 +142,7 @@ class CompiledDriver:
         self._hyperparameters = [
             self._layout.place(trees.stack(hyperparameters[call])) for call in self._calls
         ]
+        self._threads = ThreadPoolExecutor(self._layout.calls_at_once, "jaxrl-xla")
         self._before: deque[list[State]] = deque(maxlen=2)
         """Without storage, the states that the chunks in flight began from."""
 
@@ -178,12 +180,20 @@ class CompiledDriver:
             self.states.append(trees.with_keys(placed, self._shapes))
 
     def _run_each(self, name: str, by_member: Any, *by_call: Sequence[Any]) -> list[Any]:
-        return [
-            self._run[name](*own, hyperparameters, self._layout.place(trees.take(by_member, call)))
-            for *own, hyperparameters, call in zip(
-                *by_call, self._hyperparameters, self._calls, strict=True
-            )
+        calls = [
+            partial(self._run[name], *own, values, self._layout.place(trees.take(by_member, call)))
+            for *own, values, call in zip(*by_call, self._hyperparameters, self._calls, strict=True)
         ]
+        if min(len(calls), self._layout.calls_at_once) == 1:
+            return [call() for call in calls]
+        # XLA runs one thread's calls in turn, and those of different threads side by side.
+        wait(results := [self._threads.submit(_finished, call) for call in calls])
+        return [result.result() for result in results]
 
     def close(self) -> None:
-        """It holds nothing but arrays."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _finished(call: Callable[[], Any]) -> Any:
+    with jax.debug_nans(False), jax.debug_infs(False):  # Each thread has its own settings.
+        return jax.block_until_ready(call())

@@ -18,6 +18,7 @@ from jaxrl.core.tuning import FEW_OBSERVERS, LIGHT, Tuning, tuning_for
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import DeviceAxis
 from jaxrl.support.errors import InputError
+from jaxrl.support.resources import usable_cores
 
 SHARED = -1
 """In a tree of observer axes: this part has none, and is the same on every device."""
@@ -54,6 +55,8 @@ class Layout:
         self.devices = list(devices)
         self.local_devices = [d for d in devices if d.process_index == jax.process_index()]
         self.members = members
+        self.sharers = next((most for most in (1, 32) if members <= most), max(members, 256))
+        """At least `members`. They share the memory that holds a chunk's results."""
         self.tuning = tuning or tuning_for(devices[0].platform)
         # Members are independent, so splitting them needs no communication.
         self._splits_members = members % len(devices) == 0
@@ -66,15 +69,23 @@ class Layout:
         self.members_here = members // len(devices) if self._splits_members else members
         self._mesh = Mesh(np.array(devices), (_AXIS,)) if len(devices) > 1 else None
 
-    def for_one_call(self, has_storage: bool) -> "Layout":
-        """Members with buffers that train in turn each get a call of their own.
+    def for_one_call(self) -> "Layout":
+        """Members that are not vectorised each get a call of their own.
 
-        A loop over members within the program would copy each one's buffer in and out.
+        One program then serves any number of them, no buffer is copied, and each can have a core.
         """
-        if self.tuning.vectorize_members or not has_storage:
+        if self.tuning.vectorize_members:
             return self
         observers = self.observers_here * self.device_axis.size
-        return Layout(self.devices, self.members // self.members_here, observers, self.tuning)
+        one = Layout(self.devices, self.members // self.members_here, observers, self.tuning)
+        one.sharers = self.sharers
+        return one
+
+    @property
+    def calls_at_once(self) -> int:
+        """Calls that span devices must reach them all in one order."""
+        is_free = len(self.devices) == 1 and not self.tuning.vectorize_members
+        return usable_cores() if is_free else 1
 
     def spread(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
         """`takes` and `gives` say where the observer axis is in the arguments and the result.
@@ -87,9 +98,7 @@ class Layout:
         def over_members(*arguments: Any) -> Any:
             if self.members_here == 1:
                 return trees.take(alone(*trees.take(arguments, 0)), None)
-            if self.tuning.vectorize_members:
-                return function(jax.vmap, *arguments)
-            return jax.lax.map(lambda member: alone(*member), arguments)
+            return function(jax.vmap, *arguments)
 
         if self._mesh is None:
             return over_members

@@ -40,7 +40,8 @@ def structure(config: Config, env_numbers: Collection[str] = ()) -> str:
         for key, value in flatten(config.model_dump()).items()
         if not has_role(key, Role.UNCOMPILED)
     }
-    text = json.dumps(compiled, sort_keys=True, default=repr)
+    left_out = sorted(config.left_out - traced - {"algorithm.name"})
+    text = json.dumps([compiled, left_out], sort_keys=True, default=repr)
     return text + json.dumps(variables_in(text))
 
 
@@ -65,7 +66,11 @@ def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
                 return HostProgram(agent, layout, recording)
             return CompiledProgram(agent, layout, recording, _cache(agent, layout, recording))
 
-    return _reused((agent, tuple(layout.devices), layout.members, layout.tuning, recording), trace)
+    return _reused((agent, tuple(layout.devices), *_shape(layout), recording), trace)
+
+
+def _shape(layout: Layout) -> tuple[Hashable, ...]:
+    return layout.for_one_call().members, layout.sharers, layout.tuning
 
 
 def _cache(agent: Agent, layout: Layout, recording: Recording) -> TraceCache | None:
@@ -74,12 +79,7 @@ def _cache(agent: Agent, layout: Layout, recording: Recording) -> TraceCache | N
         return None
     if [device.platform for device in layout.devices] != ["cpu"]:
         return None
-    work = (
-        structure(agent.config, agent.env.traced_params),
-        layout.members,
-        layout.tuning,
-        recording,
-    )
+    work = structure(agent.config, agent.env.traced_params), *_shape(layout), recording
     settings = sorted(jax.config.values.items())
     return TraceCache(trace_cache.folder, repr((*work, settings)), agent.reads.noted)
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from jaxrl.config.defaults import Traits, with_defaults
 from jaxrl.config.loading import load_config
 from jaxrl.config.schema import Config, EncodingConfig, Layer, LoggingConfig, NetworkConfig
 from jaxrl.config.secrets import reveal
@@ -13,9 +15,11 @@ from jaxrl.envs.groups import ObservationGroups, choose_groups
 from jaxrl.envs.info import LoggedInfo, reward_entry
 from jaxrl.envs.protocol import Environment, HostEnvironment, overruled_limit
 from jaxrl.envs.registry import make_env
+from jaxrl.envs.roster import TURNS
 from jaxrl.envs.spaces import Spaces
 from jaxrl.support.errors import InputError
 
+_SMALLEST_IMAGE = 5
 _MOST_RECORDED = 1000
 """A config may hold only so many values."""
 
@@ -44,11 +48,37 @@ class Task:
         is_terminal = env.horizon_is_task if is_terminal is None else is_terminal
         return cls(env, groups, is_terminal, env.spaces)
 
-    def with_observers(self, config: Config) -> Config:
-        """A vector environment sets `num_observers`, unless the user has."""
+    def with_defaults(self, config: Config) -> Config:
+        """Choose the keys that were left out. A vector environment sets `num_observers`."""
         if self.env.observers and config.layer("num_observers") < Layer.CONFIG:
-            return config.model_copy(update={"num_observers": self.env.observers})
-        return config
+            config = config.model_copy(update={"num_observers": self.env.observers})
+            config = config.leaving_out(config.left_out - {"num_observers"})
+        return with_defaults(config, self._traits)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        spaces, roster = self.spaces, self.env.roster
+        fields = [
+            field
+            for name, field in spaces.fields.items()
+            if name not in (f"observation.{spaces.mask_key}", f"observation.{TURNS}")
+        ]
+        images = [
+            field
+            for field in fields
+            if field.height_axis is not None
+            and (field.bound or len(field.shape) > 2)
+            and min(field.shape[field.height_axis :][:2]) >= _SMALLEST_IMAGE
+        ]
+        return Traits(
+            has_images=bool(images),
+            is_in_scale=all(
+                x.categories or x.dtype == bool or (x.bound and x in images) for x in fields
+            ),
+            has_choices=spaces.actions.deviations < spaces.actions.size,
+            critic_sees_more=roster is not None or self.groups.critic != self.groups.policy,
+            is_game=roster is not None and roster.takes_turns,
+        )
 
     def logged_info(self, config: LoggingConfig) -> LoggedInfo:
         summed = self.env.reward_terms

@@ -11,6 +11,7 @@ from jaxrl.numerics.sums import scan_ticks
 
 LIMIT = 10.0
 _TINY = 1e-8
+_TINY_FOR_REWARDS = 1e-30  # Rare rewards in small units have a far smaller variance than `_TINY`.
 
 
 class Moments(NamedTuple):
@@ -44,7 +45,7 @@ class Moments(NamedTuple):
         return jnp.clip(centred * scale, -LIMIT, LIMIT)
 
     def scale(self, values: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
-        return jnp.clip(values * jax.lax.rsqrt(self.variance + _TINY), -LIMIT, LIMIT)
+        return jnp.clip(values * jax.lax.rsqrt(self.variance + _TINY_FOR_REWARDS), -LIMIT, LIMIT)
 
 
 class Normalizers(NamedTuple):

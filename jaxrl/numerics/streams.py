@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     FIRST_EPISODES = 4
     START = 5
     OPPONENTS = 6
+    IMITATION = 7
 
 
 class Draw(IntEnum):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,24 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from jaxrl.core import opponents
 from jaxrl.core.agent import Agent, Selection
-from jaxrl.core.blow_ups import marked
 from jaxrl.core.collect import Collector
-from jaxrl.core.evaluate import Scores, cut_episodes, play_evaluation, score_in_waves
+from jaxrl.core.evaluate import Scores, cut_episodes, play_evaluation
 from jaxrl.core.state import Observers, PolicyState
-from jaxrl.core.team import Team, results
-from jaxrl.core.tuning import tuning_for
+from jaxrl.core.team import results
 from jaxrl.drivers.checks import check_evaluation
 from jaxrl.drivers.host import actors as host
-from jaxrl.drivers.layout import default_device
-from jaxrl.envs.actions import checked_action
 from jaxrl.envs.info import LoggedInfo, by_agent, info_entry, own_entries
 from jaxrl.envs.protocol import HostEnvironment, JaxEnvironment, Moment
 from jaxrl.numerics import trees
-from jaxrl.numerics.streams import Purpose, Stream
+from jaxrl.numerics.streams import Stream
 from jaxrl.policy.policy import Trained
-from jaxrl.support.errors import InputError
+from jaxrl.policy.rules import RuleScorer, evaluation_collector
 
 # No update has this number, so these episodes never helped to choose the best checkpoint.
 _AFTER_TRAINING = np.uint32(2**32 - 1)
@@ -110,27 +104,20 @@ def _logged_info(agent: Agent) -> LoggedInfo:
 
 
 def _collector(trained: Trained, episodes: Int[Array, " episode"]) -> tuple[Collector, Stream]:
-    agent, tuning = trained.agent.evaluated, tuning_for(default_device().platform)
-    params = trained.state.hyperparameters.env
-    stream = Stream(agent.config.seed, Purpose.EVALUATION, _AFTER_TRAINING)
-    return Collector(agent, params, episodes, tuning, _logged_info(agent).names), stream
+    agent, hyperparameters = trained.agent.evaluated, trained.state.hyperparameters
+    return evaluation_collector(
+        agent, hyperparameters, _AFTER_TRAINING, episodes, _logged_info(agent)
+    )
 
 
 def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evaluation:
     agent = trained.agent.evaluated
     check_evaluation(agent, episodes)
-    if isinstance(agent, Team):
-        own = opponents.Rule(policy, agent.lineup, "policy") if callable(policy) else None
-        scores = agent.judged(_score_policy(trained, episodes, own or policy))
-        if own:
-            own.raise_any_error()
-    elif not callable(policy):
-        scores = _score_policy(trained, episodes, policy)
-    elif isinstance(agent.env, HostEnvironment):
-        rule = partial(_checked_choice, agent, policy)
-        scores = host.score_rule(agent, rule, int(_AFTER_TRAINING), episodes)
+    if callable(policy):
+        scorer = RuleScorer(agent, policy, "policy", _logged_info(agent))
+        scores = scorer(trained.state.hyperparameters, int(_AFTER_TRAINING), episodes)
     else:
-        scores = _score_rule(trained, partial(_checked_choice, agent, policy), episodes)
+        scores = agent.judged(_score_policy(trained, episodes, policy))
     returns, lengths, info = jax.tree.map(np.asarray, scores[:3])
     missing, names = np.full(episodes, np.nan, np.float32), agent.logged_info
     entries = {name: info.get(name, missing) for name in names.last}
@@ -141,7 +128,7 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     return Evaluation(returns, lengths, entries, cut, own_entries(sums), blow_ups, each, won)
 
 
-def _score_policy(trained: Trained, episodes: int, selection: Any) -> Scores:
+def _score_policy(trained: Trained, episodes: int, selection: Selection) -> Scores:
     agent = trained.agent.evaluated
     if isinstance(agent.env, HostEnvironment):
         return host.score_policy(agent, trained.state, selection, int(_AFTER_TRAINING), episodes)
@@ -153,47 +140,6 @@ def _score_policy(trained: Trained, episodes: int, selection: Any) -> Scores:
         )
 
     return jax.device_get(jax.jit(play)(trained.state))
-
-
-def _checked_choice(agent: Agent, rule: Rule, observation: Any) -> Any:
-    action = rule(observation)
-    try:
-        return checked_action(agent.actions, action)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"policy: it returned {action!r:.80}, and the {error}.") from None
-
-
-def _score_rule(trained: Trained, rule: Rule, episodes: int) -> Scores:
-    """On the episodes that a policy is scored on. One at a time, as it may remember its episode."""
-    agent, shapes = trained.agent, trained.agent.actions.env_shapes()
-
-    @jax.jit
-    def start(episode: Int[Array, "1"]) -> Observers:
-        collector, stream = _collector(trained, episode)
-        return collector.start(stream)
-
-    @jax.jit
-    def step(episode: Int[Array, "1"], tick: Array, observers: Observers, action: Any) -> Any:
-        collector, stream = _collector(trained, episode)
-        action = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype)[None], action, shapes)
-        observers, step = collector.take_action(
-            observers, action, collector.tick_draws(stream, tick)
-        )
-        reward = marked(step.reward, step.truncated, step.view.observation)
-        return observers, (reward, step.terminated | step.truncated, step.info)
-
-    def ticks(episode: np.ndarray, limit: int) -> Iterator[tuple[Any, ...]]:
-        observers = start(episode)
-        for tick in range(limit):
-            action = rule(jax.tree.map(lambda leaf: np.array(leaf)[0], observers.view.observation))
-            observers, outcome = step(episode, np.int32(tick), observers, action)
-            reward, done, info = jax.device_get(outcome)
-            yield np.ones(1, bool), reward, done, info
-            if done[0]:
-                return
-
-    waves = (partial(ticks, episode) for episode in np.arange(episodes, dtype=np.int32)[:, None])
-    return score_in_waves(waves, agent.env.limit, _logged_info(agent))
 
 
 def check_filmable(agent: Agent) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.arguments import as_text, with_tags
 from jaxrl.config.fields import Role
 from jaxrl.config.loading import load_config, to_plain
@@ -163,11 +164,8 @@ def _load(path: Path, checkpoint: Checkpoint, config: Config, agent: Agent) -> S
     if not theirs.encoding.inputs and len(agent.task.groups.every) > 1:
         notice += " It did not record its observation's names, so keep them as they were."
     named = to_plain(config)["init_from"]
-    record = {
-        "path": named if is_withheld(named) else str(path),
-        "id": manifest["id"],
-        "step": steps,
-    }
+    where = named if is_withheld(named) else str(path)
+    record = {"init_from": {"path": where, "id": manifest["id"], "step": steps}}
     act_state = None
     if any(name.partition("/")[0] == "act_state" for name in arrays):  # Its policy depends on it.
         act_state = read_part(arrays, "act_state", agent.act_state_shapes)
@@ -207,14 +205,26 @@ def inherit_encoding(config: Config, objects: UserObjects, resumed: Path | None)
     """The config to train with. `resumed` is a folder that may hold its run."""
     if resumed is not None and holds_run(resumed) and (resumed / CONFIG).exists():
         stored = StoredRun(resumed).config
+        if "algorithm.name" in config.left_out and stored.algorithm.name in BUILT_IN:
+            config = load_config(config, {"algorithm.name": stored.algorithm.name})
+        config = _with_earlier_choices(config, stored, "")
         return _marking_trained(_as_stored(config, objects, stored), stored, "")
     if config.init_from is not None:
         try:
             source = StoredRun(source_folder(config)).config
+            config = _with_earlier_choices(config, source, "network.", "normalize.")
             return _marking_trained(_as_source(config, source), source, "network.", "algorithm.")
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
     return config.model_copy(update={"encoding": EncodingConfig()})
+
+
+def _with_earlier_choices(config: Config, earlier: Config, *blocks: str) -> Config:
+    """A key that is left out stays as the parameters were trained with it."""
+    known = flatten(earlier.model_dump()).keys() - {"algorithm.name"}
+    keys = {key for key in config.left_out & known if key.startswith(blocks)}
+    config = config.with_values({key: earlier.value_of(key) for key in keys})
+    return config.leaving_out(config.left_out - keys)
 
 
 def _marking_trained(config: Config, earlier: Config, *blocks: str) -> Config:

@@ -26,6 +26,8 @@ def named_code(config: Config) -> dict[str, str]:
             config.env.id if suite == "pettingzoo" and not _KNOWN.fullmatch(env_id) else env_id
         ],
         "evaluation.opponent": filter(is_function_name, [config.evaluation.opponent or ""]),
+        "evaluation.baseline": [config.evaluation.baseline or ""],
+        "imitate.policy": filter(is_function_name, [config.imitate.policy or ""]),
         "env.wrappers": [name for name, _ in config.env.named_wrappers()],
         "env.randomize_model": [str(config.env.randomize_model)],
         "network.kind": [config.network.kind],

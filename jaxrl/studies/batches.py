@@ -68,13 +68,21 @@ class Batcher:
     def agent(self, config: Config) -> Agent:
         return self._agents[self._key(config)]
 
+    def traced(self, agent: Agent) -> Agent:
+        if not agent.reads.stages_of("learning_rate"):
+            layout = study_layout(
+                choose_devices(agent.config.devices), 2, agent.config.num_observers
+            )
+            program_for(agent, layout, Recording())
+        return agent
+
     def _key(self, config: Config) -> Hashable:
         """Equal for configs that can share a program. Only the environment knows its part."""
         if (exact := structure(config)) not in self._keys:
             agent = agent_for(config, self._objects)
             env = agent.env
             # Even a traced parameter may set what is not traced, such as the actions' bounds.
-            encoded = config.model_copy(update={"encoding": agent.encoding})
+            encoded = agent.config.model_copy(update={"encoding": agent.encoding}).leaving_out(())
             self._keys[exact] = structure(encoded, env.traced_params), repr(env.spaces), env.limit
             self._agents.setdefault(self._keys[exact], agent)
         return self._keys[exact]

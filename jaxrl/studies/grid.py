@@ -78,7 +78,9 @@ def checked_values(key: str, values: Any) -> list[Any]:
     return [value.item() if getattr(value, "shape", None) == () else value for value in listed]
 
 
-def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[str, Any]) -> Point:
+def make_point(
+    source: ConfigSource | None, overrides: Mapping[str, Any], chosen: dict[str, Any]
+) -> Point:
     if both := sorted(chosen.keys() & flatten(overrides).keys()):
         raise InputError(f"{both[0]} is both varied and overridden. Remove one.")
     config = load_config(source, flatten(overrides) | chosen)
@@ -89,7 +91,10 @@ def make_point(source: ConfigSource, overrides: Mapping[str, Any], chosen: dict[
 
 
 def grid_points(
-    source: ConfigSource, overrides: Mapping[str, Any], grid: Mapping[str, Any], seeds: int = 1
+    source: ConfigSource | None,
+    overrides: Mapping[str, Any],
+    grid: Mapping[str, Any],
+    seeds: int = 1,
 ) -> list[Point]:
     """Every combination, the last key changing fastest. Each is checked as a config."""
     axes = {key: checked_values(key, values) for key, values in flatten(grid).items()}

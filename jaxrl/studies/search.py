@@ -30,7 +30,7 @@ class Space:
     """
 
     def __init__(
-        self, source: ConfigSource, overrides: Mapping[str, Any], grid: Mapping[str, Any]
+        self, source: ConfigSource | None, overrides: Mapping[str, Any], grid: Mapping[str, Any]
     ) -> None:
         self._source, self._overrides = source, overrides
         axes = flatten(grid)

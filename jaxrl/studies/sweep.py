@@ -21,7 +21,7 @@ from jaxrl.training.plan import Function, checked_run_dir
 
 
 def sweep(
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     seeds: str | Iterable[int] | None = None,
@@ -59,7 +59,7 @@ def sweep(
 
 
 def run_study(
-    source: ConfigSource,
+    source: ConfigSource | None,
     overrides: dict[str, Any],
     grid: Mapping[str, Any],
     seeds: str | Iterable[int] | None,
@@ -69,7 +69,8 @@ def run_study(
     extras: Extras,
 ) -> list[Run]:
     """`search` is the number of trials, and how many of them train at once."""
-    with closing(Study(run_dir, config_name(source), resume)) as study:
+    name = config_name(source, str(flatten(overrides).get("env.id", "")))
+    with closing(Study(run_dir, name, resume)) as study:
         chosen = study_seeds(study, seeds, overrides)
         if search is None:
             points = grid_points(source, overrides, grid, seeds=len(chosen))

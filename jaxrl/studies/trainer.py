@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,6 +65,10 @@ class StudyTrainer:
         self.progress = StudyProgress(config, runs)
         self._stopwatch: Stopwatch | None = Stopwatch()
         self._said: set[str] = set()
+        self.deadline = math.inf
+        """At this reading of `time.monotonic`, runs stop and are evaluated."""
+        self.trained_between: tuple[float, float] | None = None
+        """The first and the last chunk of the latest call of `train`."""
 
     def check(self, points: Sequence[Point]) -> None:
         """Refuse points that cannot train, without training them."""
@@ -74,6 +78,7 @@ class StudyTrainer:
 
     def train(self, points: Sequence[Point], seeds: Sequence[int]) -> Results:
         """Train every point with every seed, unless that is already done. Failures are kept."""
+        self.trained_between = None
         sinks = self._is_live * max(len(self._sinks(point.config)) for point in points)
         for point in points:
             resolve_callbacks(point.config.callbacks, self._extras.on_episode, self._extras.on_step)
@@ -82,6 +87,8 @@ class StudyTrainer:
         batches = self._batcher.divide([config for _, config in work], sinks) if work else []
         for config in {id(point): config for point, config in work}.values():
             self._check_source(config)
+        chosen = {id(point): config for point, config in reversed(wanted)}
+        points = [self._with_defaults(point, chosen[id(point)]) for point in points]
         record = partial(self._study.record, points)
         if not (batches and self._study.resumed):  # Otherwise a refusal could still leave a mark.
             record()
@@ -98,6 +105,13 @@ class StudyTrainer:
             )
             raise
         return [(point, [self._run(point, seed) for seed in seeds]) for point in points]
+
+    def agent(self, config: Config) -> "Agent":
+        return self._batcher.agent(self._inherit(config, None))
+
+    def traced_agent(self, config: Config) -> "Agent":
+        """It knows which keys its algorithm reads."""
+        return self._batcher.traced(self.agent(config))
 
     def close(self) -> None:
         self.progress.close()
@@ -116,6 +130,14 @@ class StudyTrainer:
             path = self._study.run_dir(point, seed) if self._study.resumed else None
             has_begun = path is not None and holds_run(path)
             yield _seeded(self._inherit(point.config, path) if has_begun else new(), seed)
+
+    def _with_defaults(self, point: Point, config: Config) -> Point:
+        """As the study stores it. `config` is that of one of its runs."""
+        from jaxrl.core.idle_keys import without_idle_keys
+
+        config, _ = without_idle_keys(config, self._batcher.agent(config))
+        kept = {"seed": point.config.seed, "encoding": point.config.encoding}
+        return replace(point, config=config.model_copy(update=kept).leaving_out(()))
 
     def _inherit(self, config: Config, resumed: Path | None) -> Config:
         from jaxrl.policy.transfer import inherit_encoding
@@ -207,7 +229,7 @@ class StudyTrainer:
             announce=(lambda line: None) if self._quiet else self._say_once,
             warn=self._warn_once,
             before_opening=record,
-            on_progress=self.progress.show,
+            on_progress=self._hear_progress,
             on_end=self.progress.end_batch,
         )
         stopwatch, self._stopwatch = self._stopwatch, None
@@ -217,6 +239,13 @@ class StudyTrainer:
         if not self._is_live:
             self._send(result.members, result.signals)
         result.signals.raise_if_received()
+
+    def _hear_progress(self, members: Sequence["Member"]) -> None:
+        moment = time.monotonic()
+        self.trained_between = (self.trained_between or (moment,))[0], moment
+        for member in members if moment > self.deadline else ():
+            member.seconds_allowed = 0
+        self.progress.show(members)
 
     def _run(self, point: Point, seed: int) -> Run:
         path = self._study.run_dir(point, seed)

@@ -92,8 +92,10 @@ class Evaluations:
                 return Scored(sampled, "sampled", float(_returns(first).mean()))
         return Scored(first, "sampled" if self._config.greedy is False else "greedy")
 
-    def add(self, scored: Scored, step: int, agent: Agent) -> dict[str, float]:
-        """Return the metrics to log."""
+    def add(
+        self, scored: Scored, step: int, agent: Agent, baseline: Scores | None = None
+    ) -> dict[str, float]:
+        """Return the metrics to log. `baseline` is of the same episodes."""
         scores, self.selection = scored.scores, scored.selection
         metrics, means = _metrics("eval", scores, agent), {}
         for name, own in scores.scenarios.items():
@@ -105,6 +107,11 @@ class Evaluations:
             self.unsaved_best = "last"
         self.scores |= {"scenarios": means} if means else {}
         self.scores |= {x: metrics[f"eval/{x}"] for x in _RATES.values() if f"eval/{x}" in metrics}
+        if baseline is not None:
+            metrics |= _metrics("eval/baseline", baseline, agent)
+            gaps = _returns(scores) - _returns(baseline)
+            metrics["eval/baseline/gap_std"] = float(gaps.std())
+            self.scores["baseline"] = metrics["eval/baseline/return_mean"]
         if scored.greedy is not None:
             self.scores["greedy"] = metrics["eval/greedy_return_mean"] = scored.greedy
         cut = sum(int(x) for name, x in metrics.items() if name.endswith("/cut_episodes"))

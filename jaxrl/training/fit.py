@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def fit(
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     run_dir: str | PathLike[str] | None = None,
@@ -40,10 +40,10 @@ def fit(
     """Train an agent and return its run.
 
     `config` is a preset's name, a file or a mapping, and `overrides` changes its keys, as in
-    `{"algorithm.gamma": 0.98}`. With `resume`, the run in `run_dir` goes on, or starts if there
-    is none. `env` is an environment, its class or a function that makes it, `network` a Flax
-    torso, `algorithm` a subclass of `jaxrl.Algorithm`, and `optimizer` a function from the
-    learning rate to an Optax optimiser.
+    `{"algorithm.gamma": 0.98}`. What they leave out is chosen from the task. With `resume`, the
+    run in `run_dir` goes on, or starts if there is none. `env` is an environment, its class or a
+    function that makes it, `network` a Flax torso, `algorithm` a subclass of `jaxrl.Algorithm`,
+    and `optimizer` a function from the learning rate to an Optax optimiser.
 
     On Ctrl-C the run is saved and `KeyboardInterrupt` is raised again.
     """
@@ -51,7 +51,7 @@ def fit(
     loaded = load_config(config, overrides, objects)
     plan = make_plan(
         loaded,
-        config_name(config),
+        config_name(config, loaded.env.id),
         run_dir,
         resume=resume,
         objects=objects,
@@ -104,6 +104,8 @@ def _result(member: "Member") -> list[str]:
         verdict = f"Solved after {effort}: {score}."
     elif member.stop_requested:
         verdict = f"Stopped by a callback after {effort}: {score}."
+    elif member.out_of_time:
+        verdict = f"Stopped by max_seconds after {effort}: {score}. It can be resumed."
     elif config.stop_at_return is not None:
         verdict = (
             f"Not solved after {effort}: {score}, and the target is {config.stop_at_return:g}."
@@ -120,6 +122,8 @@ def _result(member: "Member") -> list[str]:
                 f"Against {config.evaluation.opponent}, from every seat: {scores['win_rate']:.1%} "
                 f"wins, {scores['draw_rate']:.1%} draws and {scores['loss_rate']:.1%} losses."
             )
+        if (mean := scores.get("baseline")) is not None:
+            lines.append(f"Baseline: mean return {mean:.5g} on the same episodes.")
         for name, mean in member.evaluations.scores.get("scenarios", {}).items():
             lines.append(f"Scenario {name}: mean return {mean:.5g}.")
         if cut := member.evaluations.scores.get("cut"):

@@ -23,6 +23,7 @@ from jaxrl.runs.writer import Writers
 from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import warn
 from jaxrl.support.signals import Abandoned, Signals
+from jaxrl.training.baseline import Baselines
 from jaxrl.training.evaluations import Scored
 from jaxrl.training.member import Member
 from jaxrl.training.watching import Profiler, Stopwatch
@@ -50,6 +51,7 @@ class Loop:
     signals: Signals
     stopwatch: Stopwatch
     on_progress: Callable[[Sequence[Member]], None]
+    baselines: Baselines
     profiler: Profiler | None = None
     _active: list[Member] = field(init=False)
     """The members that are not concluded."""
@@ -84,7 +86,9 @@ class Loop:
     @property
     def _chunk_seconds(self) -> float:
         others = len(self._active) - 1
-        return min(CHUNK_SECONDS + others * _SECONDS_PER_MEMBER, _MOST_CHUNK_SECONDS)
+        left = min((member.seconds_left for member in self._active), default=0)
+        most = min(max(left / 3, CHUNK_SECONDS), _MOST_CHUNK_SECONDS)
+        return min(CHUNK_SECONDS + others * _SECONDS_PER_MEMBER, most)
 
     def _schedule_save(self, last_took: float) -> None:
         period = self.members[0].config.checkpoint.every_seconds or math.inf
@@ -121,7 +125,7 @@ class Loop:
             self.signals.received is not None
             or self._timed_save_due
             or (self.profiler is not None and self.profiler.is_due_after_next)
-            or any(member.is_over for member in active)
+            or any(member.is_over or member.seconds_left <= 0 for member in active)
             or enough(member.position.steps >= member.pause_at for member in active)
         )
 
@@ -215,9 +219,13 @@ class Loop:
 
     def _evaluate_and_save(self) -> None:
         active = self._active
+        for member in active:
+            member.end_if_late()
         due = {each: each.evaluations.training_mean for each in active if each.evaluation_due}
         for member, scored in self._evaluate(due).items():
-            member.add_evaluation(scored)
+            with self.stopwatch.during("evaluating"):
+                baseline = self.baselines.score(member.config, member.position.updates)
+            member.add_evaluation(scored, baseline)
         saves_all = self.signals.received is not None or self._timed_save_due
         saving = [member for member in active if saves_all or member.save_due]
         if not saving:

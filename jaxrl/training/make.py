@@ -23,10 +23,11 @@ from jaxrl.envs.info import sum_columns
 from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.numerics import trees
 from jaxrl.policy.policy import Trained, act, acting_for, checked_view
-from jaxrl.policy.transfer import inherit_encoding, load_source
+from jaxrl.policy.transfer import inherit_encoding
 from jaxrl.support.components import UserObjects
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import say, warn
+from jaxrl.training.resuming import find_source
 from jaxrl.training.session import reading_warnings
 
 
@@ -36,7 +37,7 @@ class TrainerState(NamedTuple):
 
 
 def make(
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     env: Any = None,
@@ -66,7 +67,7 @@ class Trainer:
         layout = Layout([default_device()], 1, config.num_observers)
         notices = without_idle_keys(config, agent)[1]
         check_trainable(agent, layout)
-        self._agent, self._source = agent, load_source(config, agent)
+        self._agent, self._source = agent, find_source(config, agent)
         tuning, recording = layout.tuning, Recording().for_agent(agent)
         self._core = Core(agent, tuning, recording=recording)
         self._compiled_init, self._compiled_step = jax.jit(self._init), jax.jit(self._step)

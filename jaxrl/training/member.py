@@ -1,5 +1,6 @@
 """The host's side of one run: how far it is, what is due, and how it ends."""
 
+import math
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,6 +11,7 @@ from jaxtyping import Bool
 
 from jaxrl.config.loading import to_plain
 from jaxrl.core.agent import Agent
+from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import State, Status, from_words
 from jaxrl.core.stored_state import policy_arrays, to_arrays
 from jaxrl.core.update import ALL_VALID
@@ -54,7 +56,8 @@ class Member:
         self.solved_at_step: int | None = None
         self.stop_requested = notes.stopped_with_budget == self.config.total_steps
         self.error: BaseException | None = None
-        self.diverged = self._interrupted = False
+        self.diverged = self._interrupted = self.out_of_time = False
+        self.seconds_allowed = self.config.max_seconds or math.inf
         self._can_evaluate = True
         self._was_solved = notes.solved_with_target == [self.config.stop_at_return]
         self._saved_at, self._peak = notes.steps, notes.peak
@@ -117,7 +120,17 @@ class Member:
     def is_over(self) -> bool:
         solved = self.solved_at_step is not None
         spent = self.position.steps >= self.config.total_steps
-        return solved or spent or self.stop_requested or self.error is not None
+        return solved or spent or self.stop_requested or self.out_of_time or self.error is not None
+
+    @property
+    def seconds_left(self) -> float:
+        return self.seconds_allowed - (self._stopwatch.now() - self._training_since)
+
+    def end_if_late(self) -> None:
+        """Call it with no chunk in flight, whose episodes the callbacks would otherwise miss."""
+        if self.seconds_left <= 0 and not self.is_over:
+            self.out_of_time = True
+            self._journal.close_last_window(self.position, self.time())
 
     @property
     def concluded(self) -> bool:
@@ -241,8 +254,8 @@ class Member:
         interrupted, self._interrupted = self._interrupted, False
         return interrupted
 
-    def add_evaluation(self, scored: Scored) -> None:
-        metrics = self.evaluations.add(scored, self.position.steps, self._agent)
+    def add_evaluation(self, scored: Scored, baseline: Scores | None) -> None:
+        metrics = self.evaluations.add(scored, self.position.steps, self._agent, baseline)
         if self._agent.is_contest:
             self.score, target = metrics["eval/return_mean"], self.config.stop_at_return
             if target is not None and self.score >= target and not self.error:
@@ -376,6 +389,7 @@ class Member:
             "steps": self.position.steps,
             "updates": self.position.updates,
             "solved_at_step": self.solved_at_step,
+            "out_of_time": self.out_of_time,
             "seconds": round(self.time(), 3),
             "evaluation": self.evaluations.summary(is_scored),
             "peak": self._peak,

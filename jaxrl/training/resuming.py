@@ -58,7 +58,7 @@ class Start:
     """About the keys that were set aside."""
     earlier: "ResumePoint | None"
     source: Source | TeamSource | None
-    """What `init_from` names, unless the run has a checkpoint of its own."""
+    """What `init_from` or `imitate.policy` names, unless the run has a checkpoint of its own."""
     state: State | None = None
     """The checkpoint's, after `read_state`."""
 
@@ -85,8 +85,16 @@ def find_start(
         if reason := earlier.why_finished(config):
             announce(reason)
             return None
-    source = None if earlier and earlier.checkpoint else load_source(config, agent)
+    source = None if earlier and earlier.checkpoint else find_source(config, agent)
     return Start(replace(plan, config=config), notices, earlier, source)
+
+
+def find_source(config: Config, agent: Agent) -> Source | TeamSource | None:
+    if config.imitate.policy is None:
+        return load_source(config, agent)
+    from jaxrl.policy.imitation import imitated
+
+    return imitated(config, agent)
 
 
 def resolved(config: Config, agent: Agent) -> tuple[Config, list[str]]:
@@ -113,7 +121,7 @@ def open_folder(start: Start, agent: Agent, layout: Layout, writers: Writers) ->
         "group": plan.group,
         "code": code_of(agent),
         **({} if start.checkpoint else _UNTRAINED),
-        **({"init_from": start.source.record} if start.source else {}),
+        **(start.source.record if start.source else {}),
     }
     if earlier is None:
         with racing_to_start(plan.run_dir, plan.resume):
@@ -152,6 +160,8 @@ class ResumePoint:
         """Why there is nothing to do, if that is so."""
         manifest = self.folder.manifest
         if manifest["status"] != "finished":
+            return None
+        if manifest.get("out_of_time") and manifest["steps"] < config.total_steps:
             return None
         finished = f"{self.folder.path} finished at step {manifest['steps']:,}"
         if manifest["solved_at_step"] is not None:

@@ -30,6 +30,7 @@ from jaxrl.support.errors import TrainingError
 from jaxrl.support.messages import say, warn
 from jaxrl.support.signals import Signals
 from jaxrl.telemetry.nvml import unused_gpu_warning
+from jaxrl.training.baseline import Baselines
 from jaxrl.training.loop import Loop
 from jaxrl.training.member import Member
 from jaxrl.training.plan import Callbacks, Plan
@@ -104,6 +105,7 @@ class _Session:
         self._stopwatch, self._writers = stopwatch, writers
         self.signals = Signals()
         self.members: list[Member] = []
+        self._baselines = Baselines(agent, self.signals)
 
     def train(self, plans: Sequence[Plan]) -> None:
         agent, listener = self._agent, self._listener
@@ -115,6 +117,8 @@ class _Session:
         if not starts:
             return
         layout = _checked_layout(agent, [start.plan for start in starts])
+        for start in starts:
+            self._baselines.check(start.plan.config)
         with self._stopwatch.during("compiling"):
             program, notices = self._trace(starts, layout, recording)
             compiling = program.executables.compile()
@@ -191,6 +195,7 @@ class _Session:
             self.signals,
             self._stopwatch,
             self._listener.on_progress,
+            self._baselines,
             profiler,
         )
         with self._stopwatch.during("training"):

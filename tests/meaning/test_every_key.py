@@ -11,6 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.algorithms import BUILT_IN
+from jaxrl.config.defaults import Traits, with_defaults
 from jaxrl.config.fields import Section, alternatives
 from jaxrl.config.loading import load_config
 from jaxrl.config.raw import flatten
@@ -67,7 +68,7 @@ VALUES = {
     "algorithm.target_noise_clip": 0.01,
     "algorithm.gradient_steps": 1,
     "algorithm.buffer_size": 24,
-    "algorithm.n_step": 3,
+    "algorithm.n_step": 2,
     "network.kind": "gru",
     "network.hidden": [5],
     "network.critic_hidden": [5],
@@ -79,6 +80,7 @@ VALUES = {
     "network.dtype": "bfloat16",
     "network.policy_inputs": ["position"],
     "network.critic_inputs": ["position"],
+    "evaluation.baseline": f"{__name__}:push",
     "agents.earlier_share": 0.5,
     "agents.shaping": "discount",
     "agents.shaping_steps": 48,
@@ -95,11 +97,17 @@ VALUES = {
     "callbacks.on_episode": [f"{__name__}:measure"],
     "callbacks.on_step": [f"{__name__}:measure"],
 }
-# These act on time, on a GPU or on another service, and are tested with those.
+# These act on time, on a GPU, on another service or before training, and are tested with those.
 ELSEWHERE = (
     *("deterministic", "checkpoint.every_seconds", "checkpoint.keep", "logging.options"),
     *("logging.console.", "logging.tensorboard.", "logging.wandb.", "logging.mlflow."),
-    *("logging.trackio.", "monitor.interval", "monitor.flush_interval"),
+    *(
+        "logging.trackio.",
+        "max_seconds",
+        "imitate.policy",
+        "monitor.interval",
+        "monitor.flush_interval",
+    ),
 )
 # These are the test's own axes, or are written by jaxrl.
 NOT_VARIED = ("algorithm.name", "init_from", "encoding.")
@@ -112,6 +120,10 @@ OF_THE_BUFFER = [f"algorithm.{key}" for key in ("buffer_size", "batch_size", "gr
 
 def measure(_):
     return {"measured": 1.0}
+
+
+def push(_):
+    return [1.0]
 
 
 def keys_of(section, algorithm, prefix=""):
@@ -130,8 +142,13 @@ def base_of(algorithm):
     return BASE | own | {"algorithm.name": algorithm, "env.id": task}
 
 
+def as_trained(algorithm):
+    traits = Traits(has_choices=algorithm not in CONTINUOUS)
+    return with_defaults(load_config(base_of(algorithm)), traits)
+
+
 def another(key, annotation, algorithm):
-    now = flatten(load_config(base_of(algorithm)).model_dump()).get(key)
+    now = flatten(as_trained(algorithm).model_dump()).get(key)
     kinds = alternatives(annotation)
     choices = [x for kind in kinds if get_origin(kind) is Literal for x in get_args(kind)]
     if key in VALUES:
@@ -207,7 +224,7 @@ def cases():
 def test_every_key_has_a_value_to_try():
     for case in cases():
         algorithm, key, annotation = case.values
-        now = flatten(load_config(base_of(algorithm)).model_dump(mode="json")).get(key)
+        now = flatten(as_trained(algorithm).model_dump(mode="json")).get(key)
         assert another(key, annotation, algorithm) != now, key
 
 

@@ -1,8 +1,6 @@
 """An applied user's job, in Gymnasium and in JAX: scenarios, a rule to beat, and a picture."""
 
-import gymnasium
 import jax.numpy as jnp
-import numpy as np
 import PIL.Image
 import pytest
 from flax import struct
@@ -11,8 +9,6 @@ from numpy.testing import assert_allclose
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.cli.training import default_config
-from jaxrl.config.loading import config_name, load_config
 from jaxrl.runs.checkpoints import load_best
 from tests.envs.inventory import Shop
 from tests.small_runs import SMALL
@@ -156,27 +152,6 @@ def test_in_jax_each_member_keeps_its_params_and_small_rewards_add_up(tmp_path, 
     assert (rule.lengths.tolist(), rule.info["last/action"].tolist()) == ([3] * 9, [1] * 9)
     with pytest.raises(jaxrl.InputError, match="whole numbers from 0 to 1"):
         first.evaluate(policy=lambda place: 2)
-
-
-class Pixels(gymnasium.Env):
-    observation_space = gymnasium.spaces.Box(0, 255, (3, 9, 9), np.uint8)
-    action_space = gymnasium.spaces.MultiBinary(2)
-
-    def reset(self, *, seed=None, options=None):
-        return np.full((3, 9, 9), 255, np.uint8), {}
-
-    def step(self, action):
-        return self.reset()[0], 0.0, True, False, {}
-
-
-def test_the_defaults_suit_the_spaces():
-    def keys(env_id):
-        config = load_config(default_config({"env.id": env_id}))
-        return config.network.kind, config.normalize.observations, config.algorithm.entropy_weight
-
-    assert keys("gymnasium:Pendulum-v1") == ("mlp", True, 0)
-    assert keys(f"{__name__}:Pixels") == ("cnn", False, 0.01)
-    assert config_name(default_config({"env.id": "gymnasium:Taxi"})) == "Taxi"
 
 
 @pytest.mark.slow

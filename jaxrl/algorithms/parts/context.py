@@ -31,6 +31,8 @@ class Context:
     steps: Any = 0.0
     """Taken before this update, as a float."""
     progress: Any = 0.0
+    policy_pace: Any = None
+    """After imitation, the share of each optimiser step that the policy takes."""
     rollout: Any = None
     """As `update` gets it. The parts can thus tell which of its columns have been changed."""
     device_axis: DeviceAxis = field(default_factory=DeviceAxis)

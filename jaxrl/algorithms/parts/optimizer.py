@@ -55,6 +55,20 @@ def with_adapted_rate(config: Any, learner: Learner, kl: Any) -> Learner:
     return learner.replace(_rate_factor=factor.clip(lowest / rate, highest / rate))
 
 
+def with_policy_held_back(context: Context, before: Learner, after: Learner) -> Learner:
+    """The optimiser's state goes on, or Adam's first steps would be several times too long."""
+    if (pace := context.policy_pace) is None or not any("value" in x for x in context.heads):
+        return after
+    old, new = before.params, after.params
+    held = {key for head, keys in context.heads.items() if "value" not in head for key in keys}
+    slowed = {
+        key: jax.tree.map(lambda x, y: (x + pace * (y - x)).astype(x.dtype), old[key], new[key])
+        for key in held & new.keys()
+    }
+    factor = trees.select(pace < 1, before._rate_factor, after._rate_factor)
+    return after.replace(params=new | slowed, _rate_factor=factor)
+
+
 def descend(
     config: AlgorithmConfig,
     context: Context,

@@ -197,7 +197,8 @@ class ReplayBuffer:
         if self._context.normalizers.returns is not None:
             raise InputError(
                 "With normalize.rewards, a buffer stores `raw_reward` and scales it when it is "
-                "sampled, so a change to `reward` alone would be lost. Change `raw_reward`."
+                "sampled, so a change to `reward` alone would be lost. Change `raw_reward`, or set "
+                "normalize.rewards to false, which used to be the default."
             )
         return rollout.reward
 

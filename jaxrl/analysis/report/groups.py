@@ -32,6 +32,7 @@ from jaxrl.analysis.settings import (
     value_of,
 )
 from jaxrl.analysis.statistics import Estimate
+from jaxrl.config.raw import flatten
 from jaxrl.runs.provenance import suite_version
 from jaxrl.runs.reader import Log, StoredRun, finite_number
 from jaxrl.support.components import (
@@ -90,6 +91,8 @@ class RunResult:
     """Those that were asked for, against steps."""
     logged: tuple[str, ...]
     """The name of every metric that it has."""
+    baseline: tuple[str, float] | None = None
+    """The rule's name, and its score on the episodes of the last evaluation."""
 
     @property
     def spent_budget(self) -> bool:
@@ -135,7 +138,25 @@ def read_run(path: Path, names: Sequence[str] = ()) -> RunResult:
         curves=_curves(metrics, system),
         metrics=_metric_curves(names, metrics, system),
         logged=(*metrics.names, *system.names),
+        baseline=_baseline(run, metrics),
     )
+
+
+def _baseline(run: StoredRun, metrics: Log) -> tuple[str, float] | None:
+    if run.is_from_logger or "eval/baseline/gap_std" not in metrics.names:
+        return None
+    name = flatten(run.plain_config).get("evaluation.baseline")
+    scores = metrics.lenient("eval/baseline/return_mean")
+    scores = scores[np.isfinite(scores)]
+    return (str(name), float(scores[-1])) if name and len(scores) else None
+
+
+def baselines(groups: Sequence["Group"]) -> dict[str, float]:
+    """Each rule's mean score over the runs of one environment."""
+    scores = defaultdict(list)
+    for name, score in (run.baseline for group in groups for run in group.runs if run.baseline):
+        scores[name].append(score)
+    return {name: float(np.mean(own)) for name, own in scores.items()}
 
 
 def _curves(metrics: Log, system: Log) -> dict[str, Curve]:

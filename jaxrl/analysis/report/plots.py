@@ -15,7 +15,15 @@ from matplotlib.lines import Line2D
 
 from jaxrl.analysis import figures, statistics
 from jaxrl.analysis.figures import COLOURS, plain_legend
-from jaxrl.analysis.report.groups import CURVE_POINTS, SCORES, Curve, Group, RunResult, by_env
+from jaxrl.analysis.report.groups import (
+    CURVE_POINTS,
+    SCORES,
+    Curve,
+    Group,
+    RunResult,
+    baselines,
+    by_env,
+)
 from jaxrl.support.messages import printable
 
 Style = dict[str, Any]
@@ -34,6 +42,7 @@ _STAND_IN = "Stand-in for a seed"
 _MARKS: dict[str, Style] = {
     "Seed stopped": {"marker": "|", "markersize": 6, "linestyle": ""},
     "Seed failed": {"marker": "x", "markersize": 6, "markeredgewidth": 1.5, "linestyle": ""},
+    "Baseline": figures.BASELINE,
     _STAND_IN: {"linestyle": ":", "linewidth": 1.2},
 }
 _BAND = (
@@ -158,6 +167,7 @@ def _learning_figure(
     marks: set[str] = set()
     for axes, peers in panels:
         unit, x_label = figures.time_unit(_end(peers, axis)) if axis == "time" else (1, "Steps")
+        means = []
         for group in peers if _having(groups, axis) else ():
             if curves := return_curves(group, axis):
                 style = styles.get(group.label, OTHERS)
@@ -167,6 +177,12 @@ def _learning_figure(
                 marks |= _mark_stand_ins(axes, lacking, end, unit, style)
                 marks |= _mark_ends(axes, group, axis, unit, style)
                 drawn.append(group)
+                means.append(mean.mean)
+        levels = list(baselines(peers).values()) if means else []
+        for level in levels:
+            axes.axhline(level, **figures.BASELINE)
+            marks.add("Baseline")
+        figures.keep_in_view(axes, means, levels)
         x_label = x_label.replace("Time", "Training time")
         y_label = "Evaluation return" if axis == "evaluation" else "Training return"
         figures.style_axes(axes, x_label, y_label)

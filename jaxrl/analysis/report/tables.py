@@ -8,7 +8,7 @@ from statistics import median
 
 from jaxrl.analysis.diagnosis import tally
 from jaxrl.analysis.report.aggregate import Aggregate, Method, aggregate
-from jaxrl.analysis.report.groups import SCORES, Group, RunResult, Score, by_env
+from jaxrl.analysis.report.groups import SCORES, Group, RunResult, Score, baselines, by_env
 from jaxrl.analysis.scores import LAST_EPISODES, STAND_INS, SeedScore
 from jaxrl.analysis.settings import ENCODING, differing_keys, show_value
 from jaxrl.analysis.statistics import Estimate, unseen_share
@@ -132,6 +132,9 @@ def _remarks(groups: Sequence[Group], name: str) -> list[str]:
     scenarios = sorted({run.scores.best_by or "" for g in groups for run in g.runs} - {""})
     if name == "best" and scenarios:
         found.append(f"With best_by, it is the return in that scenario ({', '.join(scenarios)}).")
+    for env, peers in by_env(groups).items() if name == "final" else ():
+        for rule, score in baselines(peers).items():
+            found.append(f"On the same episodes of {env}, the baseline {rule} scores {score:.4g}.")
     if any(score.stand_ins for score in scores):
         found.append(STAND_INS)
     if any(score.iqm.tied for score in scores):

@@ -48,19 +48,22 @@ def score_policy(
     return _score_in(evaluation_pool(agent, episodes), agent, policy, selection, update, episodes)
 
 
-def score_rule(agent: Agent, rule: Callable[[Any], Any], update: int, episodes: int) -> Scores:
-    """`rule` gives an action's arrays for a raw observation. It may remember its episode."""
+def score_rule(
+    agent: Agent, rule: Callable[[Any, Any], Any], seed: int, update: int, episodes: int
+) -> Scores:
+    """`rule` gives an action's arrays for a raw observation and its mask."""
     env: Any = agent.env
 
     def act(group: ObserverGroup, ticks: int, _: Address) -> Iterator[Tick]:
         observer = int(group.playing.argmax())
         for _tick in range(ticks):
-            action = jax.tree.leaves(rule(pool.observation(group.name, observer)))
+            mask = trees.take(env.view(group.records["now"]).mask, observer)
+            action = jax.tree.leaves(rule(pool.observation(group.name, observer), mask))
             yield Tick(action, None, pool.step(group.name, [leaf[None] for leaf in action]))
 
     with closing(env.local_pool(agent.logged_info.names)) as pool:
         collector = HostCollector(agent, pool)
-        return collector.scores(act, agent.config.seed, update, episodes, in_turn=True)
+        return collector.scores(act, seed, update, episodes, in_turn=True)
 
 
 def film(
@@ -102,7 +105,8 @@ def _score_in(
 ) -> Scores:
     with closing(pool):
         actor = HostPolicy(agent, pool, selection, Purpose.EVALUATION).actor(jax.device_put(policy))
-        return HostCollector(agent, pool).scores(actor, agent.config.seed, update, episodes)
+        seed = int(policy.hyperparameters.seed)
+        return HostCollector(agent, pool).scores(actor, seed, update, episodes)
 
 
 class HostPolicy:

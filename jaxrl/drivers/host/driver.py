@@ -74,7 +74,7 @@ class HostProgram:
             return core.learn(state, hyperparameters, with_decisions(agent, actor, *played))
 
         def begin(progress: Any, limits: Limits) -> tuple[ChunkResult, Array]:
-            result = empty_result(update_result, progress.status, layout.members, 1)
+            result = empty_result(update_result, progress.status, layout.sharers, 1)
             return result, may_go_on(
                 progress, result, limits, len(update_result.ended), core.device_axis
             )

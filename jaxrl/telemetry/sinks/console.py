@@ -21,6 +21,7 @@ _HEADLINES = {
     "episode/return_mean": "return",
     "episode/running_reward": "running reward",
     "eval/return_mean": "evaluation",
+    "eval/baseline/return_mean": "baseline",
     "eval/win_rate": "wins",
     "eval/loss_rate": "losses",
 }

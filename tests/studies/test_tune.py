@@ -1,0 +1,78 @@
+"""The budgets here are steps, with time to spare, so that no result depends on the clock."""
+
+import json
+
+import pytest
+
+import jaxrl
+from jaxrl.studies import tune
+from jaxrl.studies.trainer import StudyTrainer
+from tests.tiny_envs import Recall
+
+KEYS = {"total_steps": 8192, "network.hidden": [16], "algorithm.gamma": 0.97}
+KEYS |= {"algorithm.rollout_steps": 16, "monitor.enabled": False, "logging.sinks": ["console"]}
+
+
+@pytest.fixture
+def few_trials(monkeypatch):
+    stages = [each._replace(trials=min(each.trials, 2)) for each in tune._STAGES]
+    monkeypatch.setattr(tune, "_STAGES", tuple(stages))
+    monkeypatch.setattr(tune, "_MOST_TIMES_THE_TRIALS", 2)
+
+
+@pytest.mark.slow
+def test_it_finds_memory_resumes_and_scores_its_winner_on_fresh_seeds(
+    tmp_path, monkeypatch, few_trials, capsys
+):
+    def run(keys=KEYS):
+        return jaxrl.tune(keys, env=Recall, minutes=600, run_dir=tmp_path, resume=True)
+
+    def interrupted(self, points, seeds, train=StudyTrainer.train):
+        if "longer" in points[0].folder:
+            raise KeyboardInterrupt
+        return train(self, points, seeds)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StudyTrainer, "train", interrupted)
+        run()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("run.json")}
+    winner = run()
+    assert before and all(path.read_bytes() == text for path, text in before.items())
+
+    assert winner.config.network.kind == "gru" and winner.evaluate().mean == 1
+    runs = [jaxrl.load_run(path.parent) for path in tmp_path.rglob("run.json")]
+    assert {each.config.algorithm.gamma for each in runs} == {0.97}
+    assert len({each.config.algorithm.learning_rate for each in runs}) > 2
+    fresh = {each.config.seed for each in runs if "fresh" in each.path.parent.name}
+    others = {each.config.seed for each in runs if "fresh" not in each.path.parent.name}
+    assert len(fresh) == 4 and winner.config.seed in fresh and not fresh & others
+    rounds = json.loads((tmp_path / "study.json").read_text())["tuning"]["rounds"]
+    assert {each["steps"] for each in rounds if each["stage"] == "wide"} == {2048}
+    assert "kind: gru" in (tmp_path / "winner.yaml").read_text()
+    assert "On 4 fresh seeds" in capsys.readouterr().out
+
+    assert run().path == winner.path
+    with pytest.raises(jaxrl.InputError, match="cannot go on"):
+        run(KEYS | {"algorithm.gamma": 0.9})
+
+
+@pytest.mark.slow
+def test_with_no_time_it_still_leaves_a_scored_winner(tmp_path, capsys):
+    winner = jaxrl.tune(KEYS, env=Recall, minutes=1e-4, run_dir=tmp_path)
+    assert "fresh" in winner.path.parent.name and "final" in winner.summary["evaluation"]
+    assert "enough only for the defaults" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "minutes", "cause"),
+    [
+        ({}, 0, "minutes must be"),
+        ({}, float("nan"), "minutes must be"),
+        ({"evaluation.episodes": 0}, 1, "by evaluating"),
+        ({"max_seconds": 5}, 1, "Give it minutes"),
+    ],
+)
+def test_bad_input_is_refused(tmp_path, keys, minutes, cause):
+    with pytest.raises(jaxrl.InputError, match=cause):
+        jaxrl.tune(keys, env=Recall, minutes=minutes, run_dir=tmp_path / "a")
+    assert not (tmp_path / "a").exists()
