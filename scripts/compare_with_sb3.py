@@ -180,7 +180,9 @@ def our_algorithm(env_id: str, theirs: Arrays, activation: str, **keys: Any) -> 
 
     network = {"hidden": [WIDTH], "activation": activation}
     config = {"env.id": env_id, "network": network, "algorithm": keys | {"gamma": GAMMA}}
-    algorithm = make_agent(load_config(config), UserObjects()).untraced_algorithm(block=100)
+    algorithm = make_agent(load_config(config).leaving_out(()), UserObjects()).untraced_algorithm(
+        block=100
+    )
     params = pack(our_params(keys["name"], theirs, "before/"))
     return algorithm, algorithm._new_learner(params, jax.random.key(0))
 

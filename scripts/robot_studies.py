@@ -15,6 +15,7 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 from scipy import stats
+from textbook import textbook
 
 import jaxrl
 
@@ -22,14 +23,16 @@ SEEDS = range(10)
 LEVEL = -150
 UNSEEN = {"slow": {"motor_lag": 0.85}, "slower": {"motor_lag": 0.9}}
 RANGES = {"motor_lag": [0.0, 0.8]}
-DRONE = {
-    "total_steps": 2**18,
-    "algorithm": {"name": "ppo", "entropy_weight": 0, "rollout_steps": 64},
-    "normalize": {"observations": True, "rewards": True},
-    "evaluation.greedy": True,
-    "logging.sinks": [],
-    "monitor.enabled": False,
-}
+DRONE = textbook(
+    {
+        "total_steps": 2**18,
+        "algorithm": {"name": "ppo", "entropy_weight": 0, "rollout_steps": 64},
+        "normalize": {"observations": True, "rewards": True},
+        "evaluation.greedy": True,
+        "logging.sinks": [],
+        "monitor.enabled": False,
+    }
+)
 
 
 @struct.dataclass

@@ -28,7 +28,7 @@ from jaxrl.config.parsing import parse_overrides
 
 QUIET = {"logging.sinks": [], "monitor.enabled": False}
 FIRST_SEED = 1000
-STEPS_BESIDE_SB3 = {"ppo": 100_000, "dqn": 100_000, "sac": 20_000, "td3": 20_000}
+STEPS_BESIDE_SB3 = {"ppo": 100_000, "dqn": 100_000, "sac": 10_000, "td3": 10_000}
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,16 @@ from jaxrl.runs.checkpoints import commit, load_latest, stage
 SMALL = {
     "total_steps": 512,
     "num_observers": 4,
-    "network": {"hidden": [8]},
+    "network": {"hidden": [8], "activation": "tanh", "layer_norm": None},
+    "normalize": {"observations": False, "rewards": False},
     "logging": {"sinks": [], "every_steps": 1},
     "monitor": {"enabled": False},
     "evaluation": {"episodes": 0},
 }
+REINFORCE = SMALL | {"algorithm": {"name": "reinforce", "schedule": "constant"}}
 PPO = SMALL | {
     "algorithm": {"name": "ppo", "rollout_steps": 16, "minibatches": 2, "learning_rate": 0.01}
+    | {"schedule": "constant"}
 }
 
 

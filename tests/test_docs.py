@@ -16,7 +16,8 @@ def examples(page):
 
 
 def case(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (len(examples(page)) > 2))
+    is_slow = len(examples(page)) > 2 or page.name in ("README.md", "defaults.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])

@@ -58,6 +58,8 @@ def reinforce(observers: int, steps: float, short: bool = False) -> Job:
 
 
 def jaxrl_config(job: Job) -> dict[str, Any]:
+    from textbook import textbook  # The peers read this file too, and have no jaxrl.
+
     name = job["algorithm"]
     algorithm = {"name": name, "learning_rate": job["learning_rate"], "gamma": GAMMA}
     if name == "ppo":
@@ -91,4 +93,4 @@ def jaxrl_config(job: Job) -> dict[str, Any]:
         config["network"]["initial_std"] = 0.5
         config["network"] |= {"critic_hidden": job["critic_hidden"], "activation": "silu"}
         config["normalize"] = {"observations": True, "rewards": True}
-    return config
+    return textbook(config)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from textbook import textbook
+
 Settings = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ class Task(NamedTuple):
     def config(self) -> Settings:
         name = "faults.user_code:A2C" if self.algorithm == "a2c" else self.algorithm
         config = {"env.id": self.env, "algorithm.name": name}
-        return config | _COMMON[self.algorithm] | self.settings
+        return textbook(config | _COMMON[self.algorithm] | self.settings)
 
 
 class Fault(NamedTuple):

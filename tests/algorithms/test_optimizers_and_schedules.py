@@ -47,7 +47,7 @@ def decayed(direction):
     ],
 )
 def test_steps_are_optaxs_on_the_plain_tree(keys, given, reference):
-    keys = keys | {"learning_rate": 0.1, "schedule": "linear"}
+    keys = keys | {"name": "reinforce", "learning_rate": 0.1, "schedule": "linear"}
     config = load_config({"algorithm": keys}).algorithm
     ours = Optimizer(
         config, OwnOptimizer(Component("optimizer", config.optimizer, given).object), 0.5

@@ -25,7 +25,7 @@ network:
 """
 VALUES = {
     "total_steps": 1_000_000,
-    "algorithm": {"name": "reinforce", "learning_rate": 0.0003},
+    "algorithm": {"name": "ppo", "learning_rate": 0.0003},
     "env": {"params": {"gravity": 9.5}},
     "network": {"hidden": [32]},
 }
@@ -106,15 +106,21 @@ REFUSALS = [
     ("algorithm.name: sac\nbatch_size: 64", "Did you mean 'algorithm.batch_size'"),
     ("algorithm: {name: ppo, n_steps: 8}", "Did you mean 'algorithm.rollout_steps'"),
     ("algorithm: {name: sac, ent_coef: 1}", "Did you mean 'algorithm.temperature'"),
-    ("clip_coef: 0.1", "'algorithm.clip'. It does not apply to reinforce"),
+    (
+        "clip_coef: 0.1\nalgorithm.name: reinforce",
+        "'algorithm.clip'. It does not apply to reinforce",
+    ),
     ("algorithm: {name: ppo, clip_vloss: true}", "never clips the value loss"),
     ("env:\n  seed: 1", "line 2: .* Did you mean 'seed'"),
-    ("algorithm: {clip: 0.1}", "belongs to ppo, and algorithm.name is reinforce"),
+    ("algorithm: {name: reinforce, clip: 0.1}", "belongs to ppo, and algorithm.name is reinforce"),
     ("algorithm:\n  name: pppo", "line 2: algorithm.name.* Did you mean 'ppo'"),
     ("algorithm: ppo", "such as algorithm.name"),
     ("network: {activation: rleu}", "network.activation.* Did you mean 'relu'"),
     ("algorithm:\n  name: ppo\n  gamma: 1.5", "line 3: algorithm.gamma: .* 1, but got 1.5"),
-    ("algorithm:\n  rollout_steps: 5", "line 1: algorithm: .* needs baseline: value"),
+    (
+        "algorithm:\n  name: reinforce\n  rollout_steps: 5",
+        "line 1: algorithm: .* needs baseline: value",
+    ),
     ("seed: true", "line 1: seed: expected a number, but got true"),
     ("seed: 1.5", "seed: expected a whole number"),
     ("seed: '1e999999999'", "line 1: seed"),

@@ -53,6 +53,8 @@ def test_a_grid_splits_at_top_level_commas():
 
 def test_none_is_null_or_a_choice_as_the_key_has_it():
     arguments = ["stop_at_return=none", "algorithm.baseline=None", "network.activation=ReLU"]
-    config = load_config({"stop_at_return": 1}, parse_overrides(arguments))
+    config = load_config(
+        {"stop_at_return": 1, "algorithm.name": "reinforce"}, parse_overrides(arguments)
+    )
     assert config.stop_at_return is None
     assert (config.algorithm.baseline, config.network.activation) == ("none", "relu")

@@ -20,7 +20,9 @@ from tests.tiny_envs import Ruler, RulerParams
 
 
 def make_config(keys):
-    return load_config({"evaluation": {"episodes": 0}, "network": {"hidden": []}}, keys)
+    """The plain algorithm, with nothing chosen from the task. REINFORCE, unless one is named."""
+    base = {"evaluation.episodes": 0, "network.hidden": [], "algorithm.name": "reinforce"}
+    return load_config(base, keys).leaving_out(())
 
 
 def make_agent(config, env=None, network=None):

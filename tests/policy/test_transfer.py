@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.small_runs import PPO, SMALL, arrays
+from tests.small_runs import PPO, REINFORCE, arrays
 
 NORMALIZED = PPO | {"normalize": {"observations": True, "rewards": True}}
 
@@ -44,7 +44,7 @@ def test_make_starts_from_it_too(source):
 
 
 def test_a_critic_that_the_source_lacks_starts_afresh(tmp_path, capsys):
-    first = jaxrl.fit(SMALL, run_dir=tmp_path / "first")
+    first = jaxrl.fit(REINFORCE, run_dir=tmp_path / "first")
     changes = {"init_from": first.path, "algorithm.learning_rate": 0}
     second = jaxrl.fit(PPO, changes, run_dir=tmp_path / "second")
     np.testing.assert_equal(arrays(second, "params/policy"), arrays(first, "params"))

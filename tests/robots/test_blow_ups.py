@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl
 from tests.robots.twins import BLOWN_STEP, InGymnasium, InJax, both, config
-from tests.small_runs import SMALL, arrays
+from tests.small_runs import REINFORCE, SMALL, arrays
 
 pytestmark = pytest.mark.slow
 FRAGILE = {"env.params.fragility": 0.1, "normalize": {"observations": True, "rewards": True}}
@@ -41,7 +41,7 @@ def test_so_does_a_truncation_with_no_finite_observation(env, tmp_path):
             seen, reward, *_, info = super().step(action)
             return seen, np.nan_to_num(reward, nan=1000), False, False, info
 
-    keys = config(env, SMALL, env__time_limit=BLOWN_STEP, evaluation__episodes=40)
+    keys = config(env, REINFORCE, env__time_limit=BLOWN_STEP, evaluation__episodes=40)
     run = jaxrl.fit(keys, FRAGILE, env=Jax if env is InJax else Python, run_dir=tmp_path)
     assert run.summary["blow_ups"] == (run.episodes["return"] == 2).sum() > 0
     for scores in (run.evaluate(40), run.evaluate(40, policy=lambda _: np.zeros(1))):

@@ -14,7 +14,7 @@ from jaxrl.config.loading import load_config, to_plain
 from jaxrl.config.schema import EnvConfig
 from jaxrl.envs.registry import make_env
 from tests.robots.twins import InGymnasium, InJax, Params, both, config
-from tests.small_runs import SMALL, assert_identical
+from tests.small_runs import REINFORCE, assert_identical
 
 RAMP = {"from": 1.0, "to": 4.0, "stages": 4, "when_return": 4.9}
 
@@ -81,7 +81,7 @@ def test_a_curriculum_moves_on_its_own_stages_episodes_and_resumes_exactly(env, 
 @both
 def test_with_whole_episodes_a_range_widens_and_the_run_is_solved_in_the_last_stage(env, tmp_path):
     ramp = {"from": [1.0, 1.0], "to": [1.0, 3.0], "stages": 3, "when_return": 4}
-    keys = config(env, SMALL, total_steps=10**5, stop_at_return=4, num_observers=50)
+    keys = config(env, REINFORCE, total_steps=10**5, stop_at_return=4, num_observers=50)
     keys |= {"env.curriculum": {"pay": ramp}, "env.time_limit": 5}
     run = jaxrl.fit(keys, env=env, run_dir=tmp_path)
     highest = run.episodes.groupby("update")["return"].max() / 5

@@ -27,6 +27,8 @@ CODE = {
     "callbacks.on_episode": [["{}:thing"]],
     "callbacks.on_step": [["{}:thing"]],
     "evaluation.opponent": ["{}:thing"],
+    "evaluation.baseline": ["{}:thing"],
+    "imitate.policy": ["{}:thing"],
 }
 PLANTED = [
     {key: json.loads(json.dumps(value).replace("{}", module))}

@@ -18,7 +18,7 @@ from jaxrl.config.schema import MonitorConfig
 from jaxrl.telemetry import nvml
 from jaxrl.telemetry.monitor import Monitor, describe_devices
 from jaxrl.telemetry.nvml import unused_gpu_warning
-from tests.small_runs import SMALL
+from tests.small_runs import REINFORCE
 from tests.telemetry.stand_in import build_stand_in
 
 GIB = 2**30
@@ -305,7 +305,7 @@ def test_the_advice_comes_before_training_even_without_the_monitor(
     said = []
     with jax.default_device("cpu"):
         jaxrl.fit(
-            SMALL, run_dir=tmp_path / "a", on_episode=lambda _: said.append(capsys.readouterr())
+            REINFORCE, run_dir=tmp_path / "a", on_episode=lambda _: said.append(capsys.readouterr())
         )
     assert "but JAX is using the CPU" in said[0].err
 

@@ -67,7 +67,9 @@ _COMMON = {
     "total_steps": 600,
     "num_observers": OBSERVERS,
     "env": {"params": _FAULTS},
-    "network": {"hidden": [4]},
+    "network": {"hidden": [4], "activation": "tanh", "layer_norm": None},
+    "normalize": {"observations": False, "rewards": False},
+    "algorithm": {"name": "reinforce", "learning_rate": 1e-3, "schedule": "constant"},
     "logging": {"sinks": [], "info": ["left"], "every_steps": 50},
     "monitor": {"enabled": False},
 }
@@ -75,7 +77,8 @@ MODES = {
     "whole": _COMMON | {"evaluation": {"episodes": 0}},
     "fixed": _COMMON
     | {
-        "algorithm": {"rollout_steps": TICKS, "baseline": "value", "schedule": "linear"},
+        "algorithm": {"name": "reinforce", "learning_rate": 1e-3, "schedule": "linear"}
+        | {"rollout_steps": TICKS, "baseline": "value"},
         "normalize": {"observations": True, "rewards": True},
         "evaluation": {"episodes": 8},
     },

@@ -14,7 +14,8 @@ from tests.small_runs import PPO, SMALL
 
 SEEN = np.random.default_rng(0).normal(size=(32, 4)).astype("f4")
 CONFIGS = {
-    "reinforce": SMALL | {"algorithm": {"learning_rate": 0.05}, "total_steps": 300},
+    "reinforce": SMALL
+    | {"algorithm": {"name": "reinforce", "learning_rate": 0.05}, "total_steps": 300},
     "ppo": PPO | {"normalize": {"observations": True, "rewards": True}},
     "pqn": SMALL | {"algorithm": {"name": "pqn", "rollout_steps": 16, "schedule": "linear"}},
 }

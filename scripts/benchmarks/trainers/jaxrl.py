@@ -25,7 +25,7 @@ _CALLBACKS: dict[str | None, dict[str, Any]] = {
 def train(job: Job) -> dict[str, float]:
     config, seeds = jaxrl_config(job), job.get("seeds", 1)
     is_scored = job["algorithm"] != "reinforce"
-    config["evaluation"] = {"episodes": SCORE_EPISODES * is_scored, "greedy": False}
+    config |= {"evaluation.episodes": SCORE_EPISODES * is_scored, "evaluation.greedy": False}
     keys = job.get("keys", {})
     if seeds > 1:
         run = jaxrl.sweep(config, seeds=range(seeds), overrides=keys)[0]

@@ -19,7 +19,7 @@ from jaxrl.support.errors import InputError
 from jaxrl.telemetry.logbook import Logbook
 from jaxrl.telemetry.sinks import wandb as wandb_sink
 from jaxrl.telemetry.sinks.wandb import WandbSink
-from tests.small_runs import SMALL
+from tests.small_runs import REINFORCE
 from tests.telemetry.recording import (
     PICTURE,
     add_samples,
@@ -340,7 +340,7 @@ def test_a_trial_that_the_script_started_itself_is_left_to_it(tmp_path, trial_id
 def test_a_sweep_gets_its_trial_whatever_the_sinks(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep1")
     monkeypatch.setenv("WANDB_RUN_ID", "trial7")
-    run = jaxrl.fit(SMALL, run_dir=tmp_path / "run")
+    run = jaxrl.fit(REINFORCE, run_dir=tmp_path / "run")
     assert records_of(run.path, "run")[0].run_id == "trial7"
     assert series(run.path, "episode/count")[-1][0] == run.summary["steps"]
 
