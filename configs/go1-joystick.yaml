@@ -20,6 +20,5 @@ network:
   activation: silu
   critic_inputs: [privileged_state]
   initial_std: 0.5  # Brax's squashed actions start with about this deviation.
-  layer_norm: null
 normalize: {observations: true, rewards: false}
 evaluation: {episodes: 128}

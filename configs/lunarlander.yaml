@@ -6,7 +6,6 @@ algorithm:
   gamma: 0.995
   learning_rate: 1e-3
   rollout_steps: 256
-  epochs: 8
   minibatches: 16
   gae_lambda: 0.98  # Any lower, and some seeds hover and never land.
   entropy_weight: 0.003

@@ -4,5 +4,4 @@ env: {id: MountainCarContinuous-v0}
 algorithm:
   name: ppo
   gamma: 0.999
-  learning_rate: 1e-3
-network: {activation: tanh, layer_norm: null}
+  epochs: 4

@@ -9,6 +9,7 @@ algorithm:
   gamma: 0.95
   learning_rate: 1e-3
   entropy_weight: 0.04  # Wins are rare at first, and some seeds settle before they find enough.
+  epochs: 4
   rollout_steps: 128
 network: {kind: mlp, activation: tanh, layer_norm: null}
 normalize: {observations: true, rewards: false}

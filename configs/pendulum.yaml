@@ -7,8 +7,9 @@ algorithm:
   gamma: 0.97
   learning_rate: 3e-3
   rollout_steps: 64
+  epochs: 4
   gae_lambda: 0.9
   entropy_weight: 0.05  # Without it, a few seeds settle on a slow way up.
   anneal: {entropy_weight: 0}
-network: {hidden: [32, 32], layer_norm: null}
+network: {hidden: [32, 32], activation: relu}
 evaluation: {episodes: 1000}  # The return depends mostly on where the pendulum starts.

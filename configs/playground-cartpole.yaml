@@ -4,7 +4,7 @@ num_observers: 32
 env: {id: "playground:CartpoleBalance"}
 algorithm:
   name: ppo
-  learning_rate: 1e-3
   rollout_steps: 64
+  epochs: 4
   minibatches: 8
-network: {initial_std: 0.5, activation: tanh, layer_norm: null}
+network: {initial_std: 0.5}

@@ -62,6 +62,7 @@ HALVES = {
     ],
     "held-out": [
         Task("Acrobot-v1", -66.05, "discrete"),
+        # It has had a part in one choice: PPO's network and rate for continuous actions.
         Task("MountainCarContinuous-v0", 95.21, "continuous"),
         Task("Catch-bsuite", 1),
         Task("SpaceInvaders-MinAtar", "space-invaders"),

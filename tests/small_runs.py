@@ -18,7 +18,7 @@ SMALL = {
 REINFORCE = SMALL | {"algorithm": {"name": "reinforce", "schedule": "constant"}}
 PPO = SMALL | {
     "algorithm": {"name": "ppo", "rollout_steps": 16, "minibatches": 2, "learning_rate": 0.01}
-    | {"schedule": "constant"}
+    | {"schedule": "constant", "epochs": 4}
 }
 
 

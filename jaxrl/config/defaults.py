@@ -98,8 +98,13 @@ def _choices(family: str, config: Config, traits: Traits) -> dict[str, Any]:
         has_own_critic = traits.critic_sees_more or config.network.critic_hidden is not None
         keys["network.shared"] = kind == "cnn" and not (has_own_critic or imitates)
         own["rollout_steps"] = ticks
+        own["epochs"] = 4 if kind == "cnn" or traits.is_game or imitates else 8
         own["minibatches"] = math.gcd(4, observers * (1 if kind == "gru" else ticks))
         own["entropy_weight"] = 0.01 if traits.has_choices else 0.0
+        if not (traits.has_choices or imitates or kind == "cnn"):
+            # A quicker learner narrows its deviation before it has found a distant reward.
+            keys |= {"network.activation": "tanh", "network.layer_norm": None}
+            own["learning_rate"] = 1e-3
         own |= _SELF_PLAY if traits.is_game else {}
     if has_buffer:
         own["rollout_steps"] = ticks = given("algorithm.rollout_steps", -(-16 // observers))

@@ -182,7 +182,7 @@ class _Tuner:
                 steps = min(_TIMED_STEPS, self._most_steps)
                 self._add_round("timing", [self._add_trial(variant, [])], 2, steps)
             for each in (each for each in self._rounds_of("timing") if each.variant == variant):
-                self._train(each, {"max_seconds": round(seconds / 60, 3)})
+                self._train(each, {"max_seconds": seconds / 60})
 
     def _has_time_to_compile(self, variant: int) -> bool:
         first = self._rounds[0]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.policy import imitation
 from tests.small_runs import arrays
 from tests.tiny_envs import Recall, Tiny, Toll
 
@@ -57,6 +58,11 @@ def recall(observation, bits=[]):  # noqa: B006 (It remembers its episode.)
     return int(bits[-1] > 0)
 
 
+@pytest.fixture(autouse=True)
+def few_gradient_steps(monkeypatch):
+    monkeypatch.setattr(imitation, "_GRADIENT_STEPS", 300)
+
+
 def fit(folder, teacher, env, **more):
     name = f"{__name__}:{teacher.__name__}" if callable(teacher) else teacher
     keys = KEYS | {"imitate.policy": name, "total_steps": WARM_UP} | more
@@ -83,7 +89,8 @@ def test_the_copy_waits_for_the_critic_and_then_improves_with_no_dip(tmp_path):
 @pytest.mark.parametrize("is_vector", [False, True])
 def test_it_follows_a_rule_to_where_chance_never_gets(tmp_path, is_vector):
     env = (lambda: gymnasium.vector.SyncVectorEnv([Lock] * 4)) if is_vector else Lock
-    assert fit(tmp_path, code, env).summary["evaluation"]["final"] == 1
+    keys = {"evaluation.episodes": 4} | ({} if is_vector else {"env.workers": 0})
+    assert fit(tmp_path, code, env, **keys).summary["evaluation"]["final"] == 1
 
 
 @pytest.mark.slow

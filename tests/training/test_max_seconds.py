@@ -12,6 +12,7 @@ ENDLESS |= {"logging.every_steps": 10_000}
 )
 def test_it_ends_evaluated_and_resumes_as_if_never_stopped(tmp_path, env_id):
     keys, episodes = ENDLESS | {"env.id": env_id, "max_seconds": 0.1}, []
+    keys |= {"env.workers": 0} if "gymnasium" in env_id else {}
 
     def train(name, changes={}):  # noqa: B006
         place = {"run_dir": tmp_path / name, "resume": True}
