@@ -6,6 +6,7 @@ changing this file changes no stored run. `scripts/score_defaults.py` judges any
 
 import inspect
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxrl.config.algorithms import AlgorithmConfig, built_in_base
@@ -47,6 +48,7 @@ class Traits(NamedTuple):
     is_game: bool = False
 
 
+@lru_cache(32)
 def chosen_keys(section: type[AlgorithmConfig]) -> frozenset[str]:
     """The dotted keys that are chosen for an algorithm. A default in a user's class stands."""
     own = {

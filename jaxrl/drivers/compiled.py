@@ -128,7 +128,7 @@ class CompiledProgram:
 
 
 class CompiledDriver:
-    runs_ahead = True
+    runs_ahead, simulator_seconds = True, 0.0
 
     def __init__(self, program: CompiledProgram, configs: Sequence[Config]) -> None:
         self._run, self._layout, self._shapes = (

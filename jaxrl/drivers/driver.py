@@ -30,6 +30,8 @@ class Driver(Protocol):
 
     runs_ahead: bool
     """The next chunk can be computed while the host reads the last."""
+    simulator_seconds: float
+    """Spent so far playing rollouts in Python. A compiled program does not tell its parts apart."""
 
     def start(self) -> None: ...
 

@@ -84,11 +84,10 @@ def imitated(config: Config, agent: Agent) -> Source:
         play = student.play(hyperparameters, observers)
     with closing(play):
         policy, steps, misses = _copy(student, teacher, play, config, hyperparameters)
-    params = unpack(policy.params)
-    params = {key: params[key] for key in params if not key.startswith("value_")}
-    error = f"differed on {misses:.1%} of" if not agent.actions.deviations else None
-    error = error or f"was off by {misses:.1%} of the actions' range, over"
-    notice = f"Copied {name} in {steps:,} steps. The copy {error} the last fifth of them."
+    params, error = unpack(policy.params), f"chose otherwise {misses:.1%} of the time"
+    if agent.actions.deviations:
+        error = f"was off by {misses:.1%} of the actions' range"
+    notice = f"Copied {name} in {steps:,} steps. In the last fifth of them, the copy {error}."
     record = {"imitate": {"policy": name, "steps": steps, "error": round(misses, 5)}}
     return Source(params, policy.normalizers._replace(returns=None), None, {}, record, notice)
 

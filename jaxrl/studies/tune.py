@@ -11,10 +11,12 @@ import statistics
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from jaxrl.analysis.run import Run
 from jaxrl.config.loading import ConfigSource, config_name, load_config, naming, to_plain
@@ -60,21 +62,34 @@ _TRIAL_KEYS = {
 }
 
 
-@dataclass
-class Round:
-    """Trials of one variant that train together. `study.json` holds these."""
+class Trial(BaseModel):
+    variant: NonNegativeInt
+    place: list[float]
+    """In each range, from 0 to 1. Empty for the variant's defaults."""
+
+
+class Round(BaseModel):
+    """Trials of one variant that train together."""
 
     stage: str
-    variant: int
-    trials: list[int]
-    seeds: list[int]
+    variant: NonNegativeInt
+    trials: list[NonNegativeInt]
+    seeds: list[NonNegativeInt]
     steps: int
-    scores: list[list[float] | None] = field(default_factory=list)
+    scores: list[list[float] | None] = []
     """For each trial, its evaluation and its mean training return. None if it failed."""
     step_seconds: float = 0
     run_seconds: float = 0
     """What a run costs besides its steps."""
     start_seconds: float = 0
+
+
+class _Log(BaseModel):
+    """What `study.json` holds of the tuning so far."""
+
+    seconds: float = 0
+    trials: list[Trial] = []
+    rounds: list[Round] = []
 
 
 def tune(
@@ -124,14 +139,12 @@ class _Tuner:
         task_id = digest(json.dumps(task, sort_keys=True).encode())[:12]
         study.expect([], {"tune": config.env.id, "config": task_id})
         study.check_winner()
-        try:  # Only numbers are read back, so a folder cannot name a key or any code.
-            kept = study.manifest.get("tuning", {})
-            self._rounds = [Round(**each) for each in kept.get("rounds", ())]
-            self._places = [[float(x) for x in each["place"]] for each in study.manifest["trials"]]
-            self._variant_of = [int(each["variant"]) for each in study.manifest["trials"]]
-            self._spent_before, self._began = float(kept.get("seconds", 0)), began
-        except (AttributeError, KeyError, TypeError, ValueError):
+        try:  # Only numbers are read back, so a folder cannot name a key, a path or any code.
+            self._log = _Log.model_validate(study.manifest.get("tuning", {}))
+        except ValidationError:
             raise InputError(f"Cannot read {study.path / STUDY}: it is damaged.") from None
+        self._rounds, self._trials, self._began = self._log.rounds, self._log.trials, began
+        self._spent_before = self._log.seconds
         self._is_quiet = "console" not in config.logging.sinks
         quiet = config.changed("logging", sinks=())
         self._trainer = StudyTrainer(study, Extras(objects), quiet, _STAGES[-1].seeds)
@@ -149,7 +162,11 @@ class _Tuner:
         if isinstance(agent.env, HostEnvironment) and not self._config.layer("evaluation.episodes"):
             self._overrides = self._overrides | {"evaluation.episodes": _HOST_EPISODES}
         self._variants = variants(self._config, agent)
-        self._fewest_steps = _FEWEST_UPDATES * agent.config.num_observers * (agent.ticks or 1)
+        self._fewest_steps = (
+            _FEWEST_UPDATES
+            * agent.config.num_observers
+            * (agent.config.algorithm.rollout_steps or 100)
+        )
         self._fewest_steps = min(max(self._fewest_steps, 10_000), 10**5, self._most_steps)
         try:
             self._time_variants(seconds)
@@ -199,7 +216,7 @@ class _Tuner:
     def _plan(self, stage: Stage, to_come: tuple[Stage, ...]) -> None:
         """Share the time that is left among the stages that are, by the latest speeds."""
         ranked, timed = self._ranking(), [each.variant for each in self._rounds_of("timing")]
-        in_play = timed if stage.name == "wide" else [self._variant_of[x] for x in ranked[:2]]
+        in_play = timed if stage.name == "wide" else [self._trials[x].variant for x in ranked[:2]]
         latest = {each.variant: each for each in self._rounds if each.scores}
         costs = [latest[x] for x in (in_play[:1] if stage.name == "fresh" else in_play)]
         per_step = statistics.mean(each.step_seconds for each in costs)
@@ -229,7 +246,7 @@ class _Tuner:
                 ranked[:count] if self._rounds_of("wide") and min(count, len(ranked)) > 1 else []
             )
         for variant in timed:
-            if own := [trial for trial in trials if self._variant_of[trial] == variant]:
+            if own := [trial for trial in trials if self._trials[trial].variant == variant]:
                 self._add_round(stage.name, own, stage.seeds, steps)
 
     def _new_trials(self, timed: list[int], count: int, leaders: list[int]) -> list[int]:
@@ -238,13 +255,16 @@ class _Tuner:
             return []
         trials = [] if leaders else [each.trials[0] for each in self._rounds_of("timing")]
         for index in range(len(trials), count if self._ranges(0) else 0):
-            draws = random.Random(f"{self._config.seed} {len(self._places)}")
+            draws = random.Random(f"{self._config.seed} {len(self._trials)}")
             place = [draws.random() for _ in self._ranges(0)]
             variant = timed[index % len(timed)]
             if leaders:
                 leader = leaders[index % len(leaders)]
-                centre = self._places[leader] or [0.5] * len(place)
-                place, variant = [draws.gauss(x, 0.15) for x in centre], self._variant_of[leader]
+                centre = self._trials[leader].place or [0.5] * len(place)
+                place, variant = (
+                    [draws.gauss(x, 0.15) for x in centre],
+                    self._trials[leader].variant,
+                )
             trials.append(self._add_trial(variant, place))
         return trials
 
@@ -257,15 +277,17 @@ class _Tuner:
         return [0]
 
     def _add_trial(self, variant: int, place: list[float]) -> int:
-        self._places.append(place)
-        self._variant_of.append(variant)
-        return len(self._places) - 1
+        self._trials.append(Trial(variant=variant, place=place))
+        return len(self._trials) - 1
 
     def _add_round(self, stage: str, trials: list[int], seeds: int, steps: int) -> None:
         """The trials of a stage share their seeds, which no other stage has."""
         number = ["timing", *(each.name for each in _STAGES)].index(stage)
         own = [(self._config.seed + 10 * number + index) % 2**32 for index in range(seeds)]
-        self._rounds.append(Round(stage, self._variant_of[trials[0]], trials, own, steps))
+        variant = self._trials[trials[0]].variant
+        self._rounds.append(
+            Round(stage=stage, variant=variant, trials=trials, seeds=own, steps=steps)
+        )
 
     def _rounds_of(self, *stages: str) -> list[Round]:
         return [each for each in self._rounds if each.stage in stages]
@@ -280,7 +302,7 @@ class _Tuner:
     def _settings(self, trial: int) -> dict[str, Any]:
         from jaxrl.studies.ranges import settings_at
 
-        variant, place = self._variant_of[trial], self._places[trial]
+        variant, place = self._trials[trial].variant, self._trials[trial].place
         return settings_at(place, self._ranges(variant)) if place else {}
 
     def _point(self, variant: int, settings: dict[str, Any], folder: str, **more: Any) -> Point:
@@ -331,12 +353,8 @@ class _Tuner:
             say(f"{this.stage}: {runs} runs of {steps // runs:,} steps, the best at {best[0]:.5g}.")
 
     def _note(self) -> None:
-        spent = self._spent_before + time.monotonic() - self._began
-        trials = zip(self._variant_of, self._places, strict=True)
-        self._study.manifest |= {
-            "trials": [{"variant": variant, "place": place} for variant, place in trials],
-            "tuning": {"seconds": round(spent, 3), "rounds": list(map(asdict, self._rounds))},
-        }
+        self._log.seconds = round(self._spent_before + time.monotonic() - self._began, 3)
+        self._study.manifest["tuning"] = self._log.model_dump()
 
     def _save(self) -> None:
         self._note()
@@ -351,8 +369,8 @@ class _Tuner:
         best = max(finished, key=lambda run: run.summary["evaluation"]["final"])
         if not self._is_quiet:
             path: Path = self._study.path
-            head = f"Of {len(self._places)} trials, the winner is {winner.label or 'the defaults'}."
-            lines = [head, f"On {len(runs)} fresh seeds, for {winner.config.total_steps:,} steps:"]
+            head = f"Of {len(self._trials)} trials, the winner is {winner.label or 'the defaults'}."
+            lines = [head, f"On {len(runs)} fresh seeds, for {best.summary['steps']:,} steps:"]
             lines += outcome.table([(replace(winner, settings={}), runs)])
             outcome.show([*lines, f"Its config: {path / WINNER}", f"Its best run: {best.path}"])
         outcome.list_failures(self._fresh)

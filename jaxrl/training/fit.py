@@ -89,7 +89,7 @@ def train_one(plan: Plan, quiet: bool = False) -> Run:
     if member.error is not None:
         raise member.error
     result.signals.raise_if_received()
-    return Run(member.folder.path, plan.objects, allow_imports=True, trained_with=config)
+    return Run(member.folder.path, plan.objects, allow_imports=True, trained_with=member.config)
 
 
 def _result(member: "Member") -> list[str]:

@@ -108,7 +108,10 @@ class Loop:
     def _run_chunks(self) -> None:
         self._device_free = self.stopwatch.now()
         if not self.driver.runs_ahead:
+            before = self.driver.simulator_seconds
             self._absorb(lambda: self.driver.chunk(self._limits()), None)
+            if seconds := self.driver.simulator_seconds - before:
+                self.stopwatch.move(seconds, to="simulating")
             return
         # On a GPU a call returns only when its loops have run, so a thread makes the calls, and
         # starts each chunk while this one logs the last.

@@ -391,6 +391,7 @@ class Member:
             "solved_at_step": self.solved_at_step,
             "out_of_time": self.out_of_time,
             "seconds": round(self.time(), 3),
+            "time": self._stopwatch.totals(),
             "evaluation": self.evaluations.summary(is_scored),
             "peak": self._peak,
             "dropped_episodes": self._dropped_episodes,

@@ -41,7 +41,12 @@ class Stopwatch:
     def move(self, seconds: float, to: str) -> None:
         """Charge some of the present activity's time to another."""
         self.seconds[self._activity] -= seconds
-        self.seconds[to] += seconds
+        self.seconds[to] = self.seconds.get(to, 0) + seconds
+
+    def totals(self) -> dict[str, float]:
+        """Up to now, for `run.json`."""
+        self.switch(self._activity)
+        return {name: round(seconds, 3) for name, seconds in self.seconds.items()}
 
     @contextmanager
     def during(self, activity: str) -> Iterator[None]:

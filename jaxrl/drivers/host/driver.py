@@ -131,7 +131,7 @@ class _MemberState:
 class HostDriver:
     """Members train in turn, each with its own observers in the same workers."""
 
-    runs_ahead = False
+    runs_ahead, simulator_seconds = False, 0.0
 
     def __init__(self, program: HostProgram, configs: Sequence[Config]) -> None:
         self._program, self._run, self._agent = program, program.executables, program.agent
@@ -299,11 +299,13 @@ class HostDriver:
         result, going = self._run["begin"](member.state.progress, limits)
         updates = count(member.updates)
         while going and not self._failure:
+            began = time.monotonic()
             try:
                 played = self._play(index, next(updates))
             except (TrainingError, Abandoned) as error:
                 self._failure = error
                 break
+            self.simulator_seconds += time.monotonic() - began
             arguments = (member.state, result, member.hyperparameters, limits, played)
             member.state, result, going = self._run["update"](*arguments)
             going = np.asarray(going) and time.monotonic() < deadline
