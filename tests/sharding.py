@@ -7,7 +7,7 @@ from jaxrl.runs.checkpoints import load_latest
 _COMMON = {
     "total_steps": 640,
     "num_observers": 8,
-    "network": {"hidden": [8]},
+    "network": {"hidden": [8], "activation": "tanh", "layer_norm": None},
     "normalize": {"observations": True, "rewards": True},
     "evaluation": {"episodes": 0},
     "logging": {"sinks": []},
@@ -16,11 +16,12 @@ _COMMON = {
 # Episodes differ in length, so the devices hold different numbers of real steps.
 REINFORCE = _COMMON | {
     "env": {"params": {"max_steps_in_episode": 100}},
-    "algorithm": {"learning_rate": 0.03, "reduction": "mean_over_steps"},
+    "algorithm": {"name": "reinforce", "learning_rate": 0.03, "reduction": "mean_over_steps"},
 }
 PPO = _COMMON | {
     "algorithm": {
         "name": "ppo",
+        "schedule": "constant",
         "learning_rate": 0.01,
         "rollout_steps": 16,
         "epochs": 2,

@@ -23,7 +23,11 @@ _HEALTH = (
 _FILLERS = ("gradient_norm", "loss", "learning_rate")  # These complete a row of three.
 _UNTELLING = ("policy_loss", "q_target")
 # The ends of the columns to draw, with their labels. A node's rank and a GPU's number go before.
-_BUSY = {"utilization_percent": "", "host/cpu_percent": "CPU"}
+_BUSY = {
+    "utilization_percent": "",
+    "host/cpu_percent": "Whole machine's CPU",
+    "host/process_cpu_percent": "This process, of one core",
+}
 _MEMORY = {
     "memory_used_gib": "allocated",
     "jax_live_gib": "JAX arrays",
@@ -61,7 +65,7 @@ def plot_run(run: StoredRun, names: Sequence[str] = ()) -> Figure:
         _draw_metric(axes, metrics if name in metrics else system, name)
     if not names and not system.empty:
         _draw_samples(busy := figure.add_subplot(grid[-1, :3]), system, _BUSY, "Utilisation (%)")
-        busy.set_ylim(0, 104)
+        busy.set_ylim(0, 1.04 * max(100, busy.dataLim.y1))
         _draw_samples(figure.add_subplot(grid[-1, 3:]), system, _MEMORY, "Memory (GiB)")
     return figure
 

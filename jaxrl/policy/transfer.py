@@ -26,7 +26,7 @@ from jaxrl.networks.normalizers import Normalizers
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, of_policy
 from jaxrl.runs.provenance import code_changes, code_of
 from jaxrl.runs.reader import CONFIG, StoredRun, holds_run, read_manifest
-from jaxrl.support.components import UserObjects, passed_name
+from jaxrl.support.components import UserObjects, is_users, passed_name
 from jaxrl.support.errors import InputError
 from jaxrl.support.messages import warn
 
@@ -222,6 +222,8 @@ def inherit_encoding(config: Config, objects: UserObjects, resumed: Path | None)
 def _with_earlier_choices(config: Config, earlier: Config, *blocks: str) -> Config:
     """A key that is left out stays as the parameters were trained with it."""
     known = flatten(earlier.model_dump()).keys() - {"algorithm.name"}
+    if is_users(earlier.network.kind):  # A folder must not be able to have code imported.
+        known.remove("network.kind")
     keys = {key for key in config.left_out & known if key.startswith(blocks)}
     config = config.with_values({key: earlier.value_of(key) for key in keys})
     return config.leaving_out(config.left_out - keys)

@@ -27,6 +27,7 @@ from tests.tiny_envs import Fork, Toll
 
 ONE = np.ones((1, 1), "f4")
 REPLAY = {"learning_starts": 64, "batch_size": 16, "buffer_size": 200}
+REPLAY |= {"rollout_steps": 1, "n_step": 1, "schedule": "constant"}
 
 
 def q_table(*outputs):

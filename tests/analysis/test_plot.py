@@ -102,3 +102,10 @@ def test_huge_first_returns_run_off_the_panel(run, first, lowest_shown):
     write_lines(run / "metrics.jsonl", rows)
     bottom, top = jaxrl.load_run(run).plot().axes[0].get_ylim()
     assert (bottom < first) == lowest_shown and -100 < bottom < 100 and 198 < top < 400
+
+
+def test_the_process_is_drawn_apart_from_the_machine(run):
+    sample = {"time": 1, "host/cpu_percent": 90, "host/process_cpu_percent": 180}
+    write_lines(run / "system.jsonl", [sample])
+    busy = jaxrl.load_run(run).plot().axes[-2]
+    assert [line.get_ydata()[0] for line in busy.lines] == [90, 180] and busy.get_ylim()[1] > 180

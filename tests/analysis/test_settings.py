@@ -11,7 +11,7 @@ from jaxrl.analysis.report.groups import group_runs, read_run
 from jaxrl.analysis.report.tables import problems
 from jaxrl.config.raw import flatten
 from tests.analysis.report.made_runs import make_run
-from tests.small_runs import SMALL
+from tests.small_runs import REINFORCE
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -34,7 +34,7 @@ def torso(activation):
 @pytest.mark.slow
 def test_a_network_is_told_by_its_fields_and_its_code(tmp_path):
     def trained(name, network, **changes):
-        config = SMALL | {"total_steps": 1, "network": {}} | changes
+        config = REINFORCE | {"total_steps": 1, "network": {}} | changes
         return jaxrl.fit(config, network=network, run_dir=tmp_path / name, resume=True).path
 
     first, wider = trained("a", torso(nn.tanh)(4)), trained("b", torso(nn.tanh)(5))

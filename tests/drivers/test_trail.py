@@ -16,7 +16,7 @@ from jaxrl.drivers.host.trail import Trail, from_stored
 from jaxrl.envs.host import replay
 from jaxrl.envs.host.replay import Replay
 from jaxrl.envs.registry import make_env
-from tests.small_runs import PPO, SMALL, assert_identical
+from tests.small_runs import PPO, REINFORCE, SMALL, assert_identical
 
 
 class Curriculum:
@@ -136,7 +136,7 @@ def test_a_run_that_fails_in_mid_rollout_or_stops_ends_as_one_that_did_not(confi
 
 
 def test_whole_episodes_resume_at_their_level(tmp_path):
-    config = SMALL | {"algorithm": {"name": "reinforce"}, "env": {"workers": 0, "time_limit": 40}}
+    config = REINFORCE | {"env": {"workers": 0, "time_limit": 40}}
     for folder, steps in (("whole", 900), ("parts", 400), ("parts", 900)):
         keys = {"total_steps": steps}
         run = jaxrl.fit(config, keys, env=School, run_dir=tmp_path / folder, resume=True)

@@ -110,7 +110,10 @@ PPO = {"name": "ppo", "rollout_steps": 4, "learning_rate": 0.05, "minibatches": 
 
 @pytest.mark.parametrize(
     ("env", "algorithm"),
-    [(f"{JAX_MODULE}:JaxOrders", {"learning_rate": 0.05}), (f"gymnasium:{MODULE}:Orders-v0", PPO)],
+    [
+        (f"{JAX_MODULE}:JaxOrders", {"name": "reinforce", "learning_rate": 0.05}),
+        (f"gymnasium:{MODULE}:Orders-v0", PPO),
+    ],
 )
 @pytest.mark.slow
 def test_a_dict_of_actions_is_learned_and_deployed(env, algorithm, tmp_path):

@@ -260,7 +260,10 @@ def test_a_level_that_a_jax_environment_carries_is_kept_and_resumed(tmp_path, ca
     assert run.episodes.query("observer == 0")["return"].tolist() == list(range(2, 17, 2))
     assert all(step.observation[0] == step.reward for step in seen)
     assert "passes level on to the next" in capsys.readouterr().err
-    for keys, named in (({}, "rollout_steps"), (PPO | {"env.time_limit": 1}, "time_limit")):
+    for keys, named in (
+        ({"algorithm.name": "reinforce"}, "rollout_steps"),
+        (PPO | {"env.time_limit": 1}, "time_limit"),
+    ):
         with pytest.raises(jaxrl.InputError, match=f"{named}: the environment carries level"):
             jaxrl.make(keys, env=Ladder())
 

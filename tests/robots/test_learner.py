@@ -18,11 +18,11 @@ ADAPTIVE = {"name": "ppo", "schedule": "adaptive", "rollout_steps": 4}
 
 @pytest.mark.parametrize(
     "algorithm",
-    [{"name": "ppo"}, {"baseline": "value"}, {"name": "sac"}, {"name": "td3"}],
+    [{"name": "ppo"}, {"name": "reinforce", "baseline": "value"}, {"name": "sac"}, {"name": "td3"}],
     ids=["ppo", "reinforce", "sac", "td3"],
 )
 def test_every_critic_has_its_own_layers(algorithm):
-    network = {"hidden": [3], "critic_hidden": [5, 7]}
+    network = {"hidden": [3], "critic_hidden": [5, 7], "layer_norm": False}
     keys = load_config({"env.id": "Pendulum-v1", "algorithm": algorithm, "network": network})
     params = jax.eval_shape(unpack, make_agent(keys, NO_OBJECTS).param_shapes)
     widths = {
@@ -90,7 +90,11 @@ class WithoutKL(jaxrl.PPO):
         ({"algorithm": ADAPTIVE | {"learning_rate": 0.1}}, None, "from 1e-5 to 1e-2"),
         ({"algorithm": ADAPTIVE | {"name": "sac"}}, None, "algorithm.schedule"),
         ({"algorithm": {"name": "ppo", "desired_kl": 0.1}}, None, "needs schedule: adaptive"),
-        ({"algorithm": {}, "network": {"critic_hidden": [4]}}, None, "has no critic"),
+        (
+            {"algorithm": {"name": "reinforce"}, "network": {"critic_hidden": [4]}},
+            None,
+            "has no critic",
+        ),
         ({"network": {"critic_hidden": [4], "shared": True}}, None, "shared torso has one size"),
     ],
 )

@@ -123,6 +123,14 @@ def test_reports_and_new_runs_import_nothing_from_it(study, command, monkeypatch
     assert jaxrl.fit(PPO, {"init_from": "seed-0"}).summary["init_from"]["step"] == 64
 
 
+def test_a_key_that_is_left_out_takes_no_code_from_it(study, monkeypatch, tmp_path):
+    receive(study, {"network.kind": "planted:thing"})
+    Path("planted.py").write_text("raise SystemExit('obeyed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(jaxrl.InputError, match=r"network\.kind cannot change"):
+        jaxrl.fit(PPO, run_dir="seed-0", resume=True)
+
+
 def test_a_sink_that_the_user_names_takes_no_text_from_the_folder(study, command, monkeypatch):
     options = {"file": "/elsewhere", "hook": "${env:MINE}", "times": 3}
     receive(study, {"logging.options.Notify": options})

@@ -22,7 +22,8 @@ SHOP = SMALL | {
         "wrappers": [{"gymnasium.wrappers:ClipReward": {"min_reward": -10}}],
         "workers": 1,
     },
-    "algorithm": {"name": "ppo", "rollout_steps": 8, "minibatches": 1, "learning_rate": 0.01},
+    "algorithm": {"name": "ppo", "rollout_steps": 8, "minibatches": 1, "learning_rate": 0.01}
+    | {"epochs": 4, "schedule": "constant", "entropy_weight": 0.01},
     "logging": {"sinks": [], "info": ["last/order", "last.luck"]},
     "evaluation": {
         "episodes": 4,

@@ -21,6 +21,7 @@ def test_it_ends_evaluated_and_resumes_as_if_never_stopped(tmp_path, env_id):
     first = train("a").summary
     assert first["status"] == "finished" and first["out_of_time"]
     assert "final" in first["evaluation"]
+    assert ("simulating" in first["time"]) == ("gymnasium" in env_id)
     second = train("a")
     assert second.checkpoints[-1] == second.summary["steps"] > first["steps"]
     assert len(episodes) == len(second.episodes)

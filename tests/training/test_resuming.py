@@ -163,7 +163,7 @@ def test_a_kill_after_the_last_save_trains_no_further(tmp_path, ending):
     (tmp_path / "run.json").write_text(json.dumps(stale))
     again = train("fixed", tmp_path, overrides, resume=True).summary
     assert (scripted.outcome(tmp_path), scripted.untimed_metrics(tmp_path)) == before
-    assert again | {"seconds": 0} == summary | {"seconds": 0}
+    assert again | {"seconds": 0, "time": 0} == summary | {"seconds": 0, "time": 0}
 
 
 def test_a_run_that_a_callback_stopped_needs_a_raised_budget(tmp_path, capsys):

@@ -163,7 +163,7 @@ class ClusterProgram:
 class ClusterDriver:
     """Announces each call, and then has this process's own driver make it."""
 
-    runs_ahead = True
+    runs_ahead, simulator_seconds = True, 0.0
 
     def __init__(self, driver: Any, leader: Leader, on_news: OnNews) -> None:
         self._driver, self._leader = driver, leader

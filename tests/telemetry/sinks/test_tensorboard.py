@@ -174,6 +174,7 @@ def test_the_server_shows_every_episode_and_every_run_s_settings(tmp_path, ask):
         "num_observers": 32,
         "total_steps": 3200,
         "env": {"id": "Pendulum-v1", "params": {"max_steps_in_episode": 10}},
+        "algorithm": {"name": "reinforce"},
         "network": {"hidden": [4]},
         "evaluation": {"episodes": 0},
     }
