@@ -8,5 +8,5 @@ algorithm:
   epochs: 1
   minibatches: 16
   epsilon_end: 0.02
-network: {hidden: [64]}
+network: {kind: cnn, hidden: [64]}
 normalize: {observations: false, rewards: false}

@@ -7,5 +7,5 @@ env:
 algorithm:
   name: ppo
   learning_rate: 1e-3
-network: {hidden: [64], layer_norm: null, shared: false}
+network: {kind: cnn, hidden: [64], layer_norm: null, shared: false}
 normalize: {rewards: false}

@@ -9,5 +9,5 @@ algorithm:
   learning_rate: 1.5e-3
   rollout_steps: 64
   epochs: 2
-network: {critic_inputs: [observation], activation: tanh, layer_norm: null}  # Each cook sees the whole kitchen.
+network: {critic_inputs: [observation], kind: mlp, activation: tanh, layer_norm: null}  # Each cook sees the whole kitchen.
 normalize: {observations: false}

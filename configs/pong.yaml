@@ -13,6 +13,7 @@ algorithm:
   epochs: 2
   minibatches: 8
 network:
+  kind: cnn
   channels: [16, 32]
   kernels: [8, 4]
   strides: [4, 2]
