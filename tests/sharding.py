@@ -16,7 +16,8 @@ _COMMON = {
 # Episodes differ in length, so the devices hold different numbers of real steps.
 REINFORCE = _COMMON | {
     "env": {"params": {"max_steps_in_episode": 100}},
-    "algorithm": {"name": "reinforce", "learning_rate": 0.03, "reduction": "mean_over_steps"},
+    "algorithm": {"name": "reinforce", "learning_rate": 0.03, "reduction": "mean_over_steps"}
+    | {"schedule": "constant"},
 }
 PPO = _COMMON | {
     "algorithm": {

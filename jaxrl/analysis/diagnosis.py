@@ -328,7 +328,7 @@ def same_return(run: History) -> Finding | None:
         changes.append(_retune(run, "entropy_weight", max(3 * weight, 0.03)))
     if run.setting("epsilon_start") < 0.5:
         changes.append(_retune(run, "epsilon_start", 1.0))
-    changes.append(_change("total_steps", config.total_steps, 4 * config.total_steps))
+    changes.append(_longer(run))
     return Finding(
         code,
         run.steps,
@@ -405,13 +405,12 @@ def blew_up(run: History) -> Finding | None:
 def curriculum_unfinished(run: History) -> Finding | None:
     match run.summary.get("curriculum"):
         case {"stage": int(stage), "stages": int(stages)} if stage < stages and run.is_finished:
-            steps = run.config.total_steps
             return Finding(
                 "curriculum_unfinished",
                 run.steps,
                 f"Training ended in stage {stage} of {stages}, with a return of "
                 f"{run.last('episode/return_mean'):.4g}, and evaluation plays the last stage.",
-                f"{_change('total_steps', steps, 4 * steps)}. Or lower when_return.",
+                f"{_longer(run)}. Or lower when_return.",
             )
     return None
 
@@ -420,11 +419,13 @@ def below_baseline(run: History) -> Finding | None:
     if not run.is_below_baseline:
         return None
     config, rule = run.config, run.config.evaluation.baseline
-    longer = _change("total_steps", config.total_steps, 4 * config.total_steps)
-    advice = f"{longer}. Or let jaxrl tune search."
+    advice = f"{_longer(run)}. Or search with jaxrl tune."
     is_on_policy = config.algorithm.name in ("ppo", "reinforce") and not config.encoding.policies
-    if is_on_policy and not run.starts_trained:
-        advice = f"Set imitate.policy to {rule}, to start from it. Or: {advice}"
+    if config.imitate.policy:
+        slower = _retune(run, "learning_rate", run.setting("learning_rate") / 3)
+        advice = f"{slower}. If the copy itself was below, raise imitate.steps."
+    elif is_on_policy and not run.starts_trained:
+        advice = f"Set imitate.policy to {rule}, to start from it. Or search with jaxrl tune."
     return Finding(
         "below_baseline",
         run.steps,
@@ -493,7 +494,7 @@ def budget_too_short(run: History) -> Finding | None:
         evidence = f"The run took only {run.gradient_steps:,.0f} gradient steps. {_progress(run)}"
     else:
         return None
-    advice = _change("total_steps", run.config.total_steps, 4 * run.config.total_steps)
+    advice = _longer(run)
     return Finding("budget_too_short", run.steps, evidence, f"{advice}.")
 
 
@@ -502,7 +503,7 @@ def no_progress(run: History) -> Finding | None:
         return None
     config = run.config
     changes = [f"Set normalize.{key} to true" for key, is_on in config.normalize if not is_on]
-    changes.append(_change("total_steps", config.total_steps, 4 * config.total_steps))
+    changes.append(_longer(run))
     return Finding(
         "no_progress",
         run.steps,
@@ -624,6 +625,12 @@ def _try_memory(run: History) -> str:
 def _progress(run: History) -> str:
     first, last = run.first_returns.mean, run.last_returns.mean
     return f"The mean return went from {first:.4g} to {last:.4g}."
+
+
+def _longer(run: History) -> str:
+    if run.summary.get("out_of_time") and (seconds := run.config.max_seconds):
+        return _change("max_seconds", seconds, 4 * seconds)
+    return _change("total_steps", run.config.total_steps, 4 * run.config.total_steps)
 
 
 def _slower(run: History) -> str:

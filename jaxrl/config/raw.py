@@ -111,7 +111,10 @@ def to_raw_config(raw: Mapping[Any, Any], origins: Mapping[KeyPath, str] = {}) -
             raise raw_config.error(path, f"{'.'.join(path)} is NaN. Give it a number.")
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        raise unstorable(type(value).__name__, path, "Use numbers, text, lists and mappings.")
+        advice = "Use numbers, text, lists and mappings."
+        if callable(value):
+            advice = 'Name it as "my_module:name", or as "__main__:name" in a script or a notebook.'
+        raise unstorable(type(value).__name__, path, advice)
 
     def exact(value: Any, raw_path: KeyPath, path: KeyPath) -> Any:
         """Copy an argument by way of its tags, so that it equals what a stored config gives."""

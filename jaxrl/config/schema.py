@@ -330,7 +330,7 @@ class LoggingConfig(Section):
     `trackio`, a name that another package registers, or `my_module:MySink`."""
     every_steps: Steps | None = None
     """Write a row of metrics each time that this many more steps are done. Null uses a thousandth
-    of `total_steps`."""
+    of `total_steps`, or 100 steps for each of `max_seconds` if that is less."""
     episode_share: Fraction = 1.0
     """The share of episodes that `episodes.csv` keeps. Statistics and callbacks still get all."""
     info: Annotated[tuple[str, ...], Role.INCIDENTAL] = ()

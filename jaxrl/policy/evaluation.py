@@ -114,7 +114,7 @@ def evaluate(trained: Trained, episodes: int, policy: Selection | Rule) -> Evalu
     agent = trained.agent.evaluated
     check_evaluation(agent, episodes)
     if callable(policy):
-        scorer = RuleScorer(agent, policy, "policy", _logged_info(agent))
+        scorer = RuleScorer(agent, policy, "policy", _logged_info(agent), obeys_mask=False)
         scores = scorer(trained.state.hyperparameters, int(_AFTER_TRAINING), episodes)
     else:
         scores = agent.judged(_score_policy(trained, episodes, policy))

@@ -287,7 +287,9 @@ def _teacher(config: Config, agent: Agent) -> tuple[Teacher, int]:
     if is_function_name(name):
         return _rule_as_teacher(agent, name), 1
     if not holds_run(path := Path(reveal(name, _KEY)).expanduser()):
-        raise InputError(f"{_KEY} must be my_module:function or a run's folder, not {name!r}.")
+        raise InputError(
+            f"{_KEY}: there is no run in {name!r}. Give a run's folder, or my_module:function."
+        )
     try:
         other = agent_of_run(path, agent, _KEY)
         trained = Trained.from_checkpoint(other, checkpoints.load(path, "last"))
@@ -323,9 +325,6 @@ def _rule_as_teacher(agent: Agent, name: str) -> Teacher:
             raise
         except Exception as error:
             raise InputError(f"{_KEY}: {name} failed with {describe_error(error)}.") from error
-        try:
-            return as_drawn(actions, action, actions.flat_mask(mask))
-        except InputError as error:
-            raise InputError(f"{_KEY}: the rule's {error}. Give it an argument `mask`.") from None
+        return as_drawn(actions, action, None)
 
     return lambda seen, _: np.array([label(seen, x) for x in range(len(seen.first))], dtype)

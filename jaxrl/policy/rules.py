@@ -20,7 +20,7 @@ from jaxrl.core.team import Team
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.host import actors as host
 from jaxrl.drivers.layout import default_device
-from jaxrl.envs.actions import checked_action
+from jaxrl.envs.actions import as_drawn, checked_action
 from jaxrl.envs.info import LoggedInfo
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
@@ -28,7 +28,9 @@ from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.support.errors import InputError
 
 
-def checked_rule(agent: Agent, function: Any, key: str) -> Callable[[Any, Any], Any]:
+def checked_rule(
+    agent: Agent, function: Any, key: str, obeys_mask: bool = True
+) -> Callable[[Any, Any], Any]:
     """From an observation and a mask to an action's arrays. `function` need not take `mask`."""
     if not callable(function):
         raise InputError(f"{key}: expected a function, and got a {type(function).__name__}.")
@@ -37,9 +39,13 @@ def checked_rule(agent: Agent, function: Any, key: str) -> Callable[[Any, Any], 
     def choose(observation: Any, mask: Any) -> Any:
         action = function(observation, mask=mask) if takes_mask else function(observation)
         try:
-            return checked_action(agent.actions, action)
+            checked = checked_action(agent.actions, action)
+            if obeys_mask and mask is not None:
+                as_drawn(agent.actions, checked, agent.actions.flat_mask(mask))
+            return checked
         except (TypeError, ValueError) as error:
-            raise InputError(f"{key}: it returned {action!r:.80}, and the {error}.") from None
+            hint = " Give it an argument `mask`." * ("forbids" in str(error) and not takes_mask)
+            raise InputError(f"{key}: it returned {action!r:.80}, and the {error}.{hint}") from None
 
     return choose
 
@@ -60,12 +66,14 @@ def evaluation_collector(
 class RuleScorer:
     """Plays a rule on the episodes of an evaluation. What it compiles serves every later one."""
 
-    def __init__(self, agent: Agent, function: Any, key: str, info: LoggedInfo) -> None:
+    def __init__(
+        self, agent: Agent, function: Any, key: str, info: LoggedInfo, obeys_mask: bool = True
+    ) -> None:
         self._agent, self._info = agent.evaluated, info
         self._rule: Any = (
             opponents.Rule(function, agent.lineup, key)
             if isinstance(agent, Team)
-            else checked_rule(agent, function, key)
+            else checked_rule(agent, function, key, obeys_mask)
         )
         self._start, self._step = jax.jit(self._start_episode), jax.jit(self._take_step)
         self._play_together = jax.jit(self._play_team)

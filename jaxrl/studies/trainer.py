@@ -65,8 +65,8 @@ class StudyTrainer:
         self.progress = StudyProgress(config, runs)
         self._stopwatch: Stopwatch | None = Stopwatch()
         self._said: set[str] = set()
-        self.deadline = math.inf
-        """At this reading of `time.monotonic`, runs stop and are evaluated."""
+        self.deadline, self.least_seconds = math.inf, 0.0
+        """Runs stop at this reading of `time.monotonic`, once they have trained for that long."""
         self.trained_between: tuple[float, float] | None = None
         """The first and the last chunk of the latest call of `train`."""
 
@@ -242,8 +242,9 @@ class StudyTrainer:
 
     def _hear_progress(self, members: Sequence["Member"]) -> None:
         moment = time.monotonic()
-        self.trained_between = (self.trained_between or (moment,))[0], moment
-        for member in members if moment > self.deadline else ():
+        first, _ = self.trained_between or (moment, moment)
+        self.trained_between = first, moment
+        for member in members if moment > max(self.deadline, first + self.least_seconds) else ():
             member.seconds_allowed = 0
         self.progress.show(members)
 

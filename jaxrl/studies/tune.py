@@ -157,19 +157,16 @@ class _Tuner:
         from jaxrl.envs.protocol import HostEnvironment
         from jaxrl.studies.ranges import variants
 
-        self._deadline = self._began + max(seconds - self._spent_before, seconds / 3)
+        self._deadline = self._began + max(seconds - self._spent_before, seconds / 2)
         agent = self._trainer.agent(self._config)
         if isinstance(agent.env, HostEnvironment) and not self._config.layer("evaluation.episodes"):
             self._overrides = self._overrides | {"evaluation.episodes": _HOST_EPISODES}
         self._variants = variants(self._config, agent)
-        self._fewest_steps = (
-            _FEWEST_UPDATES
-            * agent.config.num_observers
-            * (agent.config.algorithm.rollout_steps or 100)
-        )
-        self._fewest_steps = min(max(self._fewest_steps, 10_000), 10**5, self._most_steps)
+        update = agent.config.num_observers * (agent.config.algorithm.rollout_steps or 100)
+        self._fewest_steps = min(max(_FEWEST_UPDATES * update, 10**4), 10**5, self._most_steps)
+        self._trainer.least_seconds = max(seconds / 60, 1)
         try:
-            self._time_variants(seconds)
+            self._time_variants()
             for index, stage in enumerate(_STAGES):
                 if not self._rounds_of(*(each.name for each in _STAGES[index:])):
                     self._plan(stage, _STAGES[index:])
@@ -190,7 +187,7 @@ class _Tuner:
     def _most_steps(self) -> int:
         return self._config.total_steps if self._config.layer("total_steps") else _MOST_STEPS
 
-    def _time_variants(self, seconds: float) -> None:
+    def _time_variants(self) -> None:
         """Train each briefly with its defaults, while its compiling is worth the time."""
         for variant in range(len(self._variants)):
             if not any(each.variant == variant for each in self._rounds_of("timing")):
@@ -199,7 +196,7 @@ class _Tuner:
                 steps = min(_TIMED_STEPS, self._most_steps)
                 self._add_round("timing", [self._add_trial(variant, [])], 2, steps)
             for each in (each for each in self._rounds_of("timing") if each.variant == variant):
-                self._train(each, {"max_seconds": seconds / 60})
+                self._train(each)
 
     def _has_time_to_compile(self, variant: int) -> bool:
         first = self._rounds[0]
@@ -217,7 +214,7 @@ class _Tuner:
         """Share the time that is left among the stages that are, by the latest speeds."""
         ranked, timed = self._ranking(), [each.variant for each in self._rounds_of("timing")]
         in_play = timed if stage.name == "wide" else [self._trials[x].variant for x in ranked[:2]]
-        latest = {each.variant: each for each in self._rounds if each.scores}
+        latest = {each.variant: each for each in self._rounds if each.step_seconds}
         costs = [latest[x] for x in (in_play[:1] if stage.name == "fresh" else in_play)]
         per_step = statistics.mean(each.step_seconds for each in costs)
         per_run = statistics.mean(each.run_seconds for each in costs)
@@ -227,24 +224,25 @@ class _Tuner:
 
         left, fixed = _SHARE_TO_PLAN * self._left, seconds(to_come, 0)
         steps = min((left - fixed) / (seconds(to_come, 1) - fixed), self._most_steps)
-        if stage.name == "fresh":
-            self._add_round(stage.name, ranked[:1], stage.seeds, max(int(steps), 1))
-            return
         # Runs that are too short tell nothing, so with little time there are fewer trials.
         steps = max(steps, self._fewest_steps)
+        if stage.name == "fresh":
+            self._add_round(stage.name, ranked[:1], stage.seeds, int(steps))
+            return
         share = (left - seconds(to_come[-1:], steps)) / seconds(to_come[:-1], steps)
-        count, steps = (
-            round(stage.trials * min(share, _MOST_TIMES_THE_TRIALS)),
-            max(int(stage.length * steps), 1),
-        )
+        most = _MOST_TIMES_THE_TRIALS if stage.name in ("wide", "near") else 1
+        count, steps = round(stage.trials * min(share, most)), math.ceil(stage.length * steps)
         if stage.name == "wide":
             trials = self._new_trials(timed, count, [])
-        elif stage.name == "near" and (wide := self._rounds_of("wide")):
-            trials, steps = self._new_trials(timed, count, ranked[:3]), wide[0].steps
+        elif stage.name == "near" and len(ranked) > 1:
+            trials = self._new_trials(timed, count, ranked[:3])
+            steps = self._rounds_of("wide")[0].steps
+        elif min(count, len(ranked)) < 2:
+            trials = []
+        elif stage.name == "longer":  # Short runs may have been unfair to the defaults.
+            trials = list(dict.fromkeys([0, *ranked]))[:count]
         else:
-            trials = (
-                ranked[:count] if self._rounds_of("wide") and min(count, len(ranked)) > 1 else []
-            )
+            trials = ranked[:count]
         for variant in timed:
             if own := [trial for trial in trials if self._trials[trial].variant == variant]:
                 self._add_round(stage.name, own, stage.seeds, steps)
@@ -309,21 +307,27 @@ class _Tuner:
         point = make_point(self._source, self._overrides | more, self._variants[variant] | settings)
         return replace(point, folder=folder)
 
-    def _train(self, this: Round, more: Mapping[str, Any] = {}) -> None:
-        is_fresh, trainer = this.stage == "fresh", self._trainer
+    def _train(self, this: Round) -> None:
+        is_fresh, is_timing, trainer = this.stage == "fresh", this.stage == "timing", self._trainer
         if this.scores and not is_fresh:
             return
-        keys = {"total_steps": this.steps, **({} if is_fresh else _TRIAL_KEYS), **more}
+        keys = {"total_steps": this.steps, **({} if is_fresh else _TRIAL_KEYS)}
         points = [
             self._point(this.variant, self._settings(x), f"trial-{x:03}-{this.stage}", **keys)
             for x in this.trials
         ]
         self._note()
-        earlier = [each for each in self._rounds if each.variant == this.variant and each.scores]
+        earlier = [
+            each for each in self._rounds if each.variant == this.variant and each.step_seconds
+        ]
         runs, began = len(points) * len(this.seeds), time.monotonic()
-        if earlier:  # Slow trials must leave time to train the winner, and to evaluate it.
+        trainer.deadline = -math.inf
+        if not is_timing:  # Slow trials must leave time to train the winner, and to evaluate it.
             closing_seconds = 2 + 1.5 * runs * earlier[-1].run_seconds
             trainer.deadline = began + self._left * (1 if is_fresh else 0.6) - closing_seconds
+            if trainer.deadline < began and not is_fresh:
+                this.scores = [None] * len(points)
+                return
         results = trainer.train(points, this.seeds)
         if is_fresh:
             self._fresh = results
@@ -348,9 +352,14 @@ class _Tuner:
             outcome.list_failures(results)
             this.scores = []
             raise TrainingError(f"No run of {points[0].folder} in {self._study.path} finished.")
+        effort = f"{this.stage}: {runs} runs of {steps // runs:,} steps"
+        is_cut = any(run.summary["out_of_time"] for _, own in results for run in own)
+        if is_cut and not (is_fresh or is_timing) and 2 * steps < runs * this.steps:
+            this.scores = [None] * len(points)
+            warn(f"{effort} were cut too short to judge, and do not count.")
+        elif not self._is_quiet and (best := max(filter(None, this.scores), default=None)):
+            say(f"{effort}. The best trial's mean return is {best[0]:.5g}.")
         self._save()
-        if not self._is_quiet and (best := max(filter(None, this.scores), default=None)):
-            say(f"{this.stage}: {runs} runs of {steps // runs:,} steps, the best at {best[0]:.5g}.")
 
     def _note(self) -> None:
         self._log.seconds = round(self._spent_before + time.monotonic() - self._began, 3)
@@ -363,13 +372,15 @@ class _Tuner:
     def _conclude(self) -> Run:
         ((winner, runs),) = self._fresh
         self._study.write_winner(winner.config)
-        if not self._rounds_of("wide"):
+        if any(run.summary["out_of_time"] for run in runs):
+            warn(f"Time ran out before the winner's {winner.config.total_steps:,} steps.")
+        if not any(any(each.scores) for each in self._rounds_of("wide")):
             warn("The time was enough only for the defaults. Give tune more minutes.")
         finished = [run for run in runs if outcome.final_scores([run.summary])]
         best = max(finished, key=lambda run: run.summary["evaluation"]["final"])
         if not self._is_quiet:
             path: Path = self._study.path
-            head = f"Of {len(self._trials)} trials, the winner is {winner.label or 'the defaults'}."
+            head = f"The winner: {winner.label or 'the defaults'}."
             lines = [head, f"On {len(runs)} fresh seeds, for {best.summary['steps']:,} steps:"]
             lines += outcome.table([(replace(winner, settings={}), runs)])
             outcome.show([*lines, f"Its config: {path / WINNER}", f"Its best run: {best.path}"])

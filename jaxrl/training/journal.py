@@ -26,6 +26,7 @@ from jaxrl.telemetry.even_sample import EvenSample
 from jaxrl.telemetry.logbook import as_bins
 from jaxrl.telemetry.sink import INFO_COLUMNS, Metrics
 
+_USUAL_SPEED = 100_000
 _MOST_ROWS = 1000
 _PREVIEW_SECONDS = 0.3
 _WINDOWS_FOR_EACH_HISTOGRAM = 20
@@ -134,7 +135,9 @@ class Journal:
         """`info` has the entries that are logged from each episode's last step."""
         self._writer, self._info = writer, info
         self._config = config
-        self._every = config.logging.every_steps or -(-config.total_steps // _MOST_ROWS)
+        # With max_seconds, total_steps may be far beyond what the run will reach.
+        steps = min(config.total_steps, (config.max_seconds or math.inf) * _USUAL_SPEED)
+        self._every = config.logging.every_steps or -(-math.ceil(steps) // _MOST_ROWS)
         self._window = Window(**notes.window)
         sample: dict[str, Any] = {"most": _VALUES_IN_A_HISTOGRAM} | notes.return_sample
         self._sample = EvenSample(**sample)

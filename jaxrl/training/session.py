@@ -283,6 +283,12 @@ def reading_warnings(agent: Agent) -> list[str]:
 def _budget_warning(agent: Agent, config: Config) -> str | None:
     each = agent.ticks * config.num_observers
     updates = -(-config.total_steps // each)
+    waits = config.imitate.warm_up_updates if config.imitate.policy else 0
+    if updates <= waits and not agent.plays_whole_episodes:
+        return (
+            f"total_steps={config.total_steps} ends within imitate.warm_up_updates, so the copy "
+            "will stay as it is. Raise the first, or lower the second."
+        )
     if updates >= _FEWEST_UPDATES:
         return None
     count, keys = f"only {updates} update{'s' * (updates > 1)} of {each:,} steps", "num_observers"

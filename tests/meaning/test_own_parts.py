@@ -110,7 +110,8 @@ def test_an_nnx_instance_starts_from_its_weights_and_drops_only_in_training():
 def test_an_nnx_class_is_stored_resumed_and_exported(tmp_path):
     config = PPO | {"network.kind": f"{__name__}:Modern", "logging.sinks": []}
     for steps in (32, 64):
-        keys = {"total_steps": steps, "evaluation.episodes": 0, "algorithm.learning_rate": 1e-4}
+        keys = {"total_steps": steps, "evaluation.episodes": 0, "algorithm.learning_rate": 3e-4}
+        keys |= {"normalize": {"observations": False, "rewards": False}}
         run = jaxrl.fit(config, keys, run_dir=tmp_path / "run", resume=True)
     file = str(tmp_path / "policy.onnx")
     assert main(["export", str(run.path), "--allow-imports", "-o", file]) == 0

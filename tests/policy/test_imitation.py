@@ -115,7 +115,7 @@ def test_a_privileged_teacher_is_copied_by_a_policy_that_reads_other_inputs(tmp_
         (four, {"algorithm.name": "sac"}, "Use ppo or reinforce"),
         (four, {"network.shared": True}, r"network\.shared to false"),
         (four, {"init_from": "a"}, "both say where to start"),
-        ("no/such/run", {}, "my_module:function or a run's folder"),
+        ("no/such/run", {}, "there is no run in"),
         (recall, {}, r"imitate\.policy: .*recall failed with IndexError"),
     ],
 )

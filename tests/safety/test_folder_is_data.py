@@ -128,7 +128,7 @@ def test_a_key_that_is_left_out_takes_no_code_from_it(study, monkeypatch, tmp_pa
     Path("planted.py").write_text("raise SystemExit('obeyed')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(jaxrl.InputError, match=r"network\.kind cannot change"):
-        jaxrl.fit(PPO, run_dir="seed-0", resume=True)
+        jaxrl.fit(PPO, {"env.id": "gymnasium:CartPole-v1"}, run_dir="seed-0", resume=True)
 
 
 def test_a_sink_that_the_user_names_takes_no_text_from_the_folder(study, command, monkeypatch):

@@ -60,6 +60,7 @@ def test_it_finds_memory_resumes_and_scores_its_winner_on_fresh_seeds(
 def test_with_no_time_it_still_leaves_a_scored_winner(tmp_path, capsys):
     winner = jaxrl.tune(KEYS, env=Recall, minutes=1e-4, run_dir=tmp_path)
     assert "fresh" in winner.path.parent.name and "final" in winner.summary["evaluation"]
+    assert winner.config.total_steps == KEYS["total_steps"]
     assert "enough only for the defaults" in capsys.readouterr().err
 
 

@@ -8,7 +8,7 @@ import pytest
 import jaxrl
 from jaxrl.cli.main import main
 from tests.small_runs import PPO
-from tests.tiny_envs import Tiny
+from tests.tiny_envs import Fork, Tiny
 
 KEYS = {"evaluation.episodes": 12, "evaluation.every_steps": 256, "env.time_limit": 2}
 
@@ -45,6 +45,10 @@ def never(observation):
 
 def always(observation):
     return 1
+
+
+def cheat(observation):
+    return 2
 
 
 def wrong(observation):
@@ -90,6 +94,11 @@ def test_a_run_that_ends_below_it_is_named_and_drawn(tmp_path):
     # The folder alone cannot have the rule imported.
     resume = ["train", "--run-dir", str(run.path), "--resume", f"env.id={__name__}:Lottery"]
     assert main(resume) == 2
+
+
+def test_it_may_not_play_what_the_mask_forbids(tmp_path):
+    with pytest.raises(jaxrl.InputError, match=r"mask forbids\. Give it an argument `mask`"):
+        fit(tmp_path, "cheat", Fork)
 
 
 @pytest.mark.parametrize(

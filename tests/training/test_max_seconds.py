@@ -4,7 +4,7 @@ import jaxrl
 from tests.small_runs import PPO, assert_identical
 
 ENDLESS = {"total_steps": 10**12, "algorithm.schedule": "constant", "evaluation.episodes": 2}
-ENDLESS |= {"logging.every_steps": 10_000}
+ENDLESS |= {"logging.every_steps": None}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,7 @@ def test_it_ends_evaluated_and_resumes_as_if_never_stopped(tmp_path, env_id):
     second = train("a")
     assert second.checkpoints[-1] == second.summary["steps"] > first["steps"]
     assert len(episodes) == len(second.episodes)
+    assert len(second.metrics) == second.summary["updates"]
 
     budget = {"max_seconds": None, "total_steps": second.summary["steps"] + 64}
     resumed = train("a", budget)
