@@ -2,6 +2,6 @@
 total_steps: 102400
 num_observers: 64
 env: {id: MemoryChain-bsuite}
-algorithm: {name: ppo, learning_rate: 3e-3, minibatches: 2, epochs: 4, schedule: constant}
+algorithm: {name: ppo, learning_rate: 3e-3, schedule: constant}
 network: {kind: gru, hidden: [32], memory: 32, shared: true, activation: tanh, layer_norm: null}
 normalize: {observations: false, rewards: false}

@@ -100,8 +100,10 @@ def _choices(family: str, config: Config, traits: Traits) -> dict[str, Any]:
         has_own_critic = traits.critic_sees_more or config.network.critic_hidden is not None
         keys["network.shared"] = kind == "cnn" and not (has_own_critic or imitates)
         own["rollout_steps"] = ticks
-        own["epochs"] = 4 if kind == "cnn" or traits.is_game or imitates else 8
-        own["minibatches"] = math.gcd(4, observers * (1 if kind == "gru" else ticks))
+        own["epochs"] = 4 if kind in ("cnn", "gru") or traits.is_game or imitates else 8
+        own["minibatches"] = (
+            math.gcd(2, observers) if kind == "gru" else math.gcd(4, observers * ticks)
+        )
         own["entropy_weight"] = 0.01 if traits.has_choices else 0.0
         if not (traits.has_choices or imitates or kind == "cnn"):
             # A quicker learner narrows its deviation before it has found a distant reward.

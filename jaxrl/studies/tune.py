@@ -56,6 +56,7 @@ _MOST_TIMES_THE_TRIALS = 4
 _HOST_EPISODES = 20
 _TRIAL_KEYS = {
     "logging.sinks": [],
+    "monitor.enabled": False,
     "evaluation.baseline": None,
     "evaluation.every_steps": None,
     "evaluation.gif": False,
