@@ -70,7 +70,7 @@ HALVES = {
         Task("gymnasium:LunarLander-v3", 278.8, "discrete"),
         Task("gymnasium:LunarLanderContinuous-v3", 260, "continuous"),  # RL Zoo's SAC.
         Task("gymnasium:InvertedPendulum-v5", 1000, "continuous"),
-        Task("jumanji:Snake-v1", "jumanji-snake"),
+        Task("jumanji:Snake-v1", 31),  # In ten times the steps. In these, it is below random.
         Task("navix:Navix-DoorKey-5x5-v0", 1),
         Task("playground:CartpoleBalance", 999.4),
         Task("pettingzoo:mpe2.simple_v3", "simple-spread", keys={"total_steps": 100_000}),

@@ -51,6 +51,7 @@ _STAGES = (
 _MOST_STEPS, _FEWEST_UPDATES, _TIMED_STEPS = 10**7, 100, 50_000
 _SHARE_TO_PLAN = 0.85
 """Of the time that is left, as speeds vary."""
+_WINNERS_MARGIN = 1.5
 _MOST_TIMES_THE_TRIALS = 4
 """Time that longer runs cannot use goes to more trials."""
 _HOST_EPISODES = 20
@@ -223,7 +224,10 @@ class _Tuner:
         def seconds(stages: tuple[Stage, ...], steps: float) -> float:
             return sum(x.trials * x.seeds * (per_run + x.length * steps * per_step) for x in stages)
 
-        left, fixed = _SHARE_TO_PLAN * self._left, seconds(to_come, 0)
+        left = _SHARE_TO_PLAN * self._left
+        if len(to_come) > 1:
+            to_come = (*to_come[:-1], to_come[-1]._replace(length=_WINNERS_MARGIN))
+        fixed = seconds(to_come, 0)
         steps = min((left - fixed) / (seconds(to_come, 1) - fixed), self._most_steps)
         # Runs that are too short tell nothing, so with little time there are fewer trials.
         steps = max(steps, self._fewest_steps)
@@ -323,9 +327,13 @@ class _Tuner:
         ]
         runs, began = len(points) * len(this.seeds), time.monotonic()
         trainer.deadline = -math.inf
-        if not is_timing:  # Slow trials must leave time to train the winner, and to evaluate it.
-            closing_seconds = 2 + 1.5 * runs * earlier[-1].run_seconds
-            trainer.deadline = began + self._left * (1 if is_fresh else 0.6) - closing_seconds
+        if not is_timing:
+            cost, spare = earlier[-1], self._left
+            if not is_fresh:  # Slow trials must leave the winner time for whole runs.
+                (length,) = (each.length for each in _STAGES if each.name == this.stage)
+                winner = cost.run_seconds + this.steps / length * cost.step_seconds
+                spare -= _WINNERS_MARGIN * _STAGES[-1].seeds * winner
+            trainer.deadline = began + spare - 2 - 1.5 * runs * cost.run_seconds
             if trainer.deadline < began and not is_fresh:
                 this.scores = [None] * len(points)
                 return
@@ -353,11 +361,11 @@ class _Tuner:
             outcome.list_failures(results)
             this.scores = []
             raise TrainingError(f"No run of {points[0].folder} in {self._study.path} finished.")
-        effort = f"{this.stage}: {runs} runs of {steps // runs:,} steps"
+        effort = f"{this.stage}: {runs} run{'s' * (runs > 1)} of {steps // runs:,} steps"
         is_cut = any(run.summary["out_of_time"] for _, own in results for run in own)
         if is_cut and not (is_fresh or is_timing) and 2 * steps < runs * this.steps:
             this.scores = [None] * len(points)
-            warn(f"{effort} were cut too short to judge, and do not count.")
+            warn(f"{effort} is too short to judge, as time ran out, and does not count.")
         elif not self._is_quiet and (best := max(filter(None, this.scores), default=None)):
             say(f"{effort}. The best trial's mean return is {best[0]:.5g}.")
         self._save()
