@@ -68,7 +68,7 @@ def time_unit(longest_seconds: float) -> tuple[float, str]:
 def keep_in_view(
     axes: Axes, curves: Sequence[Float[np.ndarray, " point"]], marks: Sequence[float]
 ) -> None:
-    """Let first returns that are far below the rest run off the panel, rather than flatten it.
+    """Let first returns that are far from the rest run off the panel, rather than flatten it.
 
     What matters is the last four fifths of each curve, and the `marks`, such as a baseline.
     """
@@ -78,10 +78,11 @@ def keep_in_view(
         return
     low, high = later.min(), later.max()
     span = max(high - low, 0.25 * abs(high))
-    bottom, top = axes.get_ylim()
-    if span and low - bottom > _FAR * span:
-        top = min(top, high + 2 * span)
-        axes.set_ylim(low - span, max(axes.dataLim.y1.clip(max=top), high) + 0.05 * span)
+    bottom, top = axes.dataLim.intervaly
+    is_far = low - bottom > _FAR * span, top - high > _FAR * span
+    if span and any(is_far):
+        bottom, top = low - span if is_far[0] else bottom, high + span if is_far[1] else top
+        axes.set_ylim(bottom - 0.05 * span, top + 0.05 * span)
 
 
 def say_empty(axes: Axes, message: str) -> None:

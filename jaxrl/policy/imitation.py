@@ -140,7 +140,11 @@ def _student(agent: Agent) -> "_Student":
 class _Student:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.start, self.act, self.fit = map(jax.jit, (self._start, self._act, self._fit))
+        self.start, self.act, self.fit = (
+            jax.jit(self._start),
+            jax.jit(self._act),
+            jax.jit(self._fit),
+        )
         self.noise = jax.jit(lambda bits: agent.actions.noise(to_uniform(bits)))
         self._reset, self._step = jax.jit(self._first, static_argnums=1), jax.jit(self._next)
 

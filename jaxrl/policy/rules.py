@@ -105,12 +105,17 @@ class RuleScorer:
             if done[0]:
                 return
 
+    def _collector(
+        self, hyperparameters: Hyperparameters, update: Any, episodes: Int[Array, " episode"]
+    ) -> tuple[Collector, Stream]:
+        return evaluation_collector(self._agent, hyperparameters, update, episodes, self._info)
+
     def _start_episode(self, episode: Any) -> Observers:
-        collector, stream = evaluation_collector(self._agent, *episode, info=self._info)
+        collector, stream = self._collector(*episode)
         return collector.start(stream)
 
     def _take_step(self, episode: Any, tick: Array, observers: Observers, action: Any) -> Any:
-        collector, stream = evaluation_collector(self._agent, *episode, info=self._info)
+        collector, stream = self._collector(*episode)
         shapes, draws = self._agent.actions.env_shapes(), collector.tick_draws(stream, tick)
         action = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype)[None], action, shapes)
         observers, step = collector.take_action(observers, action, draws)
@@ -118,9 +123,6 @@ class RuleScorer:
         return observers, (reward, step.terminated | step.truncated, step.info)
 
     def _play_team(self, where: Any, episodes: Int[Array, " episode"]) -> Scores:
-        agent, (hyperparameters, update) = self._agent, where
-        collector, stream = evaluation_collector(
-            agent, hyperparameters, update, episodes, self._info
-        )
-        actor = agent.actor(agent.untrained(None, hyperparameters), self._rule)
+        agent, (collector, stream) = self._agent, self._collector(where[0], where[1], episodes)
+        actor = agent.actor(agent.untrained(None, where[0]), self._rule)
         return play_evaluation(collector, actor, stream, self._info)

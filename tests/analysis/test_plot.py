@@ -95,13 +95,13 @@ def test_the_html_summary_is_self_contained_and_keeps_text_as_text(run):
     assert Image.open(io.BytesIO(png)).format == "PNG"
 
 
-@pytest.mark.parametrize(("first", "lowest_shown"), [(-1e6, False), (-50, True)])
-def test_huge_first_returns_run_off_the_panel(run, first, lowest_shown):
+@pytest.mark.parametrize(("first", "is_shown"), [(-1e6, False), (1e6, False), (-50, True)])
+def test_huge_first_returns_run_off_the_panel(run, first, is_shown):
     returns = [first, first / 10, *range(100, 200, 2)]
     rows = [{"step": 1 + at, "episode/return_mean": x} for at, x in enumerate(returns)]
     write_lines(run / "metrics.jsonl", rows)
     bottom, top = jaxrl.load_run(run).plot().axes[0].get_ylim()
-    assert (bottom < first) == lowest_shown and -100 < bottom < 100 and 198 < top < 400
+    assert (bottom < first < top) == is_shown and -100 < bottom < 120 and 198 < top < 400
 
 
 def test_the_process_is_drawn_apart_from_the_machine(run):
