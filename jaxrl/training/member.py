@@ -196,7 +196,8 @@ class Member:
             self.fail(unwritten)
         if self.is_over:
             self._journal.close_last_window(self.position, self.time(ended))
-        self._flush_rows()
+        if self.seconds_left > 0:  # Otherwise the last row waits for its scores.
+            self._flush_rows()
         if not self.is_over:
             self.watcher.look(lambda: self.folder.manifest | self._summary("running"))
 

@@ -25,7 +25,7 @@ def test_it_ends_evaluated_and_resumes_as_if_never_stopped(tmp_path, env_id):
     second = train("a")
     assert second.checkpoints[-1] == second.summary["steps"] > first["steps"]
     assert len(episodes) == len(second.episodes)
-    assert len(second.metrics) == second.summary["updates"]
+    assert second.metrics["step"].nunique() == second.summary["updates"]
 
     budget = {"max_seconds": None, "total_steps": second.summary["steps"] + 64}
     resumed = train("a", budget)
