@@ -182,8 +182,10 @@ def _read(source: ConfigSource, upgrade: Callable[[dict[str, Any]], dict[str, An
         values, section = source.model_dump(), type(source.algorithm)
         if section is not UnimportedConfig:
             values["algorithm"]["name"] = AlgorithmName(source.algorithm.name, section)
+        if "algorithm.name" in source.left_out:  # Another algorithm has defaults of its own.
+            values["algorithm"] = source.algorithm.model_dump(exclude_unset=True)
         for block, _, name in (key.rpartition(".") for key in source.left_out):
-            del (values[block] if block else values)[name]
+            (values[block] if block else values).pop(name, None)
         return to_raw_config(values)
     if isinstance(source, Mapping):
         return to_raw_config(source)

@@ -120,3 +120,11 @@ def test_a_study_stores_what_was_chosen(tmp_path):
     assert main(["sweep", "--seeds", "1", *place]) == 0
     first, second = (jaxrl.load_run(tmp_path / f"seed-{seed}").config for seed in (0, 1))
     assert first.normalize.rewards and first == second.model_copy(update={"seed": 0})
+
+
+@pytest.mark.parametrize("name", ["reinforce", "pqn", "dqn", "sac", "td3"])
+def test_an_algorithm_that_is_named_later_gets_none_of_ppos_values(name):
+    keys = {"env.id": "Pendulum-v1", "algorithm.gamma": 0.9}
+    at_once = load_config(keys, {"algorithm.name": name})
+    later = load_config(load_config(load_config(keys)), {"algorithm.name": name})
+    assert (later, later.left_out, later.algorithm.gamma) == (at_once, at_once.left_out, 0.9)
