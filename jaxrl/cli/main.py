@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxrl import __version__
 from jaxrl.cli import policies, preparing, process, runs, status, training
 from jaxrl.support import redaction
+from jaxrl.support.imports import deferring_unused_imports
 from jaxrl.support.messages import say
 
 
@@ -154,11 +155,11 @@ def _chooser() -> argparse.ArgumentParser:
 def run(argv: Sequence[str] | None = None) -> None:
     """The entry point: set up the process, run one command and exit."""
     process.collect_garbage_less_often()
-    process.defer_unused_imports()
-    process.use_caches()
+    process.use_compilation_cache()
     redaction.is_our_command = True
     try:
-        code = main(argv)
+        with deferring_unused_imports():
+            code = main(argv)
     except Exception as error:  # Such as a callback's, whose traceback may quote a secret.
         code = status.report_error(error)
     process.trim_caches()

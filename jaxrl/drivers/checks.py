@@ -7,9 +7,10 @@ import jax
 
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.driver import Executables
-from jaxrl.drivers.layout import Layout, default_device
+from jaxrl.drivers.layout import Layout
 from jaxrl.envs.protocol import HostEnvironment, size_key
 from jaxrl.numerics import trees
+from jaxrl.numerics.compiling import default_device
 from jaxrl.support.errors import InputError
 from jaxrl.support.resources import free_file_descriptors, free_host_bytes, host_memory
 

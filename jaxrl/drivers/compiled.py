@@ -22,7 +22,6 @@ from jaxrl.core.update import Core, Recording
 from jaxrl.drivers.chunk import NO_LIMITS, ChunkResult, Limits, run_chunk
 from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.layout import SHARED, Layout
-from jaxrl.drivers.trace_cache import TraceCache
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import Purpose, Stream
 
@@ -37,9 +36,7 @@ _REPORT = ChunkResult(*[_NONE] * len(ChunkResult._fields))._replace(
 
 
 class CompiledProgram:
-    def __init__(
-        self, agent: Agent, layout: Layout, recording: Recording, cache: TraceCache | None = None
-    ) -> None:
+    def __init__(self, agent: Agent, layout: Layout, recording: Recording) -> None:
         layout = layout.for_one_call()
         self.agent, self.layout = agent, layout
         core = Core(agent, layout.tuning, layout.device_axis, recording)
@@ -51,13 +48,9 @@ class CompiledProgram:
             name: str, function: Any, shapes: Any, takes: Any, gives: Any, **more: Any
         ) -> Any:
             spread = layout.spread(function, takes, gives)
-            if cache is not None:
-                spread = cache.recall(name, spread, shapes)
             more.setdefault("out_shardings", layout.shardings(gives))
             jitted = jax.jit(spread, in_shardings=layout.shardings(takes), **more)
             traced[name] = jitted.trace(*shapes)
-            if cache is not None:  # It is all our own code, so tracing the rest will find no fault.
-                self.executables.compile()
             return traced[name].out_info
 
         def for_members(one: Any) -> Any:

@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -15,6 +14,7 @@ from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import State
 from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.layout import Layout
+from jaxrl.numerics.compiling import prepare
 
 
 class Play(IntEnum):
@@ -73,6 +73,7 @@ class Executables:
         self._options = layout.compiler_options(
             agent.config.deterministic, agents * agent.parameter_count, agent.env.has_model
         )
+        self._device = layout.devices[0] if len(layout.devices) == 1 else None
         self._compiled: dict[str, Future[Any]] = {}
 
     def compile(self) -> list[Future[Any]]:
@@ -80,20 +81,9 @@ class Executables:
         pool = ThreadPoolExecutor(len(self.traced), thread_name_prefix="jaxrl-xla")
         for name, traced in self.traced.items():
             if name not in self._compiled:
-                self._compiled[name] = pool.submit(_compile, traced.lower(), self._options)
+                self._compiled[name] = pool.submit(prepare(traced, self._options, self._device))
         pool.shutdown(wait=False)
         return list(self._compiled.values())
 
     def __getitem__(self, name: str) -> Any:
         return self._compiled[name].result()
-
-
-def _compile(lowered: Any, options: dict[str, Any]) -> Any:
-    """Drop any CPU option that this XLA does not know: they only tune speed."""
-    try:
-        return lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        refused = [name for name in options if name in str(error) and name.startswith("xla_cpu")]
-        if not refused:
-            raise
-        return _compile(lowered, {name: options[name] for name in options.keys() - refused})

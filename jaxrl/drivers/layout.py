@@ -6,7 +6,7 @@ member axis first.
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxrl.core.state import State
 from jaxrl.core.tuning import FEW_OBSERVERS, LIGHT, Tuning, tuning_for
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import DeviceAxis
+from jaxrl.numerics.compiling import QUICK_EMITTERS, default_device
 from jaxrl.support.errors import InputError
 from jaxrl.support.resources import usable_cores
 
@@ -24,12 +25,6 @@ SHARED = -1
 """In a tree of observer axes: this part has none, and is the same on every device."""
 
 _AXIS = "devices"
-
-
-def default_device() -> Any:
-    """Where JAX computes now. `jax.default_device` takes a device or a platform's name."""
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def choose_devices(wanted: int | str) -> list[Any]:
@@ -81,7 +76,7 @@ class Layout:
         one.sharers = self.sharers
         return one
 
-    @property
+    @cached_property
     def calls_at_once(self) -> int:
         """Calls that span devices must reach them all in one order."""
         is_free = len(self.devices) == 1 and not self.tuning.vectorize_members
@@ -117,7 +112,7 @@ class Layout:
         """Options for our programs alone, where `XLA_FLAGS` does not set them."""
         platform = self.devices[0].platform
         if platform == "cpu":
-            options: dict[str, Any] = {
+            options = QUICK_EMITTERS | {
                 "xla_backend_optimization_level": 1,  # More compiles longer, and runs no faster.
                 "xla_cpu_prefer_vector_width": 512,  # By default, half of an AVX-512 register.
             }

@@ -15,15 +15,13 @@ from jaxrl.core.agent import Agent
 from jaxrl.core.team import make_agent
 from jaxrl.core.tracing_errors import explaining_user_errors
 from jaxrl.core.update import Recording
-from jaxrl.drivers import trace_cache
 from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Program
 from jaxrl.drivers.host.driver import HostProgram
 from jaxrl.drivers.layout import Layout
-from jaxrl.drivers.trace_cache import TraceCache
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.networks.products import full_precision
-from jaxrl.support.components import UserObjects, is_users, users_modules
+from jaxrl.support.components import UserObjects, is_users
 
 T = TypeVar("T")
 
@@ -64,24 +62,13 @@ def program_for(agent: Agent, layout: Layout, recording: Recording) -> Program:
         with explaining_user_errors(agent.components, agent.config), full_precision():
             if isinstance(agent.env, HostEnvironment):
                 return HostProgram(agent, layout, recording)
-            return CompiledProgram(agent, layout, recording, _cache(agent, layout, recording))
+            return CompiledProgram(agent, layout, recording)
 
     return _reused((agent, tuple(layout.devices), *_shape(layout), recording), trace)
 
 
 def _shape(layout: Layout) -> tuple[Hashable, ...]:
     return layout.for_one_call().members, layout.sharers, layout.tuning
-
-
-def _cache(agent: Agent, layout: Layout, recording: Recording) -> TraceCache | None:
-    """A user's code may read anything at all while it is traced, so it is traced every time."""
-    if trace_cache.folder is None or _may_change(agent.config) or users_modules:
-        return None
-    if [device.platform for device in layout.devices] != ["cpu"]:
-        return None
-    work = structure(agent.config, agent.env.traced_params), *_shape(layout), recording
-    settings = sorted(jax.config.values.items())
-    return TraceCache(trace_cache.folder, repr((*work, settings)), agent.reads.noted)
 
 
 def _reused(key: Hashable, make: Callable[[], T]) -> T:

@@ -31,6 +31,7 @@ from jaxrl.support.components import (
     split_id,
 )
 from jaxrl.support.errors import InputError, describe_error, did_you_mean
+from jaxrl.support.imports import deferring_unused_imports
 
 # By the module of its environments' base class, each suite that has an adapter of that name.
 _BASES = {
@@ -188,7 +189,8 @@ def _lacks_prefix(env_id: str) -> InputError:
 
 def _find_in_gymnax(env_id: str, params: Mapping[str, Any]) -> Found:
     # Importing gymnax starts JAX's back end, so it waits until the devices are set up.
-    import gymnax
+    with deferring_unused_imports():
+        import gymnax
 
     if env_id not in gymnax.registered_envs:
         if making.is_registered(env_id) or making.package_of(env_id):

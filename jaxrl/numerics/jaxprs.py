@@ -48,14 +48,6 @@ def traced_alike(function: Callable[..., Any], *shapes: Any) -> Any:
     return first if contents(first) == contents(second) else None
 
 
-def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For a short trial. Compiling takes far longer than the call, so nothing is optimised."""
-    quickly: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    if jax.__version__.startswith("0.10."):  # XLA refuses an option that it does not know.
-        quickly["xla_cpu_use_fusion_emitters"] = False
-    return jax.device_get(jax.jit(function, compiler_options=quickly)(*arguments))
-
-
 def operands(equation: JaxprEqn) -> list[Any]:
     return list(equation.invars[_is_by_device(equation) :])
 

@@ -19,6 +19,7 @@ from jax.extend.random import define_prng_impl
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, ArrayLike, Float, Integer, Key, UInt32
 
+KEY_TAG = "jaxrl"
 _MULTIPLIERS = {2: (0xD256D193,), 4: (0xD2511F53, 0xCD9E8D57)}
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
@@ -122,6 +123,7 @@ _PHILOX_KEYS = define_prng_impl(
     fold_in=lambda key, data: _encrypted(key, data)[0][None],
     random_bits=_random_bits,
     name="jaxrl_philox2x32",
+    tag=KEY_TAG,
 )
 
 

@@ -20,6 +20,7 @@ from jaxrl.drivers.host import actors as host
 from jaxrl.envs.info import LoggedInfo, by_agent, info_entry, own_entries
 from jaxrl.envs.protocol import HostEnvironment, JaxEnvironment, Moment
 from jaxrl.numerics import trees
+from jaxrl.numerics.compiling import cached_jit
 from jaxrl.numerics.streams import Stream
 from jaxrl.policy.policy import Trained
 from jaxrl.policy.rules import RuleScorer, evaluation_collector
@@ -139,7 +140,7 @@ def _score_policy(trained: Trained, episodes: int, selection: Selection) -> Scor
             collector, agent.actor(state, selection), stream, _logged_info(agent)
         )
 
-    return jax.device_get(jax.jit(play)(trained.state))
+    return jax.device_get(cached_jit(play)(trained.state))
 
 
 def check_filmable(agent: Agent) -> None:

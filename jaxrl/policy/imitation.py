@@ -28,7 +28,6 @@ from jaxrl.core.state import Hyperparameters, Observers, PolicyState
 from jaxrl.core.team import Team, agent_of_run
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.host.collect import begins_episode, episode_seeds, with_cleared_memory
-from jaxrl.drivers.layout import default_device
 from jaxrl.envs.actions import as_drawn
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.envs.spaces import View
@@ -36,6 +35,7 @@ from jaxrl.networks.distributions import Categorical, Gaussian, Product
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch, DeviceAxis
+from jaxrl.numerics.compiling import default_device
 from jaxrl.numerics.streams import Purpose, Stream, to_uniform
 from jaxrl.policy.policy import Trained
 from jaxrl.policy.rules import checked_rule

@@ -19,11 +19,11 @@ from jaxrl.core.state import Hyperparameters, Observers
 from jaxrl.core.team import Team
 from jaxrl.core.tuning import tuning_for
 from jaxrl.drivers.host import actors as host
-from jaxrl.drivers.layout import default_device
 from jaxrl.envs.actions import as_drawn, checked_action
 from jaxrl.envs.info import LoggedInfo
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
+from jaxrl.numerics.compiling import default_device
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.support.errors import InputError
 

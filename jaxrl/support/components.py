@@ -24,9 +24,6 @@ KEYS = {
 _PASSED = "given:"
 """Begins the name that a config stores for an object that was passed in."""
 
-users_modules: set[str] = set()
-"""The modules that a config has named so far."""
-
 
 class Origin(Enum):
     BUILT_IN = auto()
@@ -73,7 +70,6 @@ def import_object(reference: str, key: str) -> Any:
     # `python -m` searches the current folder and an installed script does not; make them agree.
     if "" not in sys.path and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    users_modules.add(module_name)
     try:
         module = import_module(module_name)
     except Exception as error:

@@ -18,10 +18,11 @@ from jaxrl.core.team import make_agent
 from jaxrl.core.tracing_errors import explaining_user_errors
 from jaxrl.core.update import Core, Recording, UpdateResult
 from jaxrl.drivers.checks import check_trainable
-from jaxrl.drivers.layout import Layout, default_device
+from jaxrl.drivers.layout import Layout
 from jaxrl.envs.info import sum_columns
 from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.numerics import trees
+from jaxrl.numerics.compiling import default_device
 from jaxrl.policy.policy import Trained, act, acting_for, checked_view
 from jaxrl.policy.transfer import inherit_encoding
 from jaxrl.support.components import UserObjects

@@ -32,6 +32,7 @@ from jaxrl.envs.host.numpy_function import RULES, Instruction, NumpyFunction
 from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.spaces import View
 from jaxrl.numerics import jaxprs, trees
+from jaxrl.numerics.compiling import cached_jit
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.support.errors import InputError, TrainingError
 
@@ -114,7 +115,7 @@ class HostPolicy:
 
     def __init__(self, agent: Agent, pool: Pool, selection: Selection, purpose: Purpose) -> None:
         self._agent, self._pool, self._selection, self._purpose = agent, pool, selection, purpose
-        self._compiled_act, self._compiled_draw = jax.jit(self._act), jax.jit(self._draw)
+        self._compiled_act, self._compiled_draw = cached_jit(self._act), cached_jit(self._draw)
         self._in_numpy: dict[int, Any] = {}
         """For each number of observers that a worker has. None where NumPy cannot act."""
         # A call costs more than the drawing, so short rollouts are drawn several at a time.

@@ -30,6 +30,7 @@ from jaxrl.envs.protocol import (
 from jaxrl.envs.spaces import Spaces, View, as_mask, describe_observation, entry
 from jaxrl.envs.variation import Variation, takes_real
 from jaxrl.numerics import jaxprs, trees
+from jaxrl.numerics.compiling import run_once
 from jaxrl.support.errors import InputError, describe_error
 from jaxrl.support.resources import free_host_bytes
 
@@ -127,7 +128,7 @@ class ObserverEnvironment(JaxEnvironment):
                 "The environment cannot be drawn. Give it a method render(state) that returns an "
                 "array of shape (height, width, 3)."
             )
-        state, view = jaxprs.run_once(self.reset_one, any_key(), self.traced_params)
+        state, view = run_once(self.reset_one, any_key(), self.traced_params)
         try:
             next(self.draw([Moment(state, view.observation, self.traced_params)]))
         except InputError:
@@ -200,7 +201,7 @@ class ObserverEnvironment(JaxEnvironment):
 
         columns = np.arange(episodes) % RANDOM_EPISODES, horizon, changes
         rows = jax.tree.map(lambda column: np.broadcast_to(column, episodes), columns)
-        return jaxprs.run_once(partial(jax.lax.map, play), rows)
+        return run_once(partial(jax.lax.map, play), rows)
 
     def require_room(self, observers: int) -> None:
         """Call before playing that many, whether together or in turn."""

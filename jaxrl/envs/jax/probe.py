@@ -15,6 +15,7 @@ from jaxrl.envs.jax.observer import ObserverEnvironment
 from jaxrl.envs.protocol import TimeStep, any_key
 from jaxrl.envs.spaces import View
 from jaxrl.numerics import jaxprs, trees
+from jaxrl.numerics.compiling import run_once
 from jaxrl.numerics.streams import env_keys
 from jaxrl.support.errors import InputError
 
@@ -101,7 +102,7 @@ def carried_state(
     suspects = [i for i in sorted({*in_play, *logged}) if not _is_key(paths[i][1])]
     if not suspects:
         return {}
-    ended, survives, *states = jaxprs.run_once(partial(jax.lax.map, play), np.arange(EPISODES))
+    ended, survives, *states = run_once(partial(jax.lax.map, play), np.arange(EPISODES))
     # As a clock does: the same at every start, something else later, and back again at the end.
     comes_back = any(
         (start == start[:1]).all()

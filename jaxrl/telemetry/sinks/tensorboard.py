@@ -19,6 +19,7 @@ from typing import Any
 
 from jaxrl.config.schema import DashboardConfig
 from jaxrl.support.files import Location, open_to_append, write_file
+from jaxrl.support.imports import deferring_unused_imports
 from jaxrl.support.messages import warn
 from jaxrl.telemetry.sink import (
     Dashboard,
@@ -54,7 +55,8 @@ class TensorBoardSink(Dashboard):
 
     def preload(self) -> None:
         """It loads any cloud clients that it finds, which can outlast the wait after Ctrl-C."""
-        import_module("tensorboardX")
+        with deferring_unused_imports():
+            import_module("tensorboardX")
 
     def open(self, info: RunInfo) -> None:
         folder = info.path / "tensorboard"
