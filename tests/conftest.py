@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from jaxrl.cli.process import collect_garbage_less_often
+from jaxrl.support import cache
 from tests import shapes
 
 # Trackio reads its variable once, when it is imported.
@@ -56,7 +57,8 @@ def compilation_cache(tmp_path_factory):
 
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    jax.config.update("jax_compilation_cache_dir", str(shared / "xla"))
+    os.environ["XDG_CACHE_HOME"] = str(shared / "cache")
+    jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder(cache.OF_JAX)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxrl import __version__
 from jaxrl.cli import policies, preparing, process, runs, status, training
-from jaxrl.support import redaction
+from jaxrl.support import cache, redaction
 from jaxrl.support.imports import deferring_unused_imports
 from jaxrl.support.messages import say
 
@@ -155,12 +155,13 @@ def _chooser() -> argparse.ArgumentParser:
 def run(argv: Sequence[str] | None = None) -> None:
     """The entry point: set up the process, run one command and exit."""
     process.collect_garbage_less_often()
-    process.use_compilation_cache()
+    is_our_cache = process.use_compilation_cache()
     redaction.is_our_command = True
     try:
         with deferring_unused_imports():
             code = main(argv)
     except Exception as error:  # Such as a callback's, whose traceback may quote a secret.
         code = status.report_error(error)
-    process.trim_caches()
+    if is_our_cache:
+        cache.trim(cache.PROGRAMS, cache.OF_JAX)
     status.leave(code)

@@ -16,13 +16,10 @@ def collect_garbage_less_often() -> None:
     gc.set_threshold(200_000, 50, 50)
 
 
-def use_compilation_cache() -> None:
-    """For what a simulator's own code compiles. Call before importing JAX."""
-    if _FOLDER not in os.environ and (folder := cache.cache_folder(cache.OF_JAX)):
-        os.environ[_FOLDER] = str(folder)
+def use_compilation_cache() -> bool:
+    """Turn on JAX's own, before importing JAX. False if the folder is the user's choice."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-
-
-def trim_caches() -> None:
-    if cache.is_our_choice(os.environ.get(_FOLDER)):
-        cache.trim(cache.PROGRAMS, cache.OF_JAX)
+    if _FOLDER in os.environ or not (folder := cache.cache_folder(cache.OF_JAX)):
+        return False
+    os.environ[_FOLDER] = str(folder)
+    return True

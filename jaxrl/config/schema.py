@@ -298,9 +298,9 @@ class DashboardConfig(Section):
 
 
 class WandbConfig(Section):
-    episodes_per_second: NonNegative = 20.0
-    """The most single episodes to send for each second of training. It is low because W&B's client
-    is slow."""
+    episodes_per_second: NonNegative = 4.0
+    """The most single episodes to send for each second of training. It is low because W&B advises
+    at most 1,000 rows a minute."""
     project: str | None = None
     """The W&B project. Null uses `WANDB_PROJECT`, or else `jaxrl`."""
     entity: str | None = None

@@ -1,8 +1,8 @@
 """Training on a JAX environment, in three compiled programs: start, chunk and evaluate."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from jaxrl.core.update import Core, Recording
 from jaxrl.drivers.chunk import NO_LIMITS, ChunkResult, Limits, run_chunk
 from jaxrl.drivers.driver import Executables, Play
 from jaxrl.drivers.layout import SHARED, Layout
+from jaxrl.drivers.threads import Threads
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import Purpose, Stream
 
@@ -135,7 +136,7 @@ class CompiledDriver:
         self._hyperparameters = [
             self._layout.place(trees.stack(hyperparameters[call])) for call in self._calls
         ]
-        self._threads = ThreadPoolExecutor(self._layout.calls_at_once, "jaxrl-xla")
+        self._threads = Threads(self._layout.calls_at_once)
         self._before: deque[list[State]] = deque(maxlen=2)
         """Without storage, the states that the chunks in flight began from."""
 
@@ -180,13 +181,9 @@ class CompiledDriver:
         if min(len(calls), self._layout.calls_at_once) == 1:
             return [call() for call in calls]
         # XLA runs one thread's calls in turn, and those of different threads side by side.
-        wait(results := [self._threads.submit(_finished, call) for call in calls])
+        results = [self._threads.submit(lambda f: jax.block_until_ready(f()), x) for x in calls]
+        wait(results)
         return [result.result() for result in results]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-
-def _finished(call: Callable[[], Any]) -> Any:
-    with jax.debug_nans(False), jax.debug_infs(False):  # Each thread has its own settings.
-        return jax.block_until_ready(call())
+        self._threads.close()

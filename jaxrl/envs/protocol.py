@@ -201,12 +201,18 @@ class HostEnvironment(Environment):
 
     @abstractmethod
     def pool(
-        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+        self,
+        observers: int,
+        info: Sequence[str] = (),
+        ticks_at_once: int = 1,
+        groups: int = 1,
+        lanes: int = 1,
     ) -> Any:
         """Start the environments, recording these entries of `info`. The caller closes the pool.
 
-        `ticks_at_once` is how many ticks the workers are expected to play for each message, and
-        `groups` how many sets of `observers` there will be.
+        `ticks_at_once` is how many ticks the workers are expected to play for each message,
+        `groups` how many sets of `observers` there will be, and `lanes` how many such pools share
+        the cores.
         """
 
     @abstractmethod

@@ -6,6 +6,7 @@ on changes the whole process, and it is asked only after lowering.
 
 import hashlib
 import os
+import threading
 import zlib
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ QUICK_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 # A program that JAX's cache has loaded does not survive being stored again. This option changes
 # nothing but JAX's key, and under that key JAX is never let to write.
 _MARK = {"xla_embed_ir_in_executable": False}
+_trim_once = cache(trim)
 
 
 def default_device() -> Any:
@@ -53,7 +55,7 @@ def prepare(traced: Any, options: Mapping[str, Any], device: Any | None) -> Call
 
 def cached_jit(function: Callable[..., Any], options: Mapping[str, Any] = {}) -> Callable[..., Any]:
     """`jax.jit` on the default device, by way of the cache. It is for the host to call."""
-    device, programs = default_device(), dict[Hashable, Any]()
+    device, programs, compiling = default_device(), dict[Hashable, Any](), threading.Lock()
     here = SingleDeviceSharding(device)
     jitted = jax.jit(function, in_shardings=here, out_shardings=here)
     options = {**options, **(QUICK_EMITTERS if device.platform == "cpu" else {})}
@@ -61,8 +63,9 @@ def cached_jit(function: Callable[..., Any], options: Mapping[str, Any] = {}) ->
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, *((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
-        if key not in programs:
-            programs[key] = prepare(jitted.trace(*arguments), options, device)()
+        with compiling:
+            if key not in programs:
+                programs[key] = prepare(jitted.trace(*arguments), options, device)()
         return programs[key](*arguments)
 
     return call
@@ -121,7 +124,7 @@ def _compile_and_store(lowered: Any, options: Mapping[str, Any], file: Path) -> 
     with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
         stored = serialize_executable.serialize(compiled)[0]
         write_file(file, zlib.compress(stored, 1), durable=False)
-        trim(PROGRAMS)
+        _trim_once(PROGRAMS)
     return compiled
 
 

@@ -20,7 +20,8 @@ from jaxrl.numerics import streams
 _OUR_RULES = Path(streams.__file__).read_bytes()
 """Our own primitive and our own kind of key are lowered by that file's code."""
 _KINDS_OF_KEY = {"fry", "rbg", "urbg", streams.KEY_TAG}
-_SHOWN_WHOLE = {"UnspecifiedValue", "Mesh", "AbstractMesh", "NamedSharding", "FTTuple"}
+_SHOWN_WHOLE = {"Device", "Mesh", "AbstractMesh", "FTTuple", "UnspecifiedValue"}
+_SHOWN_WHOLE |= {"NamedSharding", "SingleDeviceSharding"}
 """JAX's classes whose `repr` leaves nothing out."""
 _NOT_LOWERED = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},

@@ -4,7 +4,7 @@ import math
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from jaxrl.core.state import from_words, to_words
 from jaxrl.drivers.checks import out_of_memory_message
 from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.driver import Driver, Play
+from jaxrl.drivers.threads import Threads
 from jaxrl.numerics import trees
 from jaxrl.runs.writer import Writers
 from jaxrl.support.errors import TrainingError
@@ -285,15 +286,11 @@ def _is_ready(chunk: Any) -> bool:
 
 @contextmanager
 def _calling_thread() -> Iterator[Callable[..., Chunk]]:
-    def call(function: Callable[[Limits], Any], limits: Limits) -> Any:
-        with jax.debug_nans(False), jax.debug_infs(False):  # Each thread has its own settings.
-            return function(limits)
-
-    pool, waits = ThreadPoolExecutor(1, thread_name_prefix="jaxrl-xla"), True
+    thread, waits = Threads(1), True
     try:
-        yield lambda *arguments: pool.submit(call, *arguments)
+        yield thread.submit
     except KeyboardInterrupt:
         waits = False
         raise
     finally:
-        pool.shutdown(waits)
+        thread.close(waits)

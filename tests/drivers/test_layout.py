@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.drivers.driver import _compile
 from jaxrl.drivers.layout import Layout, choose_devices, study_layout
+from jaxrl.numerics.compiling import _compile
 from tests.sharding import PPO, REINFORCE, assert_same_training
 
 

@@ -4,6 +4,7 @@ A small policy is translated to NumPy and sent to the workers, which then play m
 message. Any other is called on the device once a tick.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -87,11 +88,11 @@ def check_filmable(agent: Agent) -> None:
             raise InputError(f"{agent.config.env.id} cannot be drawn. {error}") from error
 
 
-def evaluation_pool(agent: Agent, episodes: int) -> Pool:
+def evaluation_pool(agent: Agent, episodes: int, lanes: int = 1) -> Pool:
     """Workers of its own, so that it shares no process with training. The caller closes it."""
     env: Any = agent.env
     observers = env.evaluators(min(episodes, agent.config.num_observers))
-    return env.pool(observers, agent.logged_info.names, ticks_for_each_message(agent))
+    return env.pool(observers, agent.logged_info.names, ticks_for_each_message(agent), lanes=lanes)
 
 
 def ticks_for_each_message(agent: Agent) -> int:
@@ -118,31 +119,32 @@ class HostPolicy:
         self._compiled_act, self._compiled_draw = cached_jit(self._act), cached_jit(self._draw)
         self._in_numpy: dict[int, Any] = {}
         """For each number of observers that a worker has. None where NumPy cannot act."""
+        self._translating = threading.Lock()
         # A call costs more than the drawing, so short rollouts are drawn several at a time.
         self._ticks = (
             min(agent.ticks, _TICKS_DRAWN) if purpose == Purpose.TRAINING else _TICKS_DRAWN
         )
         self._updates = _TICKS_DRAWN // self._ticks
 
-    def actor(self, policy: PolicyState) -> HostActor:
-        if not self._in_numpy:
-            self._in_numpy = {
-                size: self._translate(policy, size) for size in self._pool.share_sizes
-            }
-        in_workers = all(self._in_numpy.values())
-        return partial(self._in_workers if in_workers else self._tick_by_tick, policy)
+    def actor(self, policy: PolicyState, pool: Pool | None = None) -> HostActor:
+        """`pool` must have the same shares as its own."""
+        with self._translating:
+            for size in self._pool.share_sizes - self._in_numpy.keys():
+                self._in_numpy[size] = self._translate(policy, size)
+        play = self._in_workers if all(self._in_numpy.values()) else self._tick_by_tick
+        return partial(play, pool or self._pool, policy)
 
     def _in_workers(
-        self, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
+        self, pool: Pool, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
     ) -> Iterator[Tick]:
         # Copies, since on a CPU a view would keep the arrays from being donated.
         fixed = [np.array(leaf) for leaf in jax.device_get(jax.tree.leaves(policy))]
         for noises, _ in self._draws(group, ticks, address):
-            for action, records in self._pool.play(group.name, self._in_numpy, fixed, noises):
+            for action, records in pool.play(group.name, self._in_numpy, fixed, noises):
                 yield Tick(action, None, records)
 
     def _tick_by_tick(
-        self, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
+        self, pool: Pool, policy: PolicyState, group: ObserverGroup, ticks: int, address: Address
     ) -> Iterator[Tick]:
         env: Any = self._agent.env
         for noises, dropouts in self._draws(group, ticks, address):
@@ -153,7 +155,7 @@ class HostPolicy:
                 seen = (env.view(group.records["now"]), first, noise, dropout)
                 actions, group.memory = self._compiled_act(policy, group.memory, *seen)
                 drawn, for_env = jax.tree.map(np.asarray, actions)
-                yield Tick(drawn, dropout, self._pool.step(group.name, jax.tree.leaves(for_env)))
+                yield Tick(drawn, dropout, pool.step(group.name, jax.tree.leaves(for_env)))
 
     def _draws(self, group: ObserverGroup, ticks: int, address: Address) -> Iterator[Any]:
         """Noise and dropout bits, for some of the ticks at a time."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 from typing import Any, cast
 
 import jax
@@ -36,16 +36,18 @@ from jaxrl.drivers.host.collect import (
     rollout_shapes,
     with_decisions,
 )
+from jaxrl.drivers.host.lanes import Lanes
 from jaxrl.drivers.host.trail import Stored, Trail, from_stored, to_stored
 from jaxrl.drivers.layout import Layout
 from jaxrl.envs.host.adapter import PythonEnvironment
+from jaxrl.envs.host.pool import Pool
 from jaxrl.envs.host.replay import Replay, unsaved_in
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.numerics.streams import Purpose
 from jaxrl.support.errors import InputError, TrainingError
 from jaxrl.support.messages import say, warn
-from jaxrl.support.signals import Abandoned
+from jaxrl.support.signals import Abandoned, abandonable
 
 _LONGEST_CHUNK = 0.25
 """Seconds after which a chunk starts no update, since a Python step may take any time."""
@@ -111,6 +113,7 @@ class HostProgram:
 class _MemberState:
     seed: int
     hyperparameters: Hyperparameters
+    collector: HostCollector
     state: Any = None
     group: ObserverGroup | None = None
     before: Any = None
@@ -124,12 +127,16 @@ class _MemberState:
     """How to restore its environments, where there is no trail to tell."""
 
     @property
+    def pool(self) -> Pool:
+        return self.collector.pool
+
+    @property
     def updates(self) -> int:
         return int(np.array(self.state.progress.updates))
 
 
 class HostDriver:
-    """Members train in turn, each with its own observers in the same workers."""
+    """Members are dealt to lanes. Those of one lane take turns, in the same workers."""
 
     runs_ahead, simulator_seconds = False, 0.0
 
@@ -137,18 +144,21 @@ class HostDriver:
         self._program, self._run, self._agent = program, program.executables, program.agent
         assert isinstance(program.agent.env, PythonEnvironment)
         self._env = program.agent.env
-        self._members = [
-            _MemberState(config.seed, self._place(self._agent.hyperparameters(config)))
-            for config in configs
-        ]
         self._failure: TrainingError | Abandoned | None = None
-        agent, info = self._agent, program.recording.info
-        self._pool = self._env.pool(
-            agent.config.num_observers, info, ticks_for_each_message(agent), len(configs)
-        )
-        self._collector = HostCollector(agent, self._pool)
-        self._policy = HostPolicy(agent, self._pool, "sampled", Purpose.TRAINING)
-        self._evaluators: dict[Agent, HostCollector] = {}
+        agent, info, runs = self._agent, program.recording.info, len(configs)
+        observers, at_once = agent.config.num_observers, ticks_for_each_message(agent)
+        self._lanes = lanes = Lanes(self._env.lanes(observers, runs))
+        self._collectors = [
+            HostCollector(agent, self._env.pool(observers, info, at_once, runs, lanes.count))
+            for _ in range(lanes.count)
+        ]
+        self._members = [
+            _MemberState(config.seed, self._place(agent.hyperparameters(config)), collector)
+            for config, collector in zip(configs, cycle(self._collectors))
+        ]
+        self._policy = HostPolicy(agent, self._collectors[0].pool, "sampled", Purpose.TRAINING)
+        self._evaluators: dict[tuple[Agent, int], HostCollector] = {}
+        """By lane."""
         self._evaluated: dict[tuple[Agent, Selection], HostPolicy] = {}
 
     def start(self) -> None:
@@ -163,8 +173,19 @@ class HostDriver:
             member.before = self._program.layout.fetch_state(member.state.with_storage(None))
             if member.trail:
                 member.trail.forget_before(member.updates)
-        results = [self._train(*each) for each in enumerate(trees.unstack(limits))]
-        return trees.take(jax.device_get(results), None)
+        each, results = trees.unstack(limits), {}
+
+        def train(index: int) -> None:
+            results[index] = self._train(index, each[index])
+
+        try:
+            self._lanes.run(train, len(each), lambda lane: self._collectors[lane].pool.kill())
+            with abandonable():  # A worker that died of the run's own signal is no failure.
+                if isinstance(self._failure, TrainingError):
+                    raise self._failure
+        except (TrainingError, Abandoned) as error:
+            self._failure = error
+        return trees.take(jax.device_get([results[index] for index in range(len(each))]), None)
 
     def go_back(self, updates: Sequence[int]) -> None:
         for member in self._members:
@@ -177,19 +198,29 @@ class HostDriver:
         agent = self._agent
         episodes = agent.config.evaluation.episodes
 
-        def play(member: _MemberState, order: int) -> Scores:
-            if order == Play.NOT:
-                return Scores.zeros(episodes, agent.logged_info, agent.scenarios)
-            selection: Selection = "sampled" if order == Play.SAMPLED else "greedy"
+        # An opponent may be the user's rule, which is not written to be called from two threads.
+        lanes = self._lanes if agent.opponent_name is None else Lanes(1)
+        scores = [Scores.zeros(episodes, agent.logged_info, agent.scenarios)] * len(orders)
+
+        def play(index: int) -> None:
+            if orders[index] == Play.NOT:
+                return
+            member = self._members[index]
+            selection: Selection = "sampled" if orders[index] == Play.SAMPLED else "greedy"
             snapshot = member.state.peak.policy if peak else member.state.snapshot()
             policy = PolicyState.of(snapshot, member.hyperparameters)
-            arguments = (policy, selection, member.seed, int(np.array(snapshot.updates)))
-            others = {
-                name: self._score(other, *arguments) for name, other in agent.scenarios.items()
-            }
-            return self._score(agent.evaluated, *arguments)._replace(scenarios=others)
+            when = member.seed, int(np.array(snapshot.updates))
+            score = partial(self._score, lanes, index % lanes.count, policy, selection, *when)
+            others = {name: score(other) for name, other in agent.scenarios.items()}
+            scores[index] = score(agent.evaluated)._replace(scenarios=others)
 
-        return trees.stack(list(map(play, self._members, orders)))
+        def kill(lane: int) -> None:
+            for (_, its_lane), collector in [*self._evaluators.items()]:
+                if its_lane == lane:
+                    collector.pool.kill()
+
+        lanes.run(play, len(orders), kill)
+        return trees.stack(scores)
 
     def snapshot(self) -> list[State]:
         """In place of the observers, each has what it takes to replay their episodes."""
@@ -224,20 +255,30 @@ class HostDriver:
         return cuts
 
     def close(self) -> None:
-        for collector in (self._collector, *self._evaluators.values()):
+        for collector in (*self._collectors, *self._evaluators.values()):
             collector.pool.close()
+        self._lanes.close()
 
     def _score(
-        self, agent: Agent, policy: PolicyState, selection: Selection, seed: int, update: int
+        self,
+        lanes: Lanes,
+        lane: int,
+        policy: PolicyState,
+        selection: Selection,
+        seed: int,
+        update: int,
+        agent: Agent,
     ) -> Scores:
         """The workers and the compiled policy are kept for the next evaluation."""
         episodes = agent.config.evaluation.episodes
-        if agent not in self._evaluators:
-            self._evaluators[agent] = HostCollector(agent, evaluation_pool(agent, episodes))
-        collector = self._evaluators[agent]
-        if (key := (agent, selection)) not in self._evaluated:
-            self._evaluated[key] = HostPolicy(agent, collector.pool, selection, Purpose.EVALUATION)
-        return collector.scores(self._evaluated[key].actor(policy), seed, update, episodes)
+        with lanes.alone:
+            if (agent, lane) not in self._evaluators:
+                pool = evaluation_pool(agent, episodes, lanes.count)
+                self._evaluators[agent, lane] = HostCollector(agent, pool)
+            pool = (collector := self._evaluators[agent, lane]).pool
+            if (key := (agent, selection)) not in self._evaluated:
+                self._evaluated[key] = HostPolicy(agent, pool, selection, Purpose.EVALUATION)
+        return collector.scores(self._evaluated[key].actor(policy, pool), seed, update, episodes)
 
     def _place(self, tree: Any) -> Any:
         return self._program.layout.place(tree)
@@ -246,14 +287,14 @@ class HostDriver:
         member = self._members[index]
         if member.trail:
             return member.trail.stored(member.updates)
-        if member.first_seeds and (anchors := self._pool.anchors_now(index)):
+        if member.first_seeds and (anchors := member.pool.anchors_now(index)):
             pairs = zip(member.first_seeds, anchors, strict=True)
             member.stored = to_stored([Replay(*pair) for pair in pairs], None)
         return member.stored
 
     def _replay(self, index: int, update: int, stage: Any) -> Bool[np.ndarray, " observer"]:
         """Bring a member's environments to where they were. Gives those that could not be."""
-        member, observers = self._members[index], self._pool.observers
+        member, observers = self._members[index], self._agent.config.num_observers
         is_episodic = self._agent.plays_whole_episodes
         if not self._env.can_replay:
             return np.full(observers, update > 0 and not is_episodic)
@@ -274,7 +315,7 @@ class HostDriver:
         seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, observers)
         try:
             self._set_stage(index, stage)
-            records, failed = self._pool.restore(index, replays, seeds, restarts=not is_episodic)
+            records, failed = member.pool.restore(index, replays, seeds, restarts=not is_episodic)
         except (TrainingError, Abandoned) as error:  # The run is saved as it was found.
             self._failure = error
             return np.zeros(observers, bool)
@@ -284,18 +325,18 @@ class HostDriver:
         if not is_episodic:
             member.group = ObserverGroup(index, records, memory, None)
             member.trail = Trail(replays, records.dtype["action"], update, memory)
-            member.trail.mark(update, records, memory, self._pool.new_anchors(index))
+            member.trail.mark(update, records, memory, member.pool.new_anchors(index))
         return failed
 
     def _set_stage(self, index: int, stage: Int[Array, " param"] | None) -> None:
         member = self._members[index]
         if stage is not None and (now := np.array(stage).tolist()) != member.stage:
-            self._pool.set_stage(index, now)
+            member.pool.set_stage(index, now)
             member.stage = now
 
     def _train(self, index: int, limits: Limits) -> ChunkResult:
         member, limits = self._members[index], self._place(limits)
-        deadline = time.monotonic() + _LONGEST_CHUNK / len(self._members)
+        deadline = time.monotonic() + _LONGEST_CHUNK * self._lanes.count / len(self._members)
         result, going = self._run["begin"](member.state.progress, limits)
         updates = count(member.updates)
         while going and not self._failure:
@@ -303,9 +344,9 @@ class HostDriver:
             try:
                 played = self._play(index, next(updates))
             except (TrainingError, Abandoned) as error:
-                self._failure = error
+                self._failure = self._failure or error
                 break
-            self.simulator_seconds += time.monotonic() - began
+            self.simulator_seconds += (time.monotonic() - began) / self._lanes.count
             arguments = (member.state, result, member.hyperparameters, limits, played)
             member.state, result, going = self._run["update"](*arguments)
             going = np.asarray(going) and time.monotonic() < deadline
@@ -316,21 +357,23 @@ class HostDriver:
         member, restarts = self._members[index], not self._agent.plays_whole_episodes
         self._set_stage(index, member.state.progress.stage)
         if member.group is None or not restarts:
-            seeds = episode_seeds(member.seed, Purpose.FIRST_EPISODES, update, self._pool.observers)
-            member.group = self._collector.start(index, seeds, restarts, traced=True)
+            seeds = episode_seeds(
+                member.seed, Purpose.FIRST_EPISODES, update, member.pool.observers
+            )
+            member.group = member.collector.start(index, seeds, restarts, traced=True)
             if self._env.can_replay:
                 member.first_seeds = member.first_seeds or seeds.tolist()
             if self._env.can_replay and restarts:
                 replays, action = list(map(Replay, seeds.tolist())), member.group.records["action"]
                 member.trail = Trail(replays, action.dtype, update, member.group.memory)
         group, trail, first_memory = member.group, member.trail, member.group.memory
-        actor = self._policy.actor(member.state.for_acting(member.hyperparameters))
+        actor = self._policy.actor(member.state.for_acting(member.hyperparameters), member.pool)
         address, shapes = Address(member.seed, update), self._program.rollout_shapes
-        rollout = self._collector.rollout(
+        rollout = member.collector.rollout(
             actor, group, address, shapes, trail.add if trail else None
         )
         if trail:
-            trail.mark(update + 1, group.records, group.memory, self._pool.new_anchors(index))
+            trail.mark(update + 1, group.records, group.memory, member.pool.new_anchors(index))
         return first_memory, rollout
 
 

@@ -46,9 +46,11 @@ from jaxrl.envs.spaces import Field, Spaces, View, as_mask, describe_observation
 from jaxrl.numerics import trees
 from jaxrl.support.errors import InputError, did_you_mean
 from jaxrl.support.messages import warn
-from jaxrl.support.resources import usable_cores
+from jaxrl.support.resources import free_file_descriptors, host_memory, usable_cores
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_LANE_BYTES, _LANE_FILES = 2**30, 16
+"""Allowed for each lane's workers, of training and of evaluation, with a large simulator loaded."""
 _MESSAGE_SECONDS = 5e-5
 """Roughly what one more worker adds to a tick, when each tick needs a message."""
 _POLICY_SECONDS = 5e-4
@@ -69,6 +71,10 @@ class PythonEnvironment(HostEnvironment):
     @abstractmethod
     def evaluators(self, most: int) -> int:
         """How many observers an evaluation has."""
+
+    def lanes(self, observers: int, groups: int) -> int:
+        """How many pools may play side by side, each for some of the groups."""
+        return 1
 
     @abstractmethod
     def random_actions(self, generator: np.random.Generator, records: np.ndarray) -> Any:
@@ -288,11 +294,24 @@ class GymnasiumEnvironment(PythonEnvironment):
         workers, is_exclusive = self._placement(observers, groups) if observers else (0, False)
         return min(workers or 0, observers) * (groups if is_exclusive else 1)
 
+    def lanes(self, observers: int, groups: int) -> int:
+        if self._placement(observers, groups)[0] is not None:  # The processes are not ours to add.
+            return 1
+        room = host_memory().free // _LANE_BYTES, free_file_descriptors() / _LANE_FILES
+        return max(int(min(groups, usable_cores(), *room)), 1)
+
     def pool(
-        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+        self,
+        observers: int,
+        info: Sequence[str] = (),
+        ticks_at_once: int = 1,
+        groups: int = 1,
+        lanes: int = 1,
     ) -> Pool:
         workers, is_exclusive = self._placement(observers, groups)
-        workers = self._best_workers(observers, ticks_at_once) if workers is None else workers
+        if workers is None:
+            best = self._best_workers(observers, ticks_at_once)
+            workers = max(min(best, usable_cores() // lanes), 1)
         return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
 
     def evaluators(self, most: int) -> int:
@@ -340,8 +359,7 @@ class GymnasiumEnvironment(PythonEnvironment):
     def _best_workers(self, observers: int, ticks_at_once: int) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
         message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
-        best = round(math.sqrt(observers * self._step_seconds / message))
-        return max(min(best, usable_cores()), 1)
+        return round(math.sqrt(observers * self._step_seconds / message))
 
     def _try_steps(self, env: gymnasium.Env, seen: Any, info: Mapping[str, Any]) -> Any:
         """Time a step, and see what its `info` holds. Returns the first action."""

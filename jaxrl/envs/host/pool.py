@@ -280,6 +280,11 @@ class Pool:
                 records[:ticks, share] = np.frombuffer(rows, self._record).reshape(ticks, -1)
         return zip(actions, records, strict=True)
 
+    def kill(self) -> None:
+        """End the workers, so that a thread that is waiting for one gets an error."""
+        for worker in self._workers:
+            worker.wait(deadline=0)
+
     def close(self) -> None:
         self._watchdog.closed.set()
         for worker in self._workers:

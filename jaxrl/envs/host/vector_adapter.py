@@ -154,7 +154,12 @@ class VectorEnvironment(PythonEnvironment):
         return self.observers
 
     def pool(
-        self, observers: int, info: Sequence[str] = (), ticks_at_once: int = 1, groups: int = 1
+        self,
+        observers: int,
+        info: Sequence[str] = (),
+        ticks_at_once: int = 1,
+        groups: int = 1,
+        lanes: int = 1,
     ) -> Pool:
         return self.local_pool(info)
 

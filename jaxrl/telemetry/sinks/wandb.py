@@ -20,7 +20,17 @@ from jaxrl.support.messages import warn
 from jaxrl.support.redaction import scrubbed_error
 from jaxrl.telemetry.dispatcher import BOOKMARK_KEYS
 from jaxrl.telemetry.logbook import METRICS
-from jaxrl.telemetry.sink import Dashboard, Histogram, Image, Record, RunInfo, SystemSample, Values
+from jaxrl.telemetry.pacing import Pacer
+from jaxrl.telemetry.sink import (
+    Dashboard,
+    Histogram,
+    Image,
+    Metrics,
+    Record,
+    RunInfo,
+    SystemSample,
+    Values,
+)
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
 # rows of W&B's history, then the values of `BOOKMARK_KEYS`.
@@ -53,6 +63,7 @@ class WandbSink(Dashboard):
         self._timed_keys: set[str] = set()
         self._latest_values: Values = {}
         self._trial: _SweepTrial | None = None
+        self._pacer = Pacer()
         self._warned_of_size = False
 
     def open(self, info: RunInfo) -> None:
@@ -83,6 +94,16 @@ class WandbSink(Dashboard):
         # W&B names an image's file after its key.
         return re.sub(r"[^\w/-]+", "_", name).strip("/") if kind is Image else name
 
+    def write(self, record: Record) -> None:
+        self.note(record)  # Keys are given out in the order in which they were logged.
+        for due in self._pacer.add(record) if isinstance(record, Metrics) else [record]:
+            super().write(due)
+
+    def flush(self) -> None:
+        """The bookmark that follows must cover no row that is still waiting."""
+        for due in self._pacer.take():
+            super().write(due)
+
     def add_metrics(self, step: int, values: Values) -> None:
         self._latest_values |= values
         self._log({"step": step, "time": self.seconds, **values})
@@ -106,7 +127,7 @@ class WandbSink(Dashboard):
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
         numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS)]
         self._run.summary[_BOOKMARK_KEY] = f"jaxrl-bookmark:{','.join(map(str, numbers))};"
-        if bookmark[METRICS] > _ADVISED_POINTS and not self._warned_of_size:
+        if min(bookmark[METRICS], self._rows) > _ADVISED_POINTS and not self._warned_of_size:
             self._warned_of_size = True
             warn(
                 f"W&B's charts may be slow, as this run has over {_ADVISED_POINTS:,} rows of"

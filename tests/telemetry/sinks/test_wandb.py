@@ -172,7 +172,7 @@ def test_a_missing_login_is_refused_and_a_netrc_accepted(tmp_path, monkeypatch):
         with pytest.raises(InputError, match="wandb login"):
             WandbSink(WandbConfig(mode="online"))
         (tmp_path / ".netrc").write_text(f"machine {address} login user password {KEY}\n")
-        assert WandbSink(WandbConfig(mode="online")).episodes_per_second == 20
+        assert WandbSink(WandbConfig(mode="online")).episodes_per_second == 4
         wandb.teardown()
 
 
@@ -393,3 +393,16 @@ def test_wandb_s_own_agent_runs_the_command_with_several_seeds(tmp_path, monkeyp
         assert [row["eval/return_mean"] for row in rows if "eval/return_mean" in row] == [score]
     last = histories["trial1"][-1]
     assert (last["seeds"], last["eval/return_mean"]) == (3, pytest.approx(np.mean(scores)))
+
+
+def test_quick_rows_are_joined_and_a_resume_loses_none(tmp_path):
+    checkpoint = None
+    for updates in (range(1, 334), range(334, 601)):
+        logbook, dispatcher = start(tmp_path, ["wandb"], checkpoint)
+        for update in updates:
+            add_window(logbook, update, seconds=0.001)
+        assert dispatcher.close("finished") == []
+        checkpoint = logbook.lengths()
+    steps, counts = zip(*sorted(series(tmp_path, "episode/count")), strict=True)
+    assert len(steps) < 400 and steps[-1] == 60_000
+    assert np.array_equal(np.cumsum(counts), np.array(steps) / 50)
