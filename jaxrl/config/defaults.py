@@ -1,7 +1,7 @@
 """What the keys that a user leaves out become. Every entry point gets them from here.
 
-The schema's own default of such a key is never trained with. A run stores what was chosen, so
-changing this file changes no stored run. `scripts/score_defaults.py` judges any change.
+A run stores what was chosen, so changing this file changes no stored run.
+`scripts/score_defaults.py` judges any change.
 """
 
 import inspect
@@ -32,7 +32,7 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
 }
 # A policy that grows sure of itself no longer meets the positions that weak play leads to.
 _SELF_PLAY = {"entropy_weight": 0.1, "gae_lambda": 0.5, "standardize_advantages": False}
-_AFTER_IMITATION = {"ppo": (3e-4, 1e-3), "reinforce": (3e-4, 1e-3)}
+_RATES_AFTER_IMITATION = 3e-4, 1e-3
 """The rate for continuous actions, whose narrow deviation a long step would leave, and others."""
 
 
@@ -116,6 +116,6 @@ def _choices(family: str, config: Config, traits: Traits) -> dict[str, Any]:
         own["gradient_steps"] = -(-observers * ticks // 4)
     if family in ("sac", "td3") and kind != "cnn":
         keys["network.hidden"] = (128, 128)
-    if imitates and family in _AFTER_IMITATION:
-        own["learning_rate"] = _AFTER_IMITATION[family][traits.has_choices]
+    if imitates and family in ("ppo", "reinforce"):
+        own["learning_rate"] = _RATES_AFTER_IMITATION[traits.has_choices]
     return keys | {f"algorithm.{key}": value for key, value in own.items()}

@@ -5,8 +5,6 @@ do, is no mistake of theirs. It is set aside, and the run says so.
 """
 
 from collections.abc import Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple, get_args
 
 from jaxrl.config.algorithms import SACConfig, TD3Config
@@ -54,7 +52,7 @@ def without_idle_keys(config: Config, agent: Agent) -> tuple[Config, list[str]]:
     notices = _refuse_or_word(config, list(found.values()))
     for key, idle in found.items():
         if not (config.is_trained(key) or idle.is_dormant):
-            config = _with_default(config, key.split("."))
+            config = config.with_values({key: _default(config, key)})
     return config, notices
 
 
@@ -195,16 +193,10 @@ def _refusal(idle: Idle) -> InputError:
 
 def _is_set(config: Config, key: str) -> bool:
     """Whether it differs from its default. A stored config lists every key."""
-    *blocks, name = key.split(".")
-    section = reduce(getitem, blocks, config)
-    return bool(section[name] != _default(section, name))
+    return bool(config.value_of(key) != _default(config, key))
 
 
-def _with_default(section: Any, path: list[str]) -> Any:
-    name, *rest = path
-    value = _with_default(section[name], rest) if rest else _default(section, name)
-    return section.model_copy(update={name: value})
-
-
-def _default(section: Any, name: str) -> Any:
+def _default(config: Config, key: str) -> Any:
+    block, _, name = key.rpartition(".")
+    section = config.value_of(block) if block else config
     return type(section).model_fields[name].get_default(call_default_factory=True)

@@ -86,7 +86,7 @@ class RuleScorer:
                 policy = agent.untrained(None, hyperparameters)
                 scores = host.score_policy(agent, policy, self._rule, update, episodes)
             else:
-                scores = jax.device_get(self._play_together(where, indices))
+                scores = jax.device_get(self._play_together(*where, indices))
             self._rule.raise_any_error()
             return agent.judged(scores)
         if isinstance(agent.env, HostEnvironment):
@@ -122,7 +122,9 @@ class RuleScorer:
         reward = marked(step.reward, step.truncated, step.view.observation)
         return observers, (reward, step.terminated | step.truncated, step.info)
 
-    def _play_team(self, where: Any, episodes: Int[Array, " episode"]) -> Scores:
-        agent, (collector, stream) = self._agent, self._collector(where[0], where[1], episodes)
-        actor = agent.actor(agent.untrained(None, where[0]), self._rule)
+    def _play_team(
+        self, hyperparameters: Hyperparameters, update: Any, episodes: Int[Array, " episode"]
+    ) -> Scores:
+        agent, (collector, stream) = self._agent, self._collector(hyperparameters, update, episodes)
+        actor = agent.actor(agent.untrained(None, hyperparameters), self._rule)
         return play_evaluation(collector, actor, stream, self._info)

@@ -191,6 +191,7 @@ def _check_bounds(path: Path, box: Box, config: Config, is_squashed: bool) -> No
         )
 
 
+_PACE = ("algorithm.learning_rate", "algorithm.epochs")
 _INPUTS = ("policy_inputs", "critic_inputs")
 _CHOSEN_IF_NULL = {
     "network": ("channels", "initial_std"),
@@ -213,6 +214,9 @@ def inherit_encoding(config: Config, objects: UserObjects, resumed: Path | None)
         try:
             source = StoredRun(source_folder(config)).config
             config = _with_earlier_choices(config, source, "network.", "normalize.")
+            if source.imitate.policy and source.algorithm.name == config.algorithm.name:
+                # The usual pace would undo a copy, whose actions hardly vary.
+                config = _with_earlier_choices(config, source, *_PACE)
             return _marking_trained(_as_source(config, source), source, "network.", "algorithm.")
         except InputError as error:
             raise InputError(f"init_from: {error}") from None

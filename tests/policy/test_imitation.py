@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.config.loading import load_config
 from jaxrl.policy import imitation
+from jaxrl.policy.transfer import inherit_encoding
+from jaxrl.support.components import UserObjects
 from tests.small_runs import arrays
 from tests.tiny_envs import Recall, Tiny, Toll
 
@@ -83,6 +86,10 @@ def test_the_copy_waits_for_the_critic_and_then_improves_with_no_dip(tmp_path):
 
     more = fit(tmp_path, four, Toll, total_steps=20_736, **every)  # It is not copied again.
     assert more.summary["evaluation"]["final"] > 2.9
+
+    heir = inherit_encoding(load_config({"init_from": str(run.path)}), UserObjects(), None)
+    pace = {"algorithm.learning_rate": 3e-4, "algorithm.epochs": 4}
+    assert {key: heir.value_of(key) for key in pace.keys() - heir.left_out} == pace
 
 
 @pytest.mark.slow

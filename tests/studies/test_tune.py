@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxrl
-from jaxrl.studies import tune
+from jaxrl.studies import halving, tune
 from jaxrl.studies.trainer import StudyTrainer
 from tests.tiny_envs import Recall
 
@@ -15,9 +15,10 @@ KEYS |= {"algorithm.rollout_steps": 16, "monitor.enabled": False, "logging.sinks
 
 @pytest.fixture
 def few_trials(monkeypatch):
-    stages = [each._replace(trials=min(each.trials, 2)) for each in tune._STAGES]
-    monkeypatch.setattr(tune, "_STAGES", tuple(stages))
-    monkeypatch.setattr(tune, "_MOST_TIMES_THE_TRIALS", 2)
+    stages = [each._replace(trials=min(each.trials, 2)) for each in halving.STAGES]
+    for module in (tune, halving):
+        monkeypatch.setattr(module, "STAGES", tuple(stages))
+    monkeypatch.setattr(halving, "_MOST_TIMES_THE_TRIALS", 2)
 
 
 @pytest.mark.slow
@@ -63,6 +64,14 @@ def test_with_no_time_it_still_leaves_a_scored_winner(tmp_path, capsys):
     assert winner.config.total_steps == KEYS["total_steps"]
     assert "enough only for the defaults" in capsys.readouterr().err
 
+    whole = (tmp_path / "study.json").read_text()
+    for key, value in (("variant", 7), ("trials", [7])):
+        manifest = json.loads(whole)
+        manifest["tuning"]["rounds"][0][key] = value
+        (tmp_path / "study.json").write_text(json.dumps(manifest))
+        with pytest.raises(jaxrl.InputError, match=r"study\.json: it is damaged"):
+            jaxrl.tune(KEYS, env=Recall, minutes=1e-4, run_dir=tmp_path, resume=True)
+
 
 @pytest.mark.parametrize(
     ("keys", "minutes", "cause"),
@@ -77,3 +86,19 @@ def test_bad_input_is_refused(tmp_path, keys, minutes, cause):
     with pytest.raises(jaxrl.InputError, match=cause):
         jaxrl.tune(keys, env=Recall, minutes=minutes, run_dir=tmp_path / "a")
     assert not (tmp_path / "a").exists()
+
+
+def test_a_leader_that_time_cut_off_is_not_passed_over():
+    def round_of(stage, trial, score, **more):
+        own = {"variant": trial, "trials": [trial], "scores": [score and [score, 0]]}
+        return {"stage": stage, "seeds": [0], "steps": 1} | own | more
+
+    def ranking(**more):
+        rounds = [round_of("wide", 0, 1), round_of("wide", 1, 9), round_of("longer", 0, 2)]
+        trials = [{"variant": variant, "place": []} for variant in (0, 1)]
+        return halving.Log(
+            trials=trials, rounds=[*rounds, round_of("longer", 1, None, **more)]
+        ).ranking()
+
+    assert ranking(is_cut=True) == [1, 0]
+    assert ranking() == [0]  # It failed.
