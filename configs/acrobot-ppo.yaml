@@ -1,12 +1,4 @@
 # Swing a two-link arm above the bar with PPO.
-total_steps: 999424
-num_observers: 32
+total_steps: 1e6
 env: {id: Acrobot-v1}
-algorithm:
-  name: ppo
-  rollout_steps: 128
-  epochs: 6
-  minibatches: 8
-  gae_lambda: 0.94
-  entropy_weight: 0
-network: {activation: tanh, layer_norm: null}
+algorithm: {name: ppo}

@@ -4,8 +4,4 @@ env:
   id: "gymnasium:MiniGrid-Empty-8x8-v0"
   wrappers: [minigrid.wrappers:ImgObsWrapper]
   image_scale: 8  # It declares 255.
-algorithm:
-  name: ppo
-  learning_rate: 1e-3
-network: {kind: cnn, hidden: [64], layer_norm: null, shared: false}
-normalize: {rewards: false}
+algorithm: {name: ppo}

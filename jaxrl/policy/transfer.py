@@ -214,8 +214,8 @@ def inherit_encoding(config: Config, objects: UserObjects, resumed: Path | None)
         try:
             source = StoredRun(source_folder(config)).config
             config = _with_earlier_choices(config, source, "network.", "normalize.")
-            if source.imitate.policy and source.algorithm.name == config.algorithm.name:
-                # The usual pace would undo a copy, whose actions hardly vary.
+            if source.algorithm.name == config.algorithm.name:
+                # The usual pace would undo a policy that began as a copy, for one.
                 config = _with_earlier_choices(config, source, *_PACE)
             return _marking_trained(_as_source(config, source), source, "network.", "algorithm.")
         except InputError as error:

@@ -105,6 +105,15 @@ class Planner:
     dimensions: Callable[[], int]
     """How many ranges there are. Finding that out traces the algorithm."""
 
+    def can_afford_variant(self, seconds_left: float) -> bool:
+        """Whether compiling another takes little of the time, or time that no trial needs."""
+        first = self.log.rounds[0]
+        compiling = first.start_seconds + 2 * first.run_seconds
+        longest = self.most_steps * first.step_seconds
+        trials = sum(x.trials * x.seeds * (first.run_seconds + x.length * longest) for x in STAGES)
+        usual = max(5 * compiling, 10 * self.fewest_steps * first.step_seconds)
+        return seconds_left >= min(usual, 2 * compiling + trials)
+
     def plan(self, stage: Stage, seconds_left: float) -> None:
         """Share the time that is left among the stages that are, by the latest speeds."""
         to_come = STAGES[STAGES.index(stage) :]

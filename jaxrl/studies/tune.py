@@ -139,19 +139,19 @@ class _Tuner:
         """Train each briefly with its defaults, while its compiling is worth the time."""
         for variant in range(len(self._variants)):
             if not any(each.variant == variant for each in self._log.rounds_of("timing")):
-                if variant and not self._has_time_to_compile(variant):
+                if variant and not self._suits(variant):
+                    continue
+                is_late = len(self._log.rounds) > len(self._log.rounds_of("timing"))
+                if variant and (is_late or not self._planner.can_afford_variant(self._left)):
+                    keys = " ".join(f"{key}={x}" for key, x in self._variants[variant].items())
+                    warn(f"There is no time to try {keys}. Give tune more minutes for that.")
                     continue
                 steps = min(_TIMED_STEPS, self._planner.most_steps)
                 self._planner.add_round("timing", [self._log.add_trial(variant, [])], 2, steps)
             for each in (each for each in self._log.rounds_of("timing") if each.variant == variant):
                 self._train(each)
 
-    def _has_time_to_compile(self, variant: int) -> bool:
-        first = self._log.rounds[0]
-        needed = first.start_seconds + 2 * first.run_seconds
-        needed = max(5 * needed, 10 * self._planner.fewest_steps * first.step_seconds)
-        if self._left < needed or len(self._log.rounds) > len(self._log.rounds_of("timing")):
-            return False
+    def _suits(self, variant: int) -> bool:
         try:
             self._trainer.check([self._point(variant, {}, "")])
         except InputError:  # It does not go with a key that the user set.

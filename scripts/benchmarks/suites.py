@@ -59,6 +59,7 @@ _SILENT = {"logging.sinks": [], "monitor.enabled": False}
 _EVERYTHING = {"logging.sinks": ["console", "tensorboard", "wandb"]}
 _CALLBACKS = ("episodes", "episode", "trajectory", "steps", "step")
 _ON_GYMNASIUM = {"env": "gymnasium:CartPole-v1", "steps": 2**15}
+_STUDY = {"preset": "cartpole-ppo", "algorithm": "ppo", "env": "CartPole-v1", "seeds": 8}
 _GPU_PPO = SHAPES["wide"] | {"observers": 4096, "steps": 2**26, "block": 2**22}
 
 SUITES = {
@@ -68,10 +69,17 @@ SUITES = {
             "floor": _command("-c", "import jax; jax.devices()"),
             "warm": _command(*_CARTPOLE, "seed={seed}"),
             "cold": Case("python", {"arguments": (*_CARTPOLE, "seed={seed}"), "cold": True}),
+            "fit": _command("-c", "import jaxrl; jaxrl.fit('cartpole')"),
+            "own, Gymnasium": _command("-m", "benchmarks.own_task", "gymnasium", "{seed}"),
+            "own, gymnax": _command("-m", "benchmarks.own_task", "gymnax", "{seed}"),
         },
         [
             _ratio("warm", "floor", most=2, figure="seconds"),
             _ratio("cold", "floor", most=3.5, figure="seconds"),
+            *(
+                _ratio(name, "floor", most=3, figure="seconds")
+                for name in ("fit", "own, Gymnasium", "own, gymnax")
+            ),
         ],
     ),
     "reinforce": Suite(
@@ -129,12 +137,12 @@ SUITES = {
         [_ratio(f"large, {seeds}", f"small, {seeds}", least=0.9) for seeds in (1, 8)],
     ),
     "logging": Suite(
-        "REINFORCE at 16 observers for 10M steps. The default is the console, TensorBoard and the "
-        "monitor, and everything adds offline W&B.",
+        "REINFORCE at 16 observers for 100M steps. The default is the console, TensorBoard and "
+        "the monitor, and everything adds offline W&B.",
         {
-            "silent": _ours(reinforce(16, 1e7), keys=_SILENT),
-            "default": _ours(reinforce(16, 1e7)),
-            "everything": _ours(reinforce(16, 1e7), keys=_EVERYTHING),
+            "silent": _ours(reinforce(16, 1e8), keys=_SILENT),
+            "default": _ours(reinforce(16, 1e8)),
+            "everything": _ours(reinforce(16, 1e8), keys=_EVERYTHING),
         },
         [_ratio(name, "silent", least=0.97) for name in ("default", "everything")],
     ),
@@ -169,6 +177,15 @@ SUITES = {
             ),
         },
         [_ratio("32", "1", most=3, figure="seconds")],
+    ),
+    "cores": Suite(
+        "Eight seeds of `cartpole-ppo`, on one core and on two, in gymnax and in Gymnasium.",
+        {
+            f"{name}, {cores}": _ours(_STUDY | job, cores=cores)
+            for name, job in (("gymnax", {"steps": 400_000}), ("Gymnasium", _ON_GYMNASIUM))
+            for cores in (1, 2)
+        },
+        [_ratio(f"{name}, 2", f"{name}, 1", least=1.7) for name in ("gymnax", "Gymnasium")],
     ),
     "gpu": Suite(
         "The sizes that fill a GPU, against plain JAX. REINFORCE's aim on an H100 is 100M steps/s.",

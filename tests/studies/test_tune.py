@@ -62,7 +62,8 @@ def test_with_no_time_it_still_leaves_a_scored_winner(tmp_path, capsys):
     winner = jaxrl.tune(KEYS, env=Recall, minutes=1e-4, run_dir=tmp_path)
     assert "fresh" in winner.path.parent.name and "final" in winner.summary["evaluation"]
     assert winner.config.total_steps == KEYS["total_steps"]
-    assert "enough only for the defaults" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "enough only for the defaults" in warnings and "to try network.kind=gru" in warnings
 
     whole = (tmp_path / "study.json").read_text()
     for key, value in (("variant", 7), ("trials", [7])):
@@ -102,3 +103,11 @@ def test_a_leader_that_time_cut_off_is_not_passed_over():
 
     assert ranking(is_cut=True) == [1, 0]
     assert ranking() == [0]  # It failed.
+
+
+@pytest.mark.parametrize(("most_steps", "expected"), [(10_000, True), (10**7, False)])
+def test_time_that_no_trial_needs_goes_to_compiling_a_variant(most_steps, expected):
+    timed = {"start_seconds": 12, "step_seconds": 1e-5, "run_seconds": 0.1}
+    first = {"stage": "timing", "variant": 0, "trials": [0], "seeds": [0], "steps": 1} | timed
+    log = halving.Log(trials=[{"variant": 0, "place": []}], rounds=[first])
+    assert halving.Planner(log, 0, 10_000, most_steps, int).can_afford_variant(45) == expected

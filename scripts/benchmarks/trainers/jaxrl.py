@@ -1,5 +1,6 @@
 """jaxrl as a user calls it, timed by the steps and the clock in the run's own metrics."""
 
+import os
 from typing import Any
 
 import jaxrl
@@ -23,10 +24,12 @@ _CALLBACKS: dict[str | None, dict[str, Any]] = {
 
 
 def train(job: Job) -> dict[str, float]:
-    config, seeds = jaxrl_config(job), job.get("seeds", 1)
+    if "cores" in job:  # Before JAX starts its threads.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job["cores"]])
+    config, seeds = job.get("preset") or jaxrl_config(job), job.get("seeds", 1)
     is_scored = job["algorithm"] != "reinforce"
-    config |= {"evaluation.episodes": SCORE_EPISODES * is_scored, "evaluation.greedy": False}
-    keys = job.get("keys", {})
+    keys = {"evaluation.episodes": SCORE_EPISODES * is_scored, "evaluation.greedy": False}
+    keys |= {"env.id": job["env"], "total_steps": job["steps"]} | job.get("keys", {})
     if seeds > 1:
         run = jaxrl.sweep(config, seeds=range(seeds), overrides=keys)[0]
     else:
