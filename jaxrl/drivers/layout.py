@@ -17,7 +17,7 @@ from jaxrl.core.state import State
 from jaxrl.core.tuning import FEW_OBSERVERS, LIGHT, Tuning, tuning_for
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import DeviceAxis
-from jaxrl.numerics.compiling import QUICK_EMITTERS, default_device
+from jaxrl.numerics.compiling import default_device
 from jaxrl.support.errors import InputError
 from jaxrl.support.resources import usable_cores
 
@@ -112,7 +112,7 @@ class Layout:
         """Options for our programs alone, where `XLA_FLAGS` does not set them."""
         platform = self.devices[0].platform
         if platform == "cpu":
-            options = QUICK_EMITTERS | {
+            options: dict[str, Any] = {
                 "xla_backend_optimization_level": 1,  # More compiles longer, and runs no faster.
                 "xla_cpu_prefer_vector_width": 512,  # By default, half of an AVX-512 register.
             }
