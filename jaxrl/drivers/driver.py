@@ -14,7 +14,7 @@ from jaxrl.core.evaluate import Scores
 from jaxrl.core.state import State
 from jaxrl.drivers.chunk import ChunkResult, Limits
 from jaxrl.drivers.layout import Layout
-from jaxrl.numerics.compiling import prepare
+from jaxrl.numerics.compiling import OLD_EMITTERS, prepare
 
 
 class Play(IntEnum):
@@ -81,7 +81,8 @@ class Executables:
         pool = ThreadPoolExecutor(len(self.traced), thread_name_prefix="jaxrl-xla")
         for name, traced in self.traced.items():
             if name not in self._compiled:
-                self._compiled[name] = pool.submit(prepare(traced, self._options, self._device))
+                options = self._options | (OLD_EMITTERS if name == "start" else {})  # It runs once.
+                self._compiled[name] = pool.submit(prepare(traced, options, self._device))
         pool.shutdown(wait=False)
         return list(self._compiled.values())
 

@@ -23,8 +23,8 @@ from jaxrl.numerics.fingerprint import fingerprint
 from jaxrl.support.cache import PROGRAMS, cache_folder, is_our_choice, trim
 from jaxrl.support.files import write_file
 
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-"""jax 0.10 still has XLA's older emitters. They compile sooner, but can halve training's speed."""
+OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
+"""jax 0.10 still has them. They compile sooner, but can halve the speed of training."""
 # A program that JAX's cache has loaded does not survive being stored again. This option changes
 # nothing but JAX's key, and under that key JAX is never let to write.
 _MARK = {"xla_embed_ir_in_executable": False}
@@ -72,7 +72,8 @@ def cached_jit(function: Callable[..., Any], options: Mapping[str, Any] = {}) ->
 
 def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
     """For a short trial. Compiling takes far longer than the call, so nothing is optimised."""
-    return jax.device_get(cached_jit(function, _QUICKLY)(*arguments))
+    quickly = {"xla_backend_optimization_level": 0, **OLD_EMITTERS}
+    return jax.device_get(cached_jit(function, quickly)(*arguments))
 
 
 def _entry(traced: Any, options: Mapping[str, Any], device: Any) -> Path | None:

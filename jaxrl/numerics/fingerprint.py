@@ -7,7 +7,6 @@ reads only what it knows to be data. A program with anything else in it has no f
 import enum
 import hashlib
 import sys
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,10 @@ from jaxrl.numerics import streams
 
 _OUR_RULES = Path(streams.__file__).read_bytes()
 """Our own primitive and our own kind of key are lowered by that file's code."""
+_PLAIN = frozenset({int, bool, str, float, type(None), np.int64})
 _KINDS_OF_KEY = {"fry", "rbg", "urbg", streams.KEY_TAG}
 _SHOWN_WHOLE = {"Device", "Mesh", "AbstractMesh", "FTTuple", "UnspecifiedValue"}
-_SHOWN_WHOLE |= {"NamedSharding", "SingleDeviceSharding"}
+_SHOWN_WHOLE |= {"NamedSharding", "SingleDeviceSharding", "JaxprEqnContext"}
 """JAX's classes whose `repr` leaves nothing out."""
 _NOT_LOWERED = {
     "custom_jvp_call": {"jvp_jaxpr_fun"},
@@ -32,6 +32,7 @@ _NOT_LOWERED = {
 """Functions that a primitive keeps only in case it is transformed."""
 _SET_UP_BY_LOWERING = {"eig", "geqp3"}
 """On a GPU, these cannot run in a process that has not lowered them."""
+_known: set[Primitive] = set()
 
 
 class _Opaque(Exception):
@@ -47,26 +48,37 @@ def fingerprint(program: Any) -> str | None:
 
 class _Reader:
     def __init__(self) -> None:
-        self._primitives = _known_primitives(len(sys.modules))
-        self._jaxprs: dict[int, str] = {}
-        self._text = cache(repr)
+        self._seen: dict[int, tuple[Any, str]] = {}
+        """By identity. It holds each value, so that no other takes its address."""
 
     def value(self, value: Any) -> str:
-        kind = type(value)
-        if value is None or kind in (int, bool, str, float) or isinstance(value, np.dtype):
+        if type(value) in _PLAIN:
             return repr(value)
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            constants = self.value(list(getattr(value, "consts", ())))
-            return self._jaxpr(getattr(value, "jaxpr", value)) + constants
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, self._describe(value)
+        return self._seen[id(value)][1]
+
+    def _describe(self, value: Any) -> str:
+        kind = type(value)
         if kind.__name__ == "PRNGImpl" and value.tag in _KINDS_OF_KEY:
             return value.name
         if isinstance(value, tuple | list):
             return f"({','.join(map(self.value, value))})"
-        is_jaxs = kind.__module__.startswith(("jax.", "jaxlib."))
-        if is_jaxs and (isinstance(value, enum.Enum) or kind.__name__ in _SHOWN_WHOLE):
+        if kind is jax.core.ShapedArray:
+            if _is_key(value) and value.dtype.name[4:-1] not in _KINDS_OF_KEY:
+                raise _Opaque
             return repr(value)
-        if isinstance(value, np.ndarray | np.generic | jax.Array) or (
-            is_jaxs and kind.__name__.startswith("Typed")
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            constants = self.value(tuple(getattr(value, "consts", ())))
+            inner = getattr(value, "jaxpr", value)
+            return constants + (self._jaxpr(value) if inner is value else self.value(inner))
+        is_jaxs = kind.__module__.startswith(("jax.", "jaxlib."))
+        if isinstance(value, np.dtype) or (
+            is_jaxs and (isinstance(value, enum.Enum) or kind.__name__ in _SHOWN_WHOLE)
+        ):
+            return repr(value)
+        if (is_jaxs and kind.__name__.startswith("Typed")) or isinstance(
+            value, np.ndarray | np.generic | jax.Array
         ):
             return self._array(value)
         raise _Opaque
@@ -77,55 +89,43 @@ class _Reader:
         if isinstance(array, jax.Array) and _is_key(array):
             array = jax.random.key_data(array)
         array = np.asarray(array)
-        return f"{array.dtype}{array.shape}{_digest(array.tobytes())}"
-
-    def _type(self, variable: Any) -> str:
-        kind = variable.aval
-        if type(kind) is not jax.core.ShapedArray:
-            raise _Opaque
-        if _is_key(kind) and kind.dtype.name[4:-1] not in _KINDS_OF_KEY:
-            raise _Opaque
-        return self._text(kind)
+        return f"{self.value(array.dtype)}{array.shape}{_digest(array.tobytes())}"
 
     def _jaxpr(self, jaxpr: Any) -> str:
-        if id(jaxpr) not in self._jaxprs:
-            self._jaxprs[id(jaxpr)] = _digest("\n".join(self._lines(jaxpr)).encode())
-        return self._jaxprs[id(jaxpr)]
-
-    def _lines(self, jaxpr: Any) -> list[str]:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         defined = list(inputs)
         numbers = {id(variable): number for number, variable in enumerate(inputs)}
 
         def operand(atom: Any) -> Any:
             if isinstance(atom, Literal):
-                return self._type(atom), self.value(atom.val)
+                return self.value(atom.aval), self.value(atom.val)
             return numbers[id(atom)]
 
         if jaxpr.effects:
             raise _Opaque
-        lines = [str(len(jaxpr.constvars)), *map(self._type, inputs)]
+        lines = [str(len(jaxpr.constvars)), *(self.value(variable.aval) for variable in inputs)]
         for equation in jaxpr.eqns:
-            if equation.primitive not in self._primitives:
+            if not _is_known(equation.primitive):
                 raise _Opaque
             name = equation.primitive.name
             unused = _NOT_LOWERED.get(name, ())
             params = {k: self.value(x) for k, x in equation.params.items() if k not in unused}
             operands = list(map(operand, equation.invars))
-            lines.append(f"{name} {operands} {sorted(params.items())} {self._text(equation.ctx)}")
+            lines.append(f"{name} {operands} {sorted(params.items())} {self.value(equation.ctx)}")
             for variable in equation.outvars:
                 numbers[id(variable)] = len(defined)
                 defined.append(variable)
-        return [*lines, str(list(map(operand, jaxpr.outvars)))]
+        lines.append(str(list(map(operand, jaxpr.outvars))))
+        return _digest("\n".join(lines).encode())
 
 
-@cache
-def _known_primitives(modules_loaded: int) -> frozenset[Primitive]:
-    """JAX's own and ours. The argument is there because JAX loads some of its modules late."""
-    homes = [module for name, module in [*sys.modules.items()] if name.startswith("jax._src.")]
-    members = (member for home in (*homes, streams) for member in vars(home).values())
-    found = (member for member in members if issubclass(type(member), Primitive))
-    return frozenset(each for each in found if each.name not in _SET_UP_BY_LOWERING)
+def _is_known(primitive: Primitive) -> bool:
+    """Whether it is JAX's own or ours. JAX loads some of its modules late, so look again."""
+    if primitive not in _known:
+        homes = [module for name, module in [*sys.modules.items()] if name.startswith("jax._src.")]
+        members = (member for home in (*homes, streams) for member in vars(home).values())
+        _known.update(member for member in members if issubclass(type(member), Primitive))
+    return primitive in _known and primitive.name not in _SET_UP_BY_LOWERING
 
 
 def _is_key(array: Any) -> bool:
