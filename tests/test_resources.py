@@ -111,6 +111,7 @@ def test_the_monitor_and_the_workers_keep_to_the_limits(tmp_path, monkeypatch):
     env = make_env(EnvConfig(id="gymnasium:CartPole-v1"))
     env._step_seconds = 1.0
     assert env._best_workers(observers=64, ticks_at_once=1) == 3
+    assert env._best_workers(observers=64, ticks_at_once=1, lanes=2) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")

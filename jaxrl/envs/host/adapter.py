@@ -310,8 +310,7 @@ class GymnasiumEnvironment(PythonEnvironment):
     ) -> Pool:
         workers, is_exclusive = self._placement(observers, groups)
         if workers is None:
-            best = self._best_workers(observers, ticks_at_once)
-            workers = max(min(best, usable_cores() // lanes), 1)
+            workers = self._best_workers(observers, ticks_at_once, lanes)
         return Pool(self.recipe._replace(info=tuple(info)), observers, workers, is_exclusive)
 
     def evaluators(self, most: int) -> int:
@@ -356,10 +355,11 @@ class GymnasiumEnvironment(PythonEnvironment):
             self.warnings.append(warning)
         return workers, is_exclusive
 
-    def _best_workers(self, observers: int, ticks_at_once: int) -> int:
+    def _best_workers(self, observers: int, ticks_at_once: int, lanes: int = 1) -> int:
         """A tick lasts about `observers * step / workers + workers * message`."""
         message = min(_MESSAGE_SECONDS, _POLICY_SECONDS / ticks_at_once)
-        return round(math.sqrt(observers * self._step_seconds / message))
+        best = round(math.sqrt(observers * self._step_seconds / message))
+        return max(min(best, usable_cores() // lanes), 1)
 
     def _try_steps(self, env: gymnasium.Env, seen: Any, info: Mapping[str, Any]) -> Any:
         """Time a step, and see what its `info` holds. Returns the first action."""

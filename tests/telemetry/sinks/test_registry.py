@@ -21,7 +21,7 @@ def test_each_name_gives_one_new_sink_with_its_options(tmp_path, monkeypatch):
     options = {"options": {"Recorder": {"rate": 3}}, "tensorboard": {"episodes_per_second": 7}}
     *named, last = prepare(*names, "console", extra=[mine], **options)
     assert [sink_name(sink) for sink in named] == names
-    assert [sink.episodes_per_second for sink in named] == [0, 7, 20, 50, 3]
+    assert [sink.episodes_per_second for sink in named] == [0, 7, 4, 50, 3]
     assert last is mine
     assert list(tmp_path.iterdir()) == []
 
