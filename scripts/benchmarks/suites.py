@@ -182,7 +182,10 @@ SUITES = {
         "Eight seeds of `cartpole-ppo`, on one core and on two, in gymnax and in Gymnasium.",
         {
             f"{name}, {cores}": _ours(_STUDY | job, cores=cores)
-            for name, job in (("gymnax", {"steps": 400_000}), ("Gymnasium", _ON_GYMNASIUM))
+            for name, job in (
+                ("gymnax", {"steps": 400_000}),
+                ("Gymnasium", _ON_GYMNASIUM | {"steps": 2**16}),
+            )
             for cores in (1, 2)
         },
         [_ratio(f"{name}, 2", f"{name}, 1", least=1.7) for name in ("gymnax", "Gymnasium")],

@@ -23,6 +23,13 @@ _CALLBACKS: dict[str | None, dict[str, Any]] = {
 }
 
 
+def _of_study(runs: list[jaxrl.Run]) -> dict[str, float]:
+    """Its runs share one clock, which each records as it ends."""
+    times = [run.summary["time"] for run in runs]
+    seconds = max(each["training"] + each.get("simulating", 0) for each in times)
+    return {"speed": sum(run.summary["steps"] for run in runs) / seconds}
+
+
 def train(job: Job) -> dict[str, float]:
     if "cores" in job:  # Before JAX starts its threads.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job["cores"]])
@@ -31,11 +38,10 @@ def train(job: Job) -> dict[str, float]:
     keys = {"evaluation.episodes": SCORE_EPISODES * is_scored, "evaluation.greedy": False}
     keys |= {"env.id": job["env"], "total_steps": job["steps"]} | job.get("keys", {})
     if seeds > 1:
-        run = jaxrl.sweep(config, seeds=range(seeds), overrides=keys)[0]
-    else:
-        run = jaxrl.fit(config, keys | {"seed": job["seed"]}, **_CALLBACKS[job.get("callback")])
+        return _of_study(jaxrl.sweep(config, keys | {"evaluation.episodes": 0}, seeds=range(seeds)))
+    run = jaxrl.fit(config, keys | {"seed": job["seed"]}, **_CALLBACKS[job.get("callback")])
     rows = run.metrics.drop_duplicates("step")
     first, last = rows.iloc[int(_WARM_UP_SHARE * len(rows))], rows.iloc[-1]
-    speed = seeds * (last["step"] - first["step"]) / (last["time"] - first["time"])
+    speed = (last["step"] - first["step"]) / (last["time"] - first["time"])
     score = {"score": run.summary["evaluation"]["final"]} if is_scored else {}
     return {"speed": speed, "compile_seconds": rows["time"].iloc[0]} | score
