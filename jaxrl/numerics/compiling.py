@@ -82,13 +82,15 @@ def _entry(traced: Any, options: Mapping[str, Any], device: Any) -> Path | None:
         settings["jax_enable_compilation_cache"]
         and is_our_choice(settings["jax_compilation_cache_dir"])
         and (folder := cache_folder(PROGRAMS))
-        and (program := fingerprint(traced.jaxpr))
     ):
         return None
-    try:
-        # It names the processor's instruction sets, for a home that unlike machines share.
+    try:  # A later JAX may have moved these, which must cost only the cache.
+        program, _ = fingerprint(traced.jaxpr), _without_jaxs_cache()
+        # As in JAX's own key, for a home folder that unlike machines share.
         machine = jaxlib.xla_client.get_topology_for_devices([device]).fingerprint()
-    except (AttributeError, jax.errors.JaxRuntimeError):
+    except (ImportError, AttributeError, jax.errors.JaxRuntimeError):
+        return None
+    if program is None:
         return None
     key = (
         (program, [argument.donated for argument in jax.tree.leaves(traced.args_info)]),
@@ -115,10 +117,15 @@ def _load(stored: bytes, traced: Any, options: Mapping[str, Any], device: Any) -
         return _compile(traced.lower(), options)
 
 
-def _compile_and_store(lowered: Any, options: Mapping[str, Any], file: Path) -> Any:
+def _without_jaxs_cache() -> Any:
+    """A context in which JAX stores nothing that this thread compiles."""
     from jax._src.config import persistent_cache_min_compile_time_secs
 
-    with persistent_cache_min_compile_time_secs(float("inf")):  # For this thread alone.
+    return persistent_cache_min_compile_time_secs(float("inf"))
+
+
+def _compile_and_store(lowered: Any, options: Mapping[str, Any], file: Path) -> Any:
+    with _without_jaxs_cache():
         compiled = _compile(lowered, {**options, **_MARK})
     # The disk may be full, and JAX does not serialise every program.
     with suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
