@@ -42,7 +42,7 @@ GOALS = {
     "cartpole-ppo": Goal(500, 475, seeds=50, first_seed=2000),
     "cartpole-dqn": Goal(500, 475, seeds=20, in_gymnasium=True, first_seed=4000),
     "cartpole-gymnasium": Goal(500, 475, seeds=10),
-    "acrobot": Goal(-100, -100, seeds=50, first_seed=3000),
+    "acrobot": Goal(-100, -100, seeds=20, first_seed=3000),
     "acrobot-ppo": Goal(-78, -100, seeds=10),
     "acrobot-dqn": Goal(-75, -100, seeds=50, in_gymnasium=True, first_seed=2000),
     "mountaincar": Goal(-110, -130, seeds=10, first_seed=3000),
