@@ -43,7 +43,6 @@ class CompiledProgram:
         core = Core(agent, layout.tuning, layout.device_axis, recording)
 
         traced: dict[str, Any] = {}
-        self.executables = Executables(traced, agent, layout)
 
         def trace(
             name: str, function: Any, shapes: Any, takes: Any, gives: Any, **more: Any
@@ -87,8 +86,8 @@ class CompiledProgram:
             donate_argnums=0,
             out_shardings=(layout.shardings(_STATE), layout.everywhere),
         )
-        for name in [name for name in traced if name != "chunk"]:  # The slowest compiles first.
-            traced[name] = traced.pop(name)
+        slowest_first = {"chunk": traced["chunk"]} | traced
+        self.executables = Executables(slowest_first, agent, layout)
 
     def driver(self, configs: Sequence[Config]) -> "CompiledDriver":
         return CompiledDriver(self, configs)

@@ -4,7 +4,6 @@ Code is traced every time, so an entry cannot be stale. JAX's own cache would no
 on changes the whole process, and it is asked only after lowering.
 """
 
-import hashlib
 import os
 import threading
 import zlib
@@ -21,7 +20,7 @@ from jax.sharding import SingleDeviceSharding
 
 from jaxrl.numerics.fingerprint import fingerprint
 from jaxrl.support.cache import PROGRAMS, cache_folder, is_our_choice, trim
-from jaxrl.support.files import write_file
+from jaxrl.support.files import digest, write_file
 
 OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 """jax 0.10 still has them. They compile sooner, but can halve the speed of training."""
@@ -99,7 +98,7 @@ def _entry(traced: Any, options: Mapping[str, Any], device: Any) -> Path | None:
         sorted(options.items()),
         sorted(item for item in settings.items() if "cache" not in item[0]),
     )
-    return folder / hashlib.sha256(repr(key).encode()).hexdigest()
+    return folder / digest(repr(key).encode())
 
 
 @cache

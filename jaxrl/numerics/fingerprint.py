@@ -5,7 +5,7 @@ reads only what it knows to be data. A program with anything else in it has no f
 """
 
 import enum
-import hashlib
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
 from jaxrl.numerics import streams
+from jaxrl.numerics.trees import is_key
+from jaxrl.support.files import digest
 
 _OUR_RULES = Path(streams.__file__).read_bytes()
 """Our own primitive and our own kind of key are lowered by that file's code."""
@@ -41,7 +43,7 @@ class _Opaque(Exception):
 
 def fingerprint(program: Any) -> str | None:
     try:
-        return _digest(_OUR_RULES + _Reader().value(program).encode())
+        return digest(_OUR_RULES + _Reader().value(program).encode())
     except _Opaque:
         return None
 
@@ -65,7 +67,7 @@ class _Reader:
         if isinstance(value, tuple | list):
             return f"({','.join(map(self.value, value))})"
         if kind is jax.core.ShapedArray:
-            if _is_key(value) and value.dtype.name[4:-1] not in _KINDS_OF_KEY:
+            if is_key(value) and value.dtype.name[4:-1] not in _KINDS_OF_KEY:
                 raise _Opaque
             return repr(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
@@ -86,15 +88,15 @@ class _Reader:
     def _array(self, array: Any) -> str:
         if isinstance(array, jax.core.Tracer):
             raise _Opaque
-        if isinstance(array, jax.Array) and _is_key(array):
+        if isinstance(array, jax.Array) and is_key(array):
             array = jax.random.key_data(array)
         array = np.asarray(array)
-        return f"{self.value(array.dtype)}{array.shape}{_digest(array.tobytes())}"
+        return f"{self.value(array.dtype)}{array.shape}{digest(array.tobytes())}"
 
     def _jaxpr(self, jaxpr: Any) -> str:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
-        defined = list(inputs)
-        numbers = {id(variable): number for number, variable in enumerate(inputs)}
+        count = itertools.count()
+        numbers = {id(variable): next(count) for variable in inputs}
 
         def operand(atom: Any) -> Any:
             if isinstance(atom, Literal):
@@ -113,10 +115,9 @@ class _Reader:
             operands = list(map(operand, equation.invars))
             lines.append(f"{name} {operands} {sorted(params.items())} {self.value(equation.ctx)}")
             for variable in equation.outvars:
-                numbers[id(variable)] = len(defined)
-                defined.append(variable)
+                numbers[id(variable)] = next(count)
         lines.append(str(list(map(operand, jaxpr.outvars))))
-        return _digest("\n".join(lines).encode())
+        return digest("\n".join(lines).encode())
 
 
 def _is_known(primitive: Primitive) -> bool:
@@ -126,11 +127,3 @@ def _is_known(primitive: Primitive) -> bool:
         members = (member for home in (*homes, streams) for member in vars(home).values())
         _known.update(member for member in members if issubclass(type(member), Primitive))
     return primitive in _known and primitive.name not in _SET_UP_BY_LOWERING
-
-
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

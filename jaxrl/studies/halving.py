@@ -9,6 +9,7 @@ import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, NonNegativeInt, model_validator
@@ -109,8 +110,7 @@ class Planner:
         """Whether compiling another takes little of the time, or time that no trial needs."""
         first = self.log.rounds[0]
         compiling = first.start_seconds + 2 * first.run_seconds
-        longest = self.most_steps * first.step_seconds
-        trials = sum(x.trials * x.seeds * (first.run_seconds + x.length * longest) for x in STAGES)
+        trials = _seconds(first.run_seconds, first.step_seconds, STAGES, self.most_steps)
         usual = max(5 * compiling, 10 * self.fewest_steps * first.step_seconds)
         return seconds_left >= min(usual, 2 * compiling + trials)
 
@@ -125,9 +125,7 @@ class Planner:
         costs = [latest[x] for x in (in_play[:1] if stage.name == "fresh" else in_play)]
         per_step = statistics.mean(each.step_seconds for each in costs)
         per_run = statistics.mean(each.run_seconds for each in costs)
-
-        def seconds(stages: tuple[Stage, ...], steps: float) -> float:
-            return sum(x.trials * x.seeds * (per_run + x.length * steps * per_step) for x in stages)
+        seconds = partial(_seconds, per_run, per_step)
 
         left = _SHARE_TO_PLAN * seconds_left
         if len(to_come) > 1:
@@ -184,3 +182,8 @@ class Planner:
         self.log.rounds.append(
             Round(stage=stage, variant=variant, trials=trials, seeds=own, steps=steps)
         )
+
+
+def _seconds(per_run: float, per_step: float, stages: tuple[Stage, ...], steps: float) -> float:
+    """What these stages take, if the winner's runs have that many steps."""
+    return sum(x.trials * x.seeds * (per_run + x.length * steps * per_step) for x in stages)
