@@ -38,7 +38,8 @@ def choose_encoding(env: Environment, config: EnvConfig, stored: EncodingConfig)
     if Convention.BYTE_IMAGES not in stored.conventions:
         chosen["scales"] = stored.scales or _scales(env, config.image_scale)
         chosen["image_axes"] = stored.image_axes or tuple(
-            _height_axis(image.shape, config.image_layout)[0] for image in images
+            _height_axis(image.shape, config.image_layout or env.image_layout)[0]
+            for image in images
         )
     return stored.model_copy(update=chosen)
 
@@ -92,9 +93,12 @@ def describe_encoding(spaces: Spaces, convolves: bool, normalizes: bool = False)
 
 def describe_inputs(inputs: ObservationGroups, has_critic: bool) -> str:
     """Who sees what, unless every network reads everything."""
-    policy, critic = (listed(list(map(entry_name, x))) for x in (inputs.policy, inputs.critic))
+    policy = listed(list(map(entry_name, inputs.policy)))
     if not has_critic or inputs.critic == inputs.policy:
-        return f" Only {policy} is read." if inputs.unread else ""
+        verb = "is" if len(inputs.policy) == 1 else "are"
+        return f" Only {policy} {verb} read." if inputs.unread else ""
+    # What the critic alone reads comes first, as a long list is cut short.
+    critic = listed([entry_name(x) for x in sorted(inputs.critic, key=inputs.policy.__contains__)])
     return f" The policy reads {policy}, and the critic {critic}."
 
 
@@ -107,9 +111,10 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_DESCRIBED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]:
+def guesses(env: Environment, config: EnvConfig, convolves: bool) -> Iterator[str]:
     """A sentence for each choice that could well have been another."""
-    for name, image in _images(spaces).items():
+    layout = config.image_layout or env.image_layout
+    for name, image in _images(env.spaces).items():
         if config.image_scale is None and image.scale * _LOOSE < (image.bound or 0):
             yield (
                 f"The {name} may reach {image.bound:g}, but stayed within {image.scale:g} in "
@@ -121,7 +126,7 @@ def guesses(spaces: Spaces, config: EnvConfig, convolves: bool) -> Iterator[str]
                 f"The {name} is declared to stay within {image.bound:g}, but went far beyond, so "
                 f"it is divided by {image.scale:g}. To change that, set env.image_scale."
             )
-        if convolves and not _height_axis(image.shape, config.image_layout)[1]:
+        if convolves and not _height_axis(image.shape, layout)[1]:
             yield (
                 f"The shape {list(image.shape)} of the {name} does not show where its channels "
                 f"are. It is read as {_as_image(image)}. If that is wrong, set env.image_layout "

@@ -80,6 +80,8 @@ class Environment(ABC):
     """The parts of a JAX environment's state that outlast an episode."""
     needs_carrying = False
     """The probe of a new run has found that play depends on those."""
+    image_layout: str | None = None
+    """As its suite has it, where a small grid's shape would suggest the other."""
     frame_rate: float = 25
     warnings: list[str]
     """What may not have been read as its author meant."""

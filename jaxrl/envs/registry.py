@@ -22,6 +22,7 @@ from jaxrl.envs.host.probe import SHORT, Effort
 from jaxrl.envs.jax.gymnax import GymnaxEnvironment
 from jaxrl.envs.jax.params import Found, field_names
 from jaxrl.envs.protocol import Environment
+from jaxrl.envs.spaces import refuse_twin_names
 from jaxrl.envs.variation import Variation
 from jaxrl.support.components import (
     SUITES,
@@ -96,6 +97,8 @@ def adapt(
     for part in env.variation if encoding.is_new else ():
         if part.name in config.params:
             env.warnings.append(f"env.params.{part.name} does not apply: {part.key} sets it.")
+    if encoding.is_new:
+        refuse_twin_names(env.spaces)
     env.encoding = choose_encoding(env, config, encoding)
     env.spaces = with_encoding(env.spaces, env.encoding)
     return env

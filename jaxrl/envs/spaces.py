@@ -1,6 +1,7 @@
 """What an environment shows, and how that is encoded for a network."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from jaxrl.envs.actions import Actions
+from jaxrl.support.errors import InputError
 
 _LARGEST_PIXEL = 2**16 - 1
 
@@ -86,6 +88,18 @@ class Spaces:
             lambda part: jax.ShapeDtypeStruct((*leading, *part.shape), part.dtype),
             View(self.observation, self.mask),
         )
+
+
+def refuse_twin_names(spaces: Spaces) -> None:
+    """Configs and ONNX join a nested entry's keys with dots, and checkpoints with slashes."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(spaces.observation)]
+    for separator in "./":
+        names = Counter(jax.tree_util.keystr(x, simple=True, separator=separator) for x in paths)
+        for name in (name for name, count in names.items() if count > 1):
+            raise InputError(
+                f"Two entries of the observation would both be called {name!r}: one is nested, "
+                f"and the other has a {separator!r} in its key. Rename one."
+            )
 
 
 def entry(holder: Any, name: Any) -> Any:

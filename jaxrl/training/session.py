@@ -276,7 +276,7 @@ def reading_warnings(agent: Agent) -> list[str]:
     config = agent.config
     # A stored encoding was chosen earlier, and the parameters depend on it.
     is_new = config.encoding.is_new and not config.encoding.scales
-    doubts = guesses(agent.env.spaces, config.env, config.network.kind == "cnn") if is_new else ()
+    doubts = guesses(agent.env, config.env, config.network.kind == "cnn") if is_new else ()
     return [*agent.env.warnings, *doubts]
 
 

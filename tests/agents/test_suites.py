@@ -87,6 +87,11 @@ def test_jaxmarl(name, params, limit):
         assert len(np.unique(frame.reshape(-1, 3), axis=0)) > 3
 
 
+def test_a_kitchen_of_four_rows_is_not_read_as_four_channels():
+    env = installed("jaxmarl:overcooked", {"layout": "cramped_room"})
+    assert set(env.spaces.height_axes) == {((4, 5, 26), 0)}
+
+
 def test_a_parameter_that_jaxmarl_would_ignore_is_refused():
     assert installed("jaxmarl:MPE_simple_spread_v3", {"max_steps": 5, "num_agents": 2}).limit == 6
     with pytest.raises(jaxrl.InputError, match=r"env\.params\.num_agent: .*num_agents"):

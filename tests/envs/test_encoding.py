@@ -43,8 +43,9 @@ def showing(shape, high=255, dtype="u1", peak=None, low=0):
 
 def read(given, **keys):
     config = EnvConfig(**keys)
-    found = make_env(config, given).spaces
-    return found.observation, describe_encoding(found, True), list(guesses(found, config, True))
+    env = make_env(config, given)
+    found = env.spaces
+    return found.observation, describe_encoding(found, True), list(guesses(env, config, True))
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def notes(env: Environment, config: EnvConfig) -> Iterator[Remark]:
     else:
         reading = describe_encoding(env.spaces, True) + describe_inputs(inputs, has_critic=True)
     reading += describe_carried(env)
-    lines = [reading, *env.warnings, *guesses(env.spaces, config, True)]
+    lines = [reading, *env.warnings, *guesses(env, config, True)]
     return (Remark(line, is_fault=False) for line in lines)
 
 

@@ -37,6 +37,7 @@ class JaxmarlEnvironment(ObserverEnvironment):
         self._names = agent_names(self._ids)
         self.roster = Roster(tuple(self._ids), classes=_classes(env))
         self._family = _family(env)
+        self.image_layout = "channels_last" if self._family else None
         self._resets_itself = _has_own_step(env)
         self.horizon_is_task = self._resets_itself or self._family.startswith(_HORIZON_IS_TASK)
         super().__init__(found, config, encoding)
