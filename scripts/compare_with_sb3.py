@@ -173,9 +173,9 @@ def our_algorithm(env_id: str, theirs: Arrays, activation: str, **keys: Any) -> 
     """The algorithm, and a learner with their weights."""
     import jax
 
-    from jaxrl.algorithms.parts.learner import pack
     from jaxrl.config.loading import load_config
     from jaxrl.core.team import make_agent
+    from jaxrl.numerics.packing import pack
     from jaxrl.support.components import UserObjects
 
     network = {"hidden": [WIDTH], "activation": activation}

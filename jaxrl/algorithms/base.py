@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Key, PyTree
 from jaxrl.algorithms.parts import advantages, gradients, optimizer
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import StepLoss
-from jaxrl.algorithms.parts.learner import Learner, Packed
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.minibatches import Minibatches
 from jaxrl.algorithms.parts.optimizer import Metrics, OwnOptimizer
 from jaxrl.algorithms.parts.replay import ReplayBuffer
@@ -22,6 +22,7 @@ from jaxrl.config.schema import Convention
 from jaxrl.networks.network import Network, Params, Reader
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import Packed
 from jaxrl.support.errors import InputError
 
 
@@ -131,8 +132,7 @@ class Algorithm:
         for name, head in heads.items():
             deviations = ("log_std",) if getattr(head, "deviations", 0) else ()
             context.heads[name] = (f"{name}_torso", f"{name}_head", *deviations)
-        rank = len(jax.tree.leaves(context.task.spaces.observation)[0].shape)
-        return Network(readers, heads, shared, config.network.initial_std, rank)
+        return Network(readers, heads, shared, config.network.initial_std, context.features.rank)
 
     def make_buffer(
         self,
@@ -249,9 +249,7 @@ class Algorithm:
         return self._context.device_axis.sum(values)
 
     def _encode(self, observation: PyTree[Array], names: tuple[str, ...]) -> PyTree[Array]:
-        context = self._context
-        encoded = context.normalizers.standardize(context.task.spaces.encode(observation))
-        return context.task.groups.only(encoded, names)
+        return self._context.features.encode(observation, self._context.normalizers, names)
 
     def _new_learner(self, params: Packed, key: Key[Array, ""]) -> Learner:
         learner = optimizer.new_learner(self.config, self._context, params)

@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Integer, PyTree, UInt32
 
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.algorithms.parts.features import Features, features_for
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.config.schema import Config, Convention, EncodingConfig
 from jaxrl.config.secrets import reveal_section
@@ -31,6 +32,7 @@ from jaxrl.networks.products import full_precision
 from jaxrl.networks.torsos import SWITCHES, Torso
 from jaxrl.numerics import jaxprs
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import Packed, pack, unpack
 from jaxrl.numerics.streams import Purpose, Stream, call_with_key
 from jaxrl.support.components import Component, Components, UserObjects
 from jaxrl.support.errors import InputError
@@ -106,6 +108,10 @@ class Agent:
     def actions(self) -> Actions:
         return self.task.spaces.actions
 
+    @cached_property
+    def features(self) -> Features:
+        return features_for(self.task, self.config)
+
     @property
     def is_contest(self) -> bool:
         """It is scored against a fixed opponent, as the return of self-play says nothing."""
@@ -180,11 +186,9 @@ class Agent:
         return Hyperparameters(*values)
 
     def initial_normalizers(self) -> Normalizers:
-        wanted, fields = self.config.normalize, self.task.spaces.observation
+        wanted = self.config.normalize
         return Normalizers(
-            jax.tree.map(lambda field: Moments.initial(field.encoded_shape), fields)
-            if wanted.observations
-            else None,
+            self.features.initial_moments() if wanted.observations else None,
             Moments.initial(()) if wanted.rewards else None,
         )
 
@@ -234,11 +238,14 @@ class Agent:
             for key in self.config.algorithm.anneal
         }
 
+    def carried(self, view: View, barrier: bool = False) -> View:
+        return view._replace(observation=self.features.carried(view.observation, barrier))
+
     def inputs(
         self, view: View, memory: PyTree[Array], dropout: UInt32[Array, "*batch 1"] | None = None
     ) -> Batch:
-        mask = self.actions.flat_mask(view.mask)
-        return Batch(observation=view.observation, mask=mask, memory=memory, dropout=dropout)
+        seen, mask = self.features.carried(view.observation), self.actions.flat_mask(view.mask)
+        return Batch(observation=seen, mask=mask, memory=memory, dropout=dropout)
 
     def actor(self, policy: PolicyState, selection: Selection | Bool[Array, ""]) -> Actor:
         """Training, evaluation, workers, `run.policy` and ONNX all act through this.
@@ -319,10 +326,7 @@ class Agent:
             config, encoding, spaces = self.config.network, self.config.encoding, self.task.spaces
             layer_norm = layer_norm if config.layer_norm is None else config.layer_norm
             config = config.model_copy(update={"layer_norm": layer_norm, "hidden": hidden})
-            row = jax.tree.map(
-                lambda field: jax.ShapeDtypeStruct((1, *field.encoded_shape), np.float32),
-                self.task.groups.only(spaces.observation, names),
-            )
+            row = self.features.row(names)
             row = jax.eval_shape(self.task.groups.for_torso, row) if self.task.groups.own else row
             if takes_action:
                 row = row, jax.ShapeDtypeStruct((1, self.actions.size), np.float32)

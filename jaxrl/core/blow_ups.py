@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from jaxrl.core.tuning import Tuning
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
 from jaxrl.returns import discounted_returns
@@ -36,13 +37,18 @@ def without_reward(rollout: Batch, blown: Bool[Array, "time column"]) -> Batch:
     return rollout.replace(reward=jnp.where(blown, 0, rollout.reward))
 
 
-def left_out(rollout: Batch, blown: Bool[Array, "time column"]) -> Batch:
+def left_out(rollout: Batch, blown: Bool[Array, "time column"], tuning: Tuning) -> Batch:
     """No NaN is left in those steps, since even a gradient of zero would pass one on."""
 
     def stayed(reached: Array, seen: Array) -> Array:
         return trees.select(blown, seen, reached) if _is_float(reached) else reached
 
-    reached = jax.tree.map(stayed, rollout.next.observation, rollout.observation)
+    # Selecting copies every observation, and blow-ups are rare.
+    reached = tuning.only_if(
+        blown.any(),
+        lambda reached: jax.tree.map(stayed, reached, rollout.observation),
+        rollout.next.observation,
+    )
     return rollout.replace(
         valid=rollout.valid & ~blown,
         terminated=rollout.terminated | blown,

@@ -139,6 +139,7 @@ class Collector:
         keys, length = streams.env_keys(draws.step), observers.length + 1
         params = {**self.traced_params, **(observers.params or {})}
         step = self.env.step(keys, observers.env_state, action, length, params)
+        step = step._replace(view=self.agent.carried(step.view, barrier=True))
         if self.tuning.joined_width:
             # Otherwise each user of the step computes it again, from a copy of the old state.
             free: Any = None
@@ -146,7 +147,7 @@ class Collector:
             step = held._replace(view=step.view, info=step.info)
         view = step.view
         if step.restart is not None:
-            has_restarted, view = step.restart
+            has_restarted, view = step.restart[0], self.agent.carried(step.restart[1], barrier=True)
             length = jnp.where(has_restarted, 0, length)
         info = named_info(step.info, self.info, self.agent.logged_info.names)
         observers = observers._replace(env_state=step.state, view=view, length=length)
@@ -256,7 +257,7 @@ class Collector:
         if self.agent.config.env.randomize_model:
             params |= self.env.draw_models(model_keys(stream, self.indices))
         env_state, view = self.env.reset(streams.env_keys(bits), {**self.traced_params, **params})
-        memory = self.agent.initial_memory(len(bits))
+        view, memory = self.agent.carried(view, barrier=True), self.agent.initial_memory(len(bits))
         return Observers(env_state, view, memory, jnp.zeros(len(bits), jnp.int32), params or None)
 
 

@@ -155,11 +155,7 @@ class Learning:
         spaces = agent.task.spaces
 
         def include(so_far: Any, steps: tuple[Any, Array]) -> Any:
-            return jax.tree.map(
-                lambda features, moments: moments.including(features, steps[1], self.device_axis),
-                spaces.encode(steps[0]),
-                so_far,
-            )
+            return agent.features.including(so_far, *steps, self.device_axis)
 
         def include_tick(so_far: Any, tick: tuple[Any, Array]) -> tuple[Any, None]:
             is_padding = self.device_axis.sum(tick[1].sum()) == 0

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from jaxrl.algorithms.parts.learner import pack, unpacked
 from jaxrl.core.agent import Actor
 from jaxrl.core.state import PolicyState
 from jaxrl.envs.actions import as_drawn, checked_action
@@ -18,6 +17,7 @@ from jaxrl.envs.lineup import Lineup
 from jaxrl.envs.roster import AGENTS, Turn
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import pack, unpacked
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.support.errors import InputError, describe_error
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxrl.algorithms.parts.learner import Learner, is_packed, pack, unpacked
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.replay import Rings, filled_part
 from jaxrl.core.agent import Agent
 from jaxrl.core.state import (
@@ -23,6 +23,7 @@ from jaxrl.core.stopping import Cohorts, Peak, Snapshot, StopScore
 from jaxrl.core.turns import Waiting
 from jaxrl.envs.spaces import View
 from jaxrl.networks.normalizers import Moments, Normalizers
+from jaxrl.numerics.packing import is_packed, pack, unpacked
 from jaxrl.numerics.trees import Tree
 from jaxrl.runs.checkpoints import STORAGE, Checkpoint
 from jaxrl.runs.migration import upgraded_arrays
@@ -175,7 +176,7 @@ def _buffer_name(index: int) -> str:
 
 
 def _read_rings(arrays: Arrays, prefix: str, like: Rings) -> Rings:
-    wanted = _named_leaves(prefix, like).items()
+    wanted = _named_leaves(prefix, unpacked(_without_memory(like))).items()
     return read_part({x: _padded(arrays[x], own) for x, own in wanted if x in arrays}, prefix, like)
 
 
@@ -208,7 +209,9 @@ def read_part(arrays: Arrays, prefix: str, like: Tree) -> Tree:
             )
         leaves.append(array)
     found = jax.tree.unflatten(jax.tree.structure(plain), leaves)
-    return jax.tree.map(lambda a, b: pack(b) if is_packed(a) else b, like, found, is_leaf=is_packed)
+    return jax.tree.map(
+        lambda a, b: pack(b, a.leading) if is_packed(a) else b, like, found, is_leaf=is_packed
+    )
 
 
 def _without_memory(shapes: Tree) -> Tree:

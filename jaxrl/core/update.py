@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.algorithms.parts.learner import Learner
@@ -31,6 +32,7 @@ from jaxrl.envs.protocol import JaxEnvironment
 from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch, DeviceAxis
+from jaxrl.numerics.packing import unpacked
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.numerics.sums import add_exactly, count_true, scan_ticks, sum_over_time
 
@@ -80,7 +82,7 @@ class UpdateResult(NamedTuple):
     endings: Endings
     transitions: dict[str, Any] | None
     """What step callbacks are shown, as [time, observer]."""
-    invalid_categories: dict[str, Int[Array, ""]]
+    invalid_categories: Int[Array, " part"] | None
     """For each Discrete part of the observation, a value outside it, or `ALL_VALID`."""
     extras: Extras
 
@@ -141,7 +143,7 @@ class Core:
         sums, ended, endings = self._count_episodes(
             state.unfinished.sums, played.replace(blown=blown)
         )
-        rollout = blow_ups.left_out(played, blown)
+        rollout = blow_ups.left_out(played, blown, self.tuning)
 
         # Numbers grow huge on the way to a NaN, and one such would flatten all later inputs.
         usual = self.tuning.only_if(
@@ -184,8 +186,8 @@ class Core:
         if agent.components.algorithm.is_users:
             status = self._with_users_faults(status, learner, learned.info)
         invalid = self._invalid_categories(steps)
-        for value in invalid.values():
-            status = jnp.where(value != ALL_VALID, int(Status.CATEGORY), status)
+        if invalid is not None:
+            status = jnp.where((invalid != ALL_VALID).any(), int(Status.CATEGORY), status)
         progress = Progress(
             add_steps(progress.steps, count), progress.updates + 1, status, score, stage
         )
@@ -264,10 +266,11 @@ class Core:
         return rollout.replace(terminated=terminated, truncated=truncated, info=info)
 
     def _for_callbacks(self, rollout: Batch) -> dict[str, Any]:
-        same = ("valid", "observation", "reward", "terminated", "truncated")
+        same = ("valid", "reward", "terminated", "truncated")
         columns = {name: getattr(rollout, name) for name in same} | {
             "action": self.agent.actions.for_env(rollout.action),
-            "next_observation": rollout.next.observation,
+            "observation": unpacked(rollout.observation),
+            "next_observation": unpacked(rollout.next.observation),
             "info": own_entries(rollout.info),
             "rewards": by_agent(rollout.info),
         }
@@ -323,19 +326,17 @@ class Core:
         is_missing = device_axis.max(jnp.int32(~trees.all_finite(info))) > 0
         return jnp.where(is_missing, int(Status.INFO), status)
 
-    def _invalid_categories(self, steps: Batch) -> dict[str, Int[Array, ""]]:
+    def _invalid_categories(self, steps: Batch) -> Int[Array, " part"] | None:
         """One-hot encoding would turn them into zeros. Where an episode terminates, no matter."""
-        seen, reached = (jax.tree.leaves(each.observation) for each in (steps, steps.next))
-        invalid_categories = {}
-        for index, (name, part) in enumerate(self.agent.env.spaces.fields.items()):
-            if known := part.categories:
-                values = jnp.stack([seen[index], reached[index]]).astype(jnp.int32)
-                used = jnp.stack([steps.valid, steps.valid & ~steps.terminated])
-                outside = used & ((values < known.start) | (values >= known.stop))
-                invalid_categories[name] = self.device_axis.max(
-                    values.max(where=outside, initial=ALL_VALID)
-                )
-        return invalid_categories
+        features = self.agent.features
+        known = [field.categories for field in features.fields if field.categories]
+        if not known:
+            return None
+        starts, stops = np.array([(x.start, x.stop) for x in known], "i4").T[:, None, None, None]
+        values = jnp.stack([features.categories(x.observation) for x in (steps, steps.next)])
+        used = jnp.stack([steps.valid, steps.valid & ~steps.terminated])[..., None]
+        outside = used & ((values < starts) | (values >= stops))
+        return self.device_axis.max(jnp.where(outside, values, ALL_VALID), axis=(0, 1, 2))
 
     def _count_episodes(
         self, sums: EpisodeSums, rollout: Batch

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.algorithms.parts.learner import Packed, pack
 from jaxrl.core.state import Hyperparameters, Progress, State, Status, StepCount, is_below
 from jaxrl.core.update import Core, Endings, Extras, UpdateResult
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import DeviceAxis
+from jaxrl.numerics.packing import Packed, pack
 
 MOST_UPDATES = 512
 _EPISODE_SLOTS = 2**17
@@ -42,7 +42,7 @@ class ChunkResult(NamedTuple):
     episode_update: Int[Array, "slot observer"]
     episodes: Endings
     transitions: dict[str, Any] | None
-    invalid_categories: dict[str, Int[Array, ""]]
+    invalid_categories: Int[Array, " part"] | None
     extras: Extras
     """With a row for each update."""
 
@@ -145,7 +145,7 @@ def empty_result(shapes: UpdateResult, status: Array, members: int, shards: int)
         episode_update=jnp.zeros((slots, observers), jnp.int32),
         episodes=episodes,
         transitions=trees.zeros(updates, shapes.transitions),
-        invalid_categories=dict.fromkeys(shapes.invalid_categories, jnp.int32(0)),
+        invalid_categories=jax.tree.map(jnp.zeros_like, shapes.invalid_categories),
         extras=trees.zeros(updates, shapes.extras),
     )
 

@@ -47,8 +47,8 @@ class DeviceAxis:
         """Sum each device's own total."""
         return local if self.name is None else jax.lax.psum(local, self.name)
 
-    def max(self, values: Array) -> Array:
-        return values.max() if self.name is None else jax.lax.pmax(values.max(), self.name)
+    def max(self, values: Array, axis: tuple[int, ...] | None = None) -> Array:
+        return values.max(axis) if self.name is None else jax.lax.pmax(values.max(axis), self.name)
 
     def moments(
         self, values: Float[Array, "*step_then_feature"], valid: Bool[Array, "*step"]

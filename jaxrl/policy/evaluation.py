@@ -21,6 +21,7 @@ from jaxrl.envs.info import LoggedInfo, by_agent, info_entry, own_entries
 from jaxrl.envs.protocol import HostEnvironment, JaxEnvironment, Moment
 from jaxrl.numerics import trees
 from jaxrl.numerics.compiling import cached_jit
+from jaxrl.numerics.packing import unpacked
 from jaxrl.numerics.streams import Stream
 from jaxrl.policy.policy import Trained
 from jaxrl.policy.rules import RuleScorer, evaluation_collector
@@ -173,7 +174,7 @@ def _moments(trained: Trained) -> Iterator[Moment]:
     for tick in range(MOST_FRAMES):
         seen = trees.take(jax.device_get(observers), 0)
         params = {**collector.traced_params, **(seen.params or {})}
-        yield Moment(seen.env_state, seen.view.observation, params)
+        yield Moment(seen.env_state, unpacked(seen.view.observation), params)
         if done:
             return
         observers, (done, reward) = advance(np.int32(tick), observers)

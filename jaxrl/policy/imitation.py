@@ -18,7 +18,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Key
 
-from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.config.loading import to_plain
 from jaxrl.config.schema import Config
 from jaxrl.config.secrets import reveal
@@ -36,6 +35,7 @@ from jaxrl.networks.products import full_precision
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch, DeviceAxis
 from jaxrl.numerics.compiling import default_device
+from jaxrl.numerics.packing import pack, unpack, unpacked
 from jaxrl.numerics.streams import Purpose, Stream, to_uniform
 from jaxrl.policy.policy import Trained
 from jaxrl.policy.rules import checked_rule
@@ -165,7 +165,7 @@ class _Student:
         hyperparameters = jax.device_put(hyperparameters)
         observers, first = self._reset(hyperparameters, count), np.ones(count, bool)
         for tick in itertools.count(1):
-            view = jax.tree.map(np.array, observers.view)
+            view = unpacked(jax.tree.map(np.array, observers.view))
             raw = partial(trees.take, view.observation)
             action = yield Seen(view, np.asarray(first), raw, np.ones(count, bool))
             observers, first = self._step(hyperparameters, np.uint32(tick), observers, action)
@@ -238,11 +238,7 @@ class _Student:
             return policy.normalizers
         rows = jnp.arange(len(steps.valid))[:, None]
         valid = steps.valid & (new <= rows) & (rows < end)
-        moments = jax.tree.map(
-            lambda features, own: own.including(features, valid, DeviceAxis()),
-            self.agent.task.spaces.encode(steps.observation),
-            so_far,
-        )
+        moments = self.agent.features.including(so_far, steps.observation, valid, DeviceAxis())
         return policy.normalizers._replace(observations=moments)
 
     def _blurred(self, steps: Batch, key: Key[Array, ""]) -> Any:

@@ -16,6 +16,7 @@ from jaxrl.core.state import PolicyState
 from jaxrl.core.stored_state import stored_policy
 from jaxrl.core.team import Team, make_agent, part_of
 from jaxrl.envs.actions import Discrete, Noise, as_member
+from jaxrl.envs.encoding import listed
 from jaxrl.envs.spaces import Field, Spaces, View, entry
 from jaxrl.numerics import trees
 from jaxrl.numerics.streams import to_uniform
@@ -175,6 +176,13 @@ def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool
     read = agent.task.groups.only(spaces.observation, agent.task.groups.policy)
     leading = set()
 
+    def named_batch(path: Any, field: Field, part: Any) -> Any:
+        try:
+            return as_batch(field, part)
+        except InputError as error:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise InputError(f"{name}: {error}" if path else str(error)) from None
+
     def as_batch(field: Field, part: Any) -> Any:
         is_traced = trees.is_traced(part)
         array: Any = jnp.asarray(part) if is_traced else np.asarray(part)
@@ -208,7 +216,7 @@ def checked_view(agent: Agent, observations: Any, mask: Any) -> tuple[View, bool
     own = agent.task.groups.own
     is_bare = own and all(is_within(x, f"observation.{own}") for x in agent.task.groups.policy)
     full = spaces.observation[own] if is_bare else spaces.observation
-    batch = jax.tree.map(as_batch, read, _laid_out(read, full, observations))
+    batch = jax.tree.map_with_path(named_batch, read, _laid_out(read, full, observations))
     if len(leading) > 1:
         raise InputError("The parts of the observation have different batch sizes.")
     if mask is not None:
@@ -247,8 +255,10 @@ def _laid_out(like: Any, full: Any, value: Any) -> Any:
         )
     keys = set(value.keys() if isinstance(value, Mapping) else getattr(value, "_fields", ()))
     needed = [name for name in names if jax.tree.leaves(entry(like, name))]
-    if not set(needed) <= keys <= set(full if isinstance(full, dict) else names):
-        raise InputError(f"Expected a dict with the keys {sorted(needed)}.")
+    if missing := [repr(name) for name in needed if name not in keys]:
+        raise InputError(f"Expected a dict with the keys {listed(missing)}, which are missing.")
+    if unknown := sorted(map(repr, keys - set(full if isinstance(full, dict) else names))):
+        raise InputError(f"Expected a dict without the keys {listed(unknown)}.")
     parts = {x: _laid_out(entry(like, x), entry(full, x), entry(value, x)) for x in names}
     return parts if isinstance(like, dict) else type(like)(**parts)
 

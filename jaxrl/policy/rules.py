@@ -24,6 +24,7 @@ from jaxrl.envs.info import LoggedInfo
 from jaxrl.envs.protocol import HostEnvironment
 from jaxrl.numerics import trees
 from jaxrl.numerics.compiling import default_device
+from jaxrl.numerics.packing import unpacked
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.support.errors import InputError
 
@@ -98,7 +99,8 @@ class RuleScorer:
     def _ticks(self, episode: Any, limit: int) -> Iterator[tuple[Any, ...]]:
         observers = self._start(episode)
         for tick in range(limit):
-            action = self._rule(*trees.take(jax.tree.map(np.array, observers.view), 0))
+            view = unpacked(jax.tree.map(np.array, observers.view))
+            action = self._rule(*trees.take(view, 0))
             observers, outcome = self._step(episode, np.int32(tick), observers, action)
             reward, done, info = jax.tree.map(np.asarray, outcome)
             yield np.ones(1, bool), reward, done, info

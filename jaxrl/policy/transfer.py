@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.config.algorithms import BUILT_IN
 from jaxrl.config.arguments import as_text, with_tags
 from jaxrl.config.fields import Role
@@ -23,6 +22,7 @@ from jaxrl.core.stored_state import read_part
 from jaxrl.core.team import Team, joined, part_of
 from jaxrl.envs.actions import Box
 from jaxrl.networks.normalizers import Normalizers
+from jaxrl.numerics.packing import pack, unpack
 from jaxrl.runs.checkpoints import Checkpoint, load_latest, of_policy
 from jaxrl.runs.provenance import code_changes, code_of
 from jaxrl.runs.reader import CONFIG, StoredRun, holds_run, read_manifest

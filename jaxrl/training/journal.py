@@ -15,11 +15,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.schema import Config
 from jaxrl.core.agent import Agent
 from jaxrl.drivers.chunk import ChunkResult
 from jaxrl.envs.info import sum_columns
+from jaxrl.numerics.packing import unpack
 from jaxrl.runs.checkpoints import Notes
 from jaxrl.runs.writer import RunWriter
 from jaxrl.telemetry.even_sample import EvenSample
@@ -72,7 +72,7 @@ def decode(result: ChunkResult, before: Position, agent: Agent) -> ChunkLog:
     `result` is one member's, on the host, with at least one update.
     """
     updates, observers = int(result.updates), len(before.episodes)
-    edges = before.steps + np.cumsum(np.append(0, result.steps[:updates]), dtype=np.int64)
+    edges = before.steps + np.cumsum(np.pad(result.steps[:updates], (1, 0)), dtype=np.int64)
 
     count = np.asarray(result.episode_count)
     filled = np.flatnonzero(np.arange(count.max())[:, None] < count)

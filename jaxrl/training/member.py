@@ -229,10 +229,13 @@ class Member:
                 f"a step whose info has no finite {names}. Return it on every step, or give "
                 "request_info a default"
             )
-        for name, value in result.invalid_categories.items() if status == Status.CATEGORY else ():
-            if value != ALL_VALID and (known := self._agent.env.spaces.fields[name].categories):
-                space = f"its Discrete space of {known[0]} to {known[-1]}"
-                met = f"the {name} {value}, which is outside {space}"
+        if status == Status.CATEGORY and result.invalid_categories is not None:
+            fields = self._agent.env.spaces.fields.items()
+            parts = [(name, field.categories) for name, field in fields if field.categories]
+            for (name, known), value in zip(parts, result.invalid_categories, strict=True):
+                if value != ALL_VALID:
+                    space = f"its Discrete space of {known[0]} to {known[-1]}"
+                    met = f"the {name} {value}, which is outside {space}"
         return TrainingError(f"Update {self.position.updates + 1:,} met {met}.")
 
     def episode_bytes_to_come(self) -> float:

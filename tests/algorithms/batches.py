@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxrl import Batch
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import pack
 from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
 from jaxrl.envs.actions import Discrete
 from jaxrl.envs.spaces import Field, Spaces
+from jaxrl.numerics.packing import pack
 from tests.core.harness import make_agent, make_config
 from tests.tiny_envs import Tiny
 

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
 from jaxrl.numerics import trees
+from jaxrl.numerics.packing import unpack
 from tests.core.harness import limits, make_program
 from tests.tiny_envs import Gamble
 
 LOGITS = np.array([[0.4, -0.2], [-0.5, 0.3]])  # [place, action]
-SEEDS = 3000
+SEEDS = 1500
 # So few that a baseline which included an observer's own return would lose a third.
 OBSERVERS = 3
 

@@ -6,10 +6,10 @@ from scipy import stats
 
 from jaxrl import Batch
 from jaxrl.algorithms.parts.gradients import mean_gradient
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.algorithms.parts.minibatches import Minibatches, shuffled
 from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
 from jaxrl.config.algorithms import PPOConfig
+from jaxrl.numerics.packing import unpack
 from tests.algorithms.batches import context, learner_of
 
 DRAWS = 6000

@@ -12,11 +12,11 @@ from scipy import stats
 
 import jaxrl
 from jaxrl import Batch
-from jaxrl.algorithms.parts.learner import pack
 from jaxrl.core.collect import draw_ticks
 from jaxrl.core.tuning import ACCELERATOR
 from jaxrl.drivers import layout
 from jaxrl.envs.actions import describe_actions
+from jaxrl.numerics.packing import pack
 from jaxrl.numerics.streams import Purpose, Stream
 from jaxrl.training import loop
 from tests.algorithms.batches import learner_of, make_algorithm

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl
-from jaxrl.algorithms.parts.learner import pack
 from jaxrl.algorithms.parts.optimizer import Optimizer, OwnOptimizer
 from jaxrl.config.loading import load_config
+from jaxrl.numerics.packing import pack
 from jaxrl.support.components import Component
 from tests.small_runs import PPO, arrays, assert_close, assert_identical
 

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxrl.algorithms.parts.learner import pack, unpack
+from jaxrl.numerics.packing import pack, unpack
 
 
 def test_a_tree_of_mixed_dtypes_comes_back_as_it_was():

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl.algorithms.parts.learner import unpack
+from jaxrl.numerics.packing import unpack
 from tests.algorithms.batches import episodes, make_algorithm, table, update
 
 # With gamma 0.5 the returns are 3, 4, 4; then 10; then 2, 2.

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
 from jaxrl.core import team
 from jaxrl.core.state import to_words
@@ -15,6 +14,7 @@ from jaxrl.drivers.compiled import CompiledProgram
 from jaxrl.drivers.driver import Play
 from jaxrl.drivers.layout import Layout
 from jaxrl.numerics import trees
+from jaxrl.numerics.packing import unpack
 from jaxrl.support.components import UserObjects
 from tests.tiny_envs import Ruler, RulerParams
 

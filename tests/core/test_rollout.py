@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl.algorithms.parts.gradients import flattened
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.core.tuning import CPU
 from jaxrl.core.update import Core
 from jaxrl.numerics import trees
+from jaxrl.numerics.packing import unpack
 from jaxrl.numerics.streams import Purpose, Stream
 from tests.core.harness import make_agent, make_config, ruler_training
 from tests.networks.user_torsos import Plain, WithDropout, WithMemory

@@ -24,6 +24,7 @@ def everything(weights, x):
     numbers = [jnp.sqrt(abs(-first)), jnp.square(first).clip(0.1, 1), narrow / 3]
     whole = (9 * first).astype(int)
     numbers += [whole // 4, whole % 4, jax.lax.div(whole, -2), (1e30 * first).astype(int)]
+    numbers += [x.at[:, np.array([3, 0, 3])].get(mode="clip", wrap_negative_indices=False)]
     return [jax.nn.log_softmax(wide).reshape(len(x), 5, -1), best, *orders, *numbers]
 
 

@@ -11,10 +11,10 @@ import pytest
 from gymnax.environments import spaces
 
 import jaxrl
-from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.cli.main import main
 from jaxrl.config.loading import load_config
 from jaxrl.core.state import PolicyState
+from jaxrl.numerics.packing import pack, unpack
 from jaxrl.policy.export import export_onnx
 from jaxrl.policy.policy import Policy, Trained
 from jaxrl.runs import checkpoints

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl
-from jaxrl.algorithms.parts.learner import unpack
 from jaxrl.config.loading import load_config
 from jaxrl.core.team import make_agent
+from jaxrl.numerics.packing import unpack
 from jaxrl.support.components import NO_OBJECTS
 from tests.robots.twins import InJax
 from tests.small_runs import PPO, assert_identical

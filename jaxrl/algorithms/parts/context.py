@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxrl.algorithms.parts.features import Features, features_for
 from jaxrl.config.schema import Config
 from jaxrl.envs.task import Task
 from jaxrl.networks.normalizers import Normalizers
@@ -49,6 +50,10 @@ class Context:
     heads: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each head, the keys of the parameters that are its own."""
     optimizers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def features(self) -> Features:
+        return features_for(self.task, self.config)
 
     @property
     def agents(self) -> int:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import pack, unpack
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.networks.network import Params
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import pack, unpack
 from jaxrl.numerics.sums import count_true
 from jaxrl.support.errors import InputError
 

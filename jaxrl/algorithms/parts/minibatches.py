@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Int, Key
 
 from jaxrl.algorithms.parts.context import Context
 from jaxrl.algorithms.parts.gradients import flattened
-from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import Packed, pack, unpack
 from jaxrl.numerics.streams import short_key
 from jaxrl.support.errors import InputError
 

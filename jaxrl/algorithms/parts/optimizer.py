@@ -10,10 +10,11 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import Learner, Packed, is_packed, pack, unpack
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.config.algorithms import ADAPTIVE_RATES, AlgorithmConfig
 from jaxrl.networks.network import Params
 from jaxrl.numerics import jaxprs, trees
+from jaxrl.numerics.packing import Packed, is_packed, pack, unpack
 from jaxrl.support.components import shown_name
 from jaxrl.support.errors import InputError, describe_error, did_you_mean
 

@@ -15,11 +15,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PyTree, UInt32
 
 from jaxrl.algorithms.parts.context import Context
-from jaxrl.algorithms.parts.learner import Learner, Packed, pack, unpack
+from jaxrl.algorithms.parts.learner import Learner
 from jaxrl.algorithms.parts.optimizer import Metrics
 from jaxrl.algorithms.parts.priorities import SumTree
 from jaxrl.numerics import trees
 from jaxrl.numerics.batch import Batch
+from jaxrl.numerics.packing import Packed, pack, unpack
 from jaxrl.numerics.streams import call_with_key, short_key
 from jaxrl.support.errors import InputError
 
@@ -213,7 +214,7 @@ class ReplayBuffer:
             steps[name] = jax.tree.map(lambda x: jnp.broadcast_to(x, rows + jnp.shape(x)), like)
         view = spaces.view_shapes(observers, self._frame_rows)
         frames = {
-            "observation": view.observation,
+            "observation": jax.eval_shape(self._context.features.carried, view.observation),
             "mask": jax.eval_shape(spaces.actions.flat_mask, view.mask),
         }
         steps, frames = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (steps, frames))

@@ -152,7 +152,7 @@ class HostPolicy:
                 # Every array adds to a call's cost, so those that are not needed are None.
                 first = begins_episode(group.records) if self._agent.recurrent else None
                 dropout = None if dropouts is None else dropouts[index]
-                seen = (env.view(group.records["now"]), first, noise, dropout)
+                seen = (self._agent.carried(env.view(group.records["now"])), first, noise, dropout)
                 actions, group.memory = self._compiled_act(policy, group.memory, *seen)
                 drawn, for_env = jax.tree.map(np.asarray, actions)
                 yield Tick(drawn, dropout, pool.step(group.name, jax.tree.leaves(for_env)))
@@ -268,6 +268,14 @@ def _is_supported(equation: JaxprEqn) -> bool:
         return len(operands) == 3
     if name == "reshape":
         return options["dimensions"] is None
+    if name == "gather":  # Only of some columns.
+        array, places = (getattr(operand.aval, "shape", ()) for operand in operands)
+        *leading, last = range(len(array))
+        return (
+            (len(places), options["mode"].name) == (2, "CLIP")
+            and options["dimension_numbers"] == (tuple(leading), (last,), (last,), (), ())
+            and options["slice_sizes"] == (*array[:-1], 1)
+        )
     if name == "dot_general":
         matrices = all(getattr(operand.aval, "ndim", 0) == 2 for operand in operands)
         return matrices and options["dimension_numbers"] == _PLAIN_PRODUCT
@@ -284,6 +292,6 @@ def _dtype(variable: Any) -> np.dtype:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | np.integer)

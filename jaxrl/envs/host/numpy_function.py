@@ -139,6 +139,7 @@ RULES: dict[str, Callable[..., Operation]] = {
     "div": _divide,
     # Row by row, as one product would round by the number of rows.
     "dot_general": _plain(lambda x, kernel: (x[:, None] @ kernel)[:, 0]),
+    "gather": _plain(lambda x, places: x.take(places[:, 0], axis=-1, mode="clip")),
     "integer_pow": lambda y, **_: lambda x: x**y,
     "iota": _iota,
     "reduce_max": _reduction(np.maximum),
