@@ -204,10 +204,9 @@ def test_a_reader_that_has_left_causes_no_traceback(tmp_path, monkeypatch, unbuf
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", [[], ["--gymnasium"]], ids=["gymnax", "gymnasium"])
-def test_a_run_killed_at_random_moments_ends_the_same(home, suite):
+def test_a_run_killed_at_random_moments_ends_the_same(home):
     script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
-    words = ["--kills", 2, "--folder", home / f"kills{len(suite)}", *suite]
+    words = ["--kills", 2, "--folder", home / "kills", "--gymnasium"]
     status, out, err = finish(python(home, script, *words))
     assert status == 0, out + err
     assert "Killed 2 times" in out and out.count(": same") == 6

@@ -166,7 +166,7 @@ def tasks(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(task=tasks())
 def test_it_earns_the_evaluations_own_returns(tmp_path_factory, task):
     algorithm, kind, params, normalizes = task

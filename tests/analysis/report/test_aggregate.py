@@ -115,7 +115,8 @@ def test_every_format_has_the_aggregate_of_the_given_reference(tmp_path, capsys)
     make_groups(tmp_path / "runs", *groups)
     options = [f"--reference={each}" for each in ("A=-2,8", "B=1=0,20", "unused=0,1")]
     assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path), *options]) == 0
-    rows = pd.read_csv(tmp_path / "aggregate.csv", index_col=["statistic", "group"])["value"]
+    rows = pd.read_csv(tmp_path / "aggregate.csv", index_col=["statistic", "group"])
+    rows = rows["value"].to_dict()
     iqm = stats.trim_mean((np.array(ours) - [[-2], [0]]) / [[10], [20]], 0.25, axis=None)
     chance = stats.mannwhitneyu(ours, theirs, axis=1).statistic.mean() / 9
     assert rows["iqm", f"'{ODD}"] == pytest.approx(iqm)
