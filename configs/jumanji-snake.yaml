@@ -1,12 +1,4 @@
 # Jumanji's Snake with PQN. Needs the jumanji extra.
-total_steps: 5120000
-num_observers: 128
+total_steps: 1.7e6
 env: {id: "jumanji:Snake-v1"}
-algorithm:
-  name: pqn
-  gamma: 0.98
-  epochs: 1
-  minibatches: 16
-  epsilon_end: 0.02
-network: {kind: cnn, hidden: [64]}
-normalize: {observations: false, rewards: false}
+algorithm: {name: pqn}

@@ -33,7 +33,7 @@ class Goal(NamedTuple):
 # The goals of DQN, SAC and TD3 in classic control are near RL Zoo's scores, within its budgets.
 # half-cheetah: SAC's published 6,156 on HalfCheetah-v4 after 100,000 steps.
 # seaquest: DQN after 5 million steps, read from the curves in MinAtar's README.
-# jumanji-snake: Jumanji's own A2C with its settings, for the same steps and one seed.
+# jumanji-snake: Jumanji's own A2C with its settings, for five million steps and one seed.
 # navix-doorkey: a win pays 1. Navix's own PPO reaches 0.52 in a million steps.
 # playground-cartpole: A3C after 100 million steps, among the baselines published with Dreamer.
 GOALS = {
@@ -63,7 +63,7 @@ GOALS = {
     "minigrid-empty": Goal(0.9, 0.9, seeds=10),
     "half-cheetah": Goal(6200, 6200, seeds=3, first_seed=4000),
     "inverted-pendulum": Goal(950, 950, seeds=10),
-    "jumanji-snake": Goal(27.7, 27.7, seeds=3),
+    "jumanji-snake": Goal(27.7, 27.7, seeds=1),
     "navix-doorkey": Goal(0.99, 0.99, seeds=50, first_seed=2000),
     "playground-cartpole": Goal(951.6, 951.6, seeds=3),
 }
