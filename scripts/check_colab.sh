@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Build Colab's package set, install the committed jaxrl over it as a notebook does, and run the
-# tests, which execute the notebooks. Arguments go to pytest. PYTHON must be 3.13, as Colab's is.
+# Build Colab's package set, and install the committed jaxrl and the notebooks' suites over it as
+# they do. Then execute every notebook, and run one case of each quick test. Arguments go to
+# pytest in place of that: `-m ""` runs every test, in about two hours on two cores.
+# PYTHON must be 3.13, as Colab's is.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,6 +16,12 @@ pip install --quiet -r scripts/colab-packages.txt
 fixed() { pip freeze | grep -E '^(jax|jaxlib|numpy|pandas|matplotlib|ipython|ipykernel)=='; }
 before=$(fixed)
 pip install --quiet "jaxrl[test] @ git+file://$PWD"
-diff <(echo "$before") <(fixed) || { echo "Installing jaxrl replaced these packages." >&2; exit 1; }
+pip install --quiet playground "mujoco<4" "mujoco-mjx<4" jaxmarl pgx
+diff <(echo "$before") <(fixed) || { echo "Installing replaced these packages." >&2; exit 1; }
 
-pytest -n 2 -m "" "$@"
+if (($#)); then
+    pytest -n 2 "$@"
+else
+    pytest -n 2 -m "" -rs --dist worksteal tests/test_notebooks.py
+    pytest -n 2 --one-case-each
+fi
