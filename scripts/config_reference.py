@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxrl.config.algorithms import PPOConfig
-from jaxrl.config.defaults import chosen_keys
+from jaxrl.config.defaults import DEFAULT_ALGORITHM, chosen_keys
 from jaxrl.config.fields import Section
 from jaxrl.config.schema import Config
 from jaxrl.config.validation import OTHER_NAMES, sections_in
@@ -155,14 +155,14 @@ def describe_type(annotation: Any, metadata: list[Any]) -> str:
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in arguments)
     if origin in (tuple, list):
-        return f"list of {describe_type(arguments[0], [])}"
+        return "list" if arguments[0] is Any else f"list of {describe_type(arguments[0], [])}"
     if origin is dict:
         return "mapping"
     # Where a field narrows its type's bound, the tighter of the two comes last.
     ordered = sorted(bounds(metadata), key=lambda b: (b[1] if b[0][0] == "g" else -b[1], b[0]))
     by_side = {name[0]: f"{RELATIONS[name]} {limit:,}" for name, limit in ordered}
     limits = ", ".join(by_side[side] for side in "gl" if side in by_side)
-    name = NAMES.get(annotation) or annotation.__name__
+    name = NAMES[str if issubclass(annotation, str) else annotation]
     return f"{name} {limits}" if limits and annotation is not NoneType else name
 
 
@@ -180,6 +180,8 @@ def describe_section(section: type[Section], prefix: str, title: str) -> Iterato
         shown = f"`{default or chr(34) * 2}`"
         if prefix + key in chosen_keys(section if prefix == "algorithm." else PPOConfig):
             shown = "[chosen](defaults.md)"
+        if prefix + key == "algorithm.name":
+            kind, shown = shown, f"`{DEFAULT_ALGORITHM}`"
         yield f"| `{prefix}{key}` | {kind} | {shown} | {meaning} |"
     for key, block, tag in blocks:
         variant = f" with `{tag}: {block.model_fields[tag].default}`" if tag else ""

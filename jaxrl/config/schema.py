@@ -58,7 +58,7 @@ class EnvConfig(Section):
     id: str = "CartPole-v1"
     """The environment: a gymnax id such as `CartPole-v1`, your own as `my_module:MyEnv`, or an id
     that starts with `gymnasium:`, `brax:`, `jumanji:`, `navix:`, `playground:`, `jaxmarl:`,
-    `pettingzoo:` or `pgx:`."""
+    `pettingzoo:` or `pgx:`. A command needs it or `--config`."""
     params: Arguments = Field(default_factory=dict)
     """Keyword arguments for the environment. With gymnax, they also set the fields of its
     parameters."""
@@ -213,8 +213,8 @@ class NetworkConfig(Section):
     memory: Count = 64
     """The width of the recurrent layer of `gru`, which follows the dense layers."""
     layer_norm: bool | None = None
-    """Normalise each layer before its activation. Null is on for PQN, which relies on it, and off
-    for the others."""
+    """Normalise each layer before its activation. If you set it to null, it is on for PQN, which
+    relies on it, and off for the others."""
     dropout: Fraction = Field(default=0.0, lt=1)
     """The share of each dense layer's units that is dropped in training."""
     shared: Annotated[bool, Role.INTERPRETS] = False
