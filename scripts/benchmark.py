@@ -7,7 +7,6 @@ status is 1 if a measurement of jaxrl itself failed.
 
 import argparse
 import json
-import os
 import platform
 import sys
 import time
@@ -17,14 +16,13 @@ from tempfile import TemporaryDirectory
 
 import psutil
 from benchmarks.harness import Harness
-from benchmarks.peers import PEERS, Environments
+from benchmarks.peers import FOLDER, PEERS, Environments
 from benchmarks.suites import SUITES
 
 from jaxrl.support.resources import usable_cores
 
 
 def parse_arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all but gpu")
@@ -32,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--minutes", type=float, default=20, help="for a suite's further repeats (default: 20)")
     add("--out", type=Path, default=Path("runs") / time.strftime("benchmark-%Y%m%d-%H%M%S.json"))
     add("--peers", default=",".join(PEERS), help="default: %(default)s; empty for none")
-    add("--peers-dir", type=Path, default=cache / "jaxrl" / "peers", help="their environments")
+    add("--peers-dir", type=Path, default=FOLDER, help="their environments")
     add("--install-only", action="store_true", help="install the peers and stop")
     add("--smoke", action="store_true", help="tiny sizes, only to see that everything runs")
     options = parser.parse_intermixed_args()

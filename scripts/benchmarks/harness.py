@@ -74,8 +74,8 @@ class Harness:
         ratios = [[ratio.name, *self._judge(ratio)] for ratio in self._suite.ratios]
         parts = [
             self._suite.method + " **Tiny sizes: these figures mean nothing.**" * self._smoke,
-            _table(["Case", *(heading for heading, _ in _FIGURES.values())], cases),
-            _table(["Ratio", "Mean", "90% interval", "Repeats", "Target", "Verdict"], ratios),
+            table(["Case", *(heading for heading, _ in _FIGURES.values())], cases),
+            table(["Ratio", "Mean", "90% interval", "Repeats", "Target", "Verdict"], ratios),
             *(f"{name} failed: {error}" for name, error in self._errors.items()),
         ]
         return "\n\n".join(parts)
@@ -139,14 +139,10 @@ class Harness:
 
     def _execute(self, command: Sequence[Any], settings: dict[str, str]) -> tuple[Any, str]:
         """Its time and peak memory, and the last line that it printed."""
-        dropped = ("JAX_COMPILATION_", "JAX_PERSISTENT_", "WANDB_", "PYTHONDONTWRITEBYTECODE")
-        environ = {k: value for k, value in os.environ.items() if not k.startswith(dropped)}
-        path = os.pathsep.join(filter(None, [str(_SCRIPTS), environ.get("PYTHONPATH")]))
-        environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": path}
         with TemporaryDirectory() as folder, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
             began = time.perf_counter()
             child = subprocess.Popen(
-                command, cwd=folder, env=environ | settings, stdout=out, stderr=err
+                command, cwd=folder, env=clean_environment() | settings, stdout=out, stderr=err
             )
             _, child.returncode, usage = os.wait4(child.pid, 0)
             seconds = time.perf_counter() - began
@@ -158,5 +154,13 @@ class Harness:
             return {"seconds": seconds, "peak_mib": peak}, last_line(out.read())
 
 
-def _table(headings: list[str], rows: list[list[str]]) -> str:
+def clean_environment() -> dict[str, str]:
+    """Variables with which a case finds these scripts, and none of the caller's caches or W&B."""
+    dropped = ("JAX_COMPILATION_", "JAX_PERSISTENT_", "WANDB_", "PYTHONDONTWRITEBYTECODE")
+    environ = {k: value for k, value in os.environ.items() if not k.startswith(dropped)}
+    path = os.pathsep.join(filter(None, [str(_SCRIPTS), environ.get("PYTHONPATH")]))
+    return environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": path}
+
+
+def table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))

@@ -1,5 +1,6 @@
 """Installing each peer from PyPI into an environment of its own."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "peers"
+_SIMULATORS = ("box2d==2.3.10", "pygame-ce", "mujoco==3.17.0", "imageio")
+_SB3 = ("torch==2.13.0", "stable-baselines3==2.9.2", *_SIMULATORS)
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,10 @@ class Peer:
 
 PEERS = {
     "rejax": Peer("rejax", ("rejax==0.1.3", "gymnax==0.0.9", "jax==0.10.2")),
+    # The older gymnax, which rejax takes as it is, has other rules for SpaceInvaders.
+    "rejax_race": Peer("rejax", ("rejax==0.1.3", "gymnax==1.1.0", "jax==0.10.2")),
     "ajax": Peer("ajax.agents.PPO.PPO", ("ajax-rl==0.4.0",), oldest_python=(3, 12)),
-    "sb3": Peer("stable_baselines3", ("torch==2.13.0", "stable-baselines3==2.9.2"), uses_jax=False),
+    "sb3": Peer("stable_baselines3", _SB3, uses_jax=False),
     "brax": Peer(
         "brax.training.agents.ppo.train",
         (
@@ -31,7 +38,7 @@ PEERS = {
             "jax==0.10.2",
         ),
     ),
-    "sbx": Peer("sbx", ("torch==2.13.0", "sbx-rl==0.28.0", "jax==0.10.2")),
+    "sbx": Peer("sbx", (*_SB3, "sbx-rl==0.28.0", "jax==0.10.2")),
 }
 
 

@@ -54,6 +54,7 @@ def _ratio(above: str, below: str, **more: Any) -> Ratio:
 
 
 _CARTPOLE = ("-m", "jaxrl.train", "--config", "cartpole")
+_OWN = ("-m", "benchmarks.own_task")
 _SHORT = reinforce(1024, 6e6, short=True)
 _SILENT = {"logging.sinks": [], "monitor.enabled": False}
 _EVERYTHING = {"logging.sinks": ["console", "tensorboard", "wandb"]}
@@ -70,8 +71,8 @@ SUITES = {
             "warm": _command(*_CARTPOLE, "seed={seed}"),
             "cold": Case("python", {"arguments": (*_CARTPOLE, "seed={seed}"), "cold": True}),
             "fit": _command("-c", "import jaxrl; jaxrl.fit('cartpole')"),
-            "own, Gymnasium": _command("-m", "benchmarks.own_task", "gymnasium", "{seed}"),
-            "own, gymnax": _command("-m", "benchmarks.own_task", "gymnax", "{seed}"),
+            "own, Gymnasium": _command(*_OWN, "gymnasium", "{seed}"),
+            "own, gymnax": _command(*_OWN, "gymnax", "{seed}"),
         },
         [
             _ratio("warm", "floor", most=2, figure="seconds"),
@@ -80,6 +81,20 @@ SUITES = {
                 _ratio(name, "floor", most=3, figure="seconds")
                 for name in ("fit", "own, Gymnasium", "own, gymnax")
             ),
+        ],
+    ),
+    "entries": Suite(
+        "A user's script with empty caches, whose task has a dict observation of 5 or 500 entries.",
+        {
+            f"{kind}, {count}": Case(
+                "python", {"arguments": (*_OWN, kind, "0", count), "cold": True}
+            )
+            for kind in ("gymnasium", "gymnax")
+            for count in ("5", "500")
+        },
+        [
+            _ratio(f"{kind}, 500", f"{kind}, 5", most=2, figure="seconds")
+            for kind in ("gymnasium", "gymnax")
         ],
     ),
     "reinforce": Suite(
@@ -94,8 +109,10 @@ SUITES = {
     ),
     "ppo": Suite(
         "Equal work, with our logging on and theirs off. A score is of 100 sampled episodes.",
-        _each(("jaxrl", "rejax", "ajax"), SHAPES),
+        _each(("jaxrl", "rejax", "ajax"), SHAPES)
+        | {"pixels, two devices": _ours(SHAPES["pixels"], devices=2)},
         [
+            _ratio("pixels, two devices", "pixels, jaxrl"),
             *(Ratio(f"{name} / rejax", [_against(name, "rejax")], 1.5) for name in SHAPES),
             Ratio("all / rejax", [_against(name, "rejax") for name in SHAPES], 2),
             Ratio("all / the fastest", [_against(name, "rejax", "ajax") for name in SHAPES], 1.7),

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import jax
+
 import jaxrl
 from benchmarks.workloads import SCORE_EPISODES, Job, jaxrl_config
 
@@ -37,6 +39,9 @@ def train(job: Job) -> dict[str, float]:
     is_scored = job["algorithm"] != "reinforce"
     keys = {"evaluation.episodes": SCORE_EPISODES * is_scored, "evaluation.greedy": False}
     keys |= {"env.id": job["env"], "total_steps": job["steps"]} | job.get("keys", {})
+    if "devices" in job:
+        jax.config.update("jax_num_cpu_devices", job["devices"])
+        keys["devices"] = job["devices"]
     if seeds > 1:
         return _of_study(jaxrl.sweep(config, keys | {"evaluation.episodes": 0}, seeds=range(seeds)))
     run = jaxrl.fit(config, keys | {"seed": job["seed"]}, **_CALLBACKS[job.get("callback")])

@@ -1,6 +1,7 @@
 """Stable-Baselines3's PPO, and SBX's SAC and DQN, on Gymnasium's environments."""
 
 import time
+from importlib import import_module
 from typing import Any
 
 import gymnasium
@@ -9,7 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks import workloads
 from benchmarks.workloads import Job
@@ -58,3 +59,21 @@ def train(job: Job) -> dict[str, float]:
     envs = make_vec_env(name, workloads.SCORE_EPISODES, job["seed"])
     score = evaluate_policy(model, envs, workloads.SCORE_EPISODES, deterministic=False)[0]
     return {"speed": (all_steps - steps) / (ended - began), "score": float(score)}
+
+
+def race(job: Job) -> dict[str, Any]:
+    """Until the mean return of the last 100 episodes, which it logs, reaches the target."""
+    torch.set_num_threads(1)
+    # make_vec_env turns rendering on by default, and LunarLander's exhaust then slows every step.
+    env = make_vec_env(job["env"], job["observers"], job["seed"], env_kwargs={"render_mode": None})
+    env = VecNormalize(env, gamma=job["ppo"]["gamma"]) if job["normalize"] else env
+    library = import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[job["trainer"]])
+    model = library.PPO("MlpPolicy", env, seed=job["seed"], device="cpu", **job["ppo"])
+    model.set_logger(Logger(None, []))
+
+    def is_reached() -> bool:
+        returns = [episode["r"] for episode in model.ep_info_buffer]
+        return len(returns) == 100 and sum(returns) / 100 >= job["target"]
+
+    model.learn(job["steps"], lambda step, _: not (step["dones"].any() and is_reached()))
+    return {"reached": is_reached(), "steps": model.num_timesteps}

@@ -1,0 +1,139 @@
+"""Time whole commands from a cold start to a target score: python scripts/time_to_score.py out.json
+
+Run it on a quiet machine. It goes on from what the file holds, so it can be stopped at any time.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks.harness import clean_environment, table
+from benchmarks.peers import FOLDER, PEERS, Environments, last_line
+from benchmarks.races import RACES
+
+from jaxrl.analysis.figures import COLOURS, new_figure, style_axes, to_png
+
+NAMES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX", "rejax_race": "rejax"}
+Results = dict[str, dict[str, dict[str, dict[str, Any]]]]
+"""By task, library and seed."""
+
+
+def race(task: str, library: str, seed: int, limit: float, peers: Environments) -> dict[str, Any]:
+    target = RACES[task].target
+    if library == "jaxrl":
+        keys = [f"seed={seed}", f"stop_at_return={target}", "evaluation.episodes=0"]
+        command = [sys.executable, "-m", "jaxrl", "train", *RACES[task].jaxrl, *keys]
+        command += ["--run-dir", "run"]
+    elif problem := peers.problem(library):
+        sys.exit(f"{library} is {problem}")
+    else:
+        job = json.dumps(RACES[task].peers[library] | {"seed": seed, "target": target})
+        command = [str(peers.python(library)), "-m", "benchmarks.trainers", library, job]
+    with TemporaryDirectory() as folder:
+        options: Any = {"cwd": folder, "env": clean_environment() | {"XDG_CACHE_HOME": folder}}
+        began = time.perf_counter()
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=limit, **options)
+        except subprocess.TimeoutExpired:
+            return {"reached": False, "seconds": limit}
+        seconds = {"seconds": round(time.perf_counter() - began, 1)}
+        if done.returncode:
+            sys.exit(f"{library} failed on {task}: {last_line(done.stderr)}")
+        if library != "jaxrl":
+            return json.loads(last_line(done.stdout)) | seconds
+        summary = json.loads(Path(folder, "run", "run.json").read_text())
+        return {
+            "reached": summary["solved_at_step"] is not None,
+            "steps": summary["steps"],
+        } | seconds
+
+
+def typical(seeds: dict[str, dict[str, Any]]) -> float:
+    """The median seconds, or infinity if most runs failed."""
+    return median(run["seconds"] if run["reached"] else math.inf for run in seeds.values())
+
+
+def at_least(seeds: dict[str, dict[str, Any]]) -> float:
+    """The median seconds if each failed run had got there as it ended, which can only favour it."""
+    return median(run["seconds"] for run in seeds.values())
+
+
+def page(results: Results) -> str:
+    def cell(seeds: dict[str, dict[str, Any]]) -> str:
+        if not seeds:
+            return ""
+        reached = [run["seconds"] for run in seeds.values() if run["reached"]]
+        if typical(seeds) == math.inf:
+            shown = f"over {at_least(seeds):.0f}"
+        else:
+            shown = f"{typical(seeds):.0f} ({min(reached):.0f} to {max(reached):.0f})"
+        failed = len(seeds) - len(reached)
+        return f"{shown}, {failed} failed" if failed else shown
+
+    rows, ratios, bound = [], [], ""
+    for task, each in results.items():
+        fastest = min((each[library] for library in RACES[task].peers), key=at_least)
+        ratios.append(at_least(fastest) / typical(each["jaxrl"]))
+        over = "over " * (typical(fastest) > at_least(fastest))
+        bound = bound or over
+        cells = (cell(each.get(library, {})) for library in NAMES)
+        rows.append([task, f"{RACES[task].target:g}", *cells, f"{over}{ratios[-1]:.1f}"])
+    mean = geometric_mean(ratios) if all(ratios) else 0
+    headings = ["Task", "Target", *NAMES.values(), "Fastest peer ÷ jaxrl"]
+    return f"{table(headings, rows)}\n\nGeometric mean: {bound}{mean:.2f}"
+
+
+def picture(results: Results) -> bytes:
+    """A bar for each median, and a dot for each seed, or a cross where it failed."""
+    figure = new_figure(8, 3.8)
+    axes, row, middles = figure.subplots(), 0.0, []
+    colours, bars = dict(zip(NAMES, COLOURS, strict=False)), {}
+    for each in results.values():
+        middles.append(row + (len(each) - 1) / 2)
+        for library in filter(each.get, NAMES):
+            bars[NAMES[library]] = axes.barh(row, at_least(each[library]), color=colours[library])
+            for run in each[library].values():
+                axes.plot(run["seconds"], row, "." if run["reached"] else "x", color="k", ms=5)
+            row += 1
+        row += 0.8
+    style_axes(axes, "Seconds from a cold start. A dot is a seed, and a cross one that failed.", "")
+    axes.set_yticks(middles, [f"{task} to {RACES[task].target:g}" for task in results])
+    axes.invert_yaxis()
+    figure.legend(bars.values(), bars, loc="outside upper center", ncols=len(bars), frameon=False)
+    return to_png(figure)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("out", type=Path)
+    add("--tasks", nargs="+", choices=RACES, default=list(RACES))
+    add("--seeds", type=int, default=5, help="how many (default: 5)")
+    add("--limit", type=float, default=300, help="seconds until a run has failed (default: 300)")
+    add("--picture", type=Path, help="a PNG file to draw the results in")
+    options = parser.parse_args()
+    results: Results = json.loads(options.out.read_text()) if options.out.exists() else {}
+    peers = Environments(FOLDER, list(PEERS))
+    for seed in range(options.seeds):
+        for task in options.tasks:
+            libraries = ["jaxrl", *RACES[task].peers]
+            for library in libraries[:: -1 if seed % 2 else 1]:  # So that drift favours none.
+                seeds = results.setdefault(task, {}).setdefault(library, {})
+                if str(seed) not in seeds:
+                    seeds[str(seed)] = found = race(task, library, seed, options.limit, peers)
+                    print(task, library, seed, found, file=sys.stderr, flush=True)
+                    options.out.write_text(json.dumps(results, indent=1))
+    print(page(results))
+    if options.picture:
+        options.picture.write_bytes(picture(results))
+
+
+if __name__ == "__main__":
+    main()
