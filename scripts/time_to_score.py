@@ -19,6 +19,7 @@ from benchmarks.peers import FOLDER, PEERS, Environments, last_line
 from benchmarks.races import RACES
 
 from jaxrl.analysis.figures import COLOURS, new_figure, style_axes, to_png
+from jaxrl.support.files import write_file
 
 NAMES = {"jaxrl": "jaxrl", "sb3": "Stable-Baselines3", "sbx": "SBX", "rejax_race": "rejax"}
 Results = dict[str, dict[str, dict[str, dict[str, Any]]]]
@@ -42,7 +43,7 @@ def race(task: str, library: str, seed: int, limit: float, peers: Environments) 
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=limit, **options)
         except subprocess.TimeoutExpired:
-            return {"reached": False, "seconds": limit}
+            return {"reached": False, "seconds": limit, "timed_out": True}
         seconds = {"seconds": round(time.perf_counter() - began, 1)}
         if done.returncode:
             sys.exit(f"{library} failed on {task}: {last_line(done.stderr)}")
@@ -63,6 +64,11 @@ def typical(seeds: dict[str, dict[str, Any]]) -> float:
 def at_least(seeds: dict[str, dict[str, Any]]) -> float:
     """The median seconds if each failed run had got there as it ended, which can only favour it."""
     return median(run["seconds"] for run in seeds.values())
+
+
+def is_settled(run: dict[str, Any] | None, limit: float) -> bool:
+    """One that a shorter limit cut off might yet get there."""
+    return run is not None and not (run.get("timed_out") and run["seconds"] < limit)
 
 
 def page(results: Results) -> str:
@@ -98,7 +104,9 @@ def picture(results: Results) -> bytes:
     for each in results.values():
         middles.append(row + (len(each) - 1) / 2)
         for library in filter(each.get, NAMES):
-            bars[NAMES[library]] = axes.barh(row, at_least(each[library]), color=colours[library])
+            seconds = typical(each[library])
+            length = seconds if seconds < math.inf else at_least(each[library])
+            bars[NAMES[library]] = axes.barh(row, length, color=colours[library])
             for run in each[library].values():
                 axes.plot(run["seconds"], row, "." if run["reached"] else "x", color="k", ms=5)
             row += 1
@@ -120,19 +128,21 @@ def main() -> None:
     add("--picture", type=Path, help="a PNG file to draw the results in")
     options = parser.parse_args()
     results: Results = json.loads(options.out.read_text()) if options.out.exists() else {}
+    asked: Results = {}  # The file may hold other tasks and seeds, which only some libraries ran.
     peers = Environments(FOLDER, list(PEERS))
     for seed in range(options.seeds):
         for task in options.tasks:
             libraries = ["jaxrl", *RACES[task].peers]
             for library in libraries[:: -1 if seed % 2 else 1]:  # So that drift favours none.
                 seeds = results.setdefault(task, {}).setdefault(library, {})
-                if str(seed) not in seeds:
+                if not is_settled(seeds.get(str(seed)), options.limit):
                     seeds[str(seed)] = found = race(task, library, seed, options.limit, peers)
                     print(task, library, seed, found, file=sys.stderr, flush=True)
-                    options.out.write_text(json.dumps(results, indent=1))
-    print(page(results))
+                    write_file(options.out, json.dumps(results, indent=1).encode())
+                asked.setdefault(task, {}).setdefault(library, {})[str(seed)] = seeds[str(seed)]
+    print(page(asked))
     if options.picture:
-        options.picture.write_bytes(picture(results))
+        options.picture.write_bytes(picture(asked))
 
 
 if __name__ == "__main__":
