@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness import clean_environment, table
 from benchmarks.peers import FOLDER, PEERS, Environments, last_line
@@ -56,14 +56,21 @@ def race(task: str, library: str, seed: int, limit: float, peers: Environments) 
         } | seconds
 
 
-def typical(seeds: dict[str, dict[str, Any]]) -> float:
-    """The median seconds, or infinity if most runs failed."""
-    return median(run["seconds"] if run["reached"] else math.inf for run in seeds.values())
+class Median(NamedTuple):
+    seconds: float
+    is_bound: bool
+    """Whether the true median is higher, by an unknown amount."""
 
 
-def at_least(seeds: dict[str, dict[str, Any]]) -> float:
-    """The median seconds if each failed run had got there as it ended, which can only favour it."""
-    return median(run["seconds"] for run in seeds.values())
+def median_seconds(library: str, seeds: dict[str, dict[str, Any]]) -> Median:
+    """A failure never favours jaxrl.
+
+    A peer's counts as if it had got there as it ended, and jaxrl's as slower than any other run.
+    """
+    true = median(run["seconds"] if run["reached"] else math.inf for run in seeds.values())
+    least = median(run["seconds"] for run in seeds.values())
+    seconds = true if library == "jaxrl" and true < math.inf else least
+    return Median(seconds, true > seconds)
 
 
 def is_settled(run: dict[str, Any] | None, limit: float) -> bool:
@@ -71,42 +78,50 @@ def is_settled(run: dict[str, Any] | None, limit: float) -> bool:
     return run is not None and not (run.get("timed_out") and run["seconds"] < limit)
 
 
-def page(results: Results) -> str:
-    def cell(seeds: dict[str, dict[str, Any]]) -> str:
-        if not seeds:
-            return ""
-        reached = [run["seconds"] for run in seeds.values() if run["reached"]]
-        if typical(seeds) == math.inf:
-            shown = f"over {at_least(seeds):.0f}"
-        else:
-            shown = f"{typical(seeds):.0f} ({min(reached):.0f} to {max(reached):.0f})"
-        failed = len(seeds) - len(reached)
-        return f"{shown}, {failed} failed" if failed else shown
+def cell(library: str, seeds: dict[str, dict[str, Any]]) -> str:
+    reached = [run["seconds"] for run in seeds.values() if run["reached"]]
+    seconds, is_bound = median_seconds(library, seeds)
+    shown = f"over {seconds:.0f}"
+    if not is_bound:
+        shown = f"{seconds:.0f} ({min(reached):.0f} to {max(reached):.0f})"
+    failed = len(seeds) - len(reached)
+    return f"{shown}, {failed} failed" if failed else shown
 
-    rows, ratios, bound = [], [], ""
+
+def page(results: Results) -> str:
+    rows, ratios, lost, bound = [], [], [], ""
     for task, each in results.items():
-        fastest = min((each[library] for library in RACES[task].peers), key=at_least)
-        ratios.append(at_least(fastest) / typical(each["jaxrl"]))
-        over = "over " * (typical(fastest) > at_least(fastest))
-        bound = bound or over
-        cells = (cell(each.get(library, {})) for library in NAMES)
-        rows.append([task, f"{RACES[task].target:g}", *cells, f"{over}{ratios[-1]:.1f}"])
-    mean = geometric_mean(ratios) if all(ratios) else 0
+        ours = median_seconds("jaxrl", each["jaxrl"])
+        fastest = min(median_seconds(library, each[library]) for library in RACES[task].peers)
+        cells = [cell(library, each[library]) if library in each else "" for library in NAMES]
+        if ours.is_bound:
+            lost.append(task)
+            ratio = "none"
+        else:
+            ratios.append(fastest.seconds / ours.seconds)
+            over = "over " * fastest.is_bound
+            ratio, bound = f"{over}{ratios[-1]:.1f}", bound or over
+        rows.append([task, f"{RACES[task].target:g}", *cells, ratio])
+    if lost:
+        mean = f"none, as jaxrl mostly failed on {', '.join(lost)}"
+    else:
+        mean = f"{bound}{geometric_mean(ratios):.2f}"
     headings = ["Task", "Target", *NAMES.values(), "Fastest peer ÷ jaxrl"]
-    return f"{table(headings, rows)}\n\nGeometric mean: {bound}{mean:.2f}"
+    return f"{table(headings, rows)}\n\nGeometric mean: {mean}"
 
 
 def picture(results: Results) -> bytes:
     """A bar for each median, and a dot for each seed, or a cross where it failed."""
-    figure = new_figure(8, 3.8)
+    figure = new_figure(8, 4.4)
     axes, row, middles = figure.subplots(), 0.0, []
     colours, bars = dict(zip(NAMES, COLOURS, strict=False)), {}
     for each in results.values():
         middles.append(row + (len(each) - 1) / 2)
         for library in filter(each.get, NAMES):
-            seconds = typical(each[library])
-            length = seconds if seconds < math.inf else at_least(each[library])
-            bars[NAMES[library]] = axes.barh(row, length, color=colours[library])
+            seconds, is_bound = median_seconds(library, each[library])
+            bars[NAMES[library]] = axes.barh(row, seconds, color=colours[library])
+            if is_bound:
+                axes.annotate("at least", (seconds / 2, row), c="w", size=7, va="center")
             for run in each[library].values():
                 axes.plot(run["seconds"], row, "." if run["reached"] else "x", color="k", ms=5)
             row += 1
@@ -127,6 +142,8 @@ def main() -> None:
     add("--limit", type=float, default=300, help="seconds until a run has failed (default: 300)")
     add("--picture", type=Path, help="a PNG file to draw the results in")
     options = parser.parse_args()
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     results: Results = json.loads(options.out.read_text()) if options.out.exists() else {}
     asked: Results = {}  # The file may hold other tasks and seeds, which only some libraries ran.
     peers = Environments(FOLDER, list(PEERS))
@@ -142,7 +159,7 @@ def main() -> None:
                 asked.setdefault(task, {}).setdefault(library, {})[str(seed)] = seeds[str(seed)]
     print(page(asked))
     if options.picture:
-        options.picture.write_bytes(picture(asked))
+        write_file(options.picture, picture(asked))
 
 
 if __name__ == "__main__":

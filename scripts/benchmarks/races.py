@@ -17,7 +17,7 @@ def _zoo(env: str, observers: int, normalize: bool, **ppo: Any) -> dict[str, dic
 
 
 def _minatar(game: str) -> dict[str, dict[str, Any]]:
-    """rejax ships no config for MinAtar, so its PPO gets PureJaxRL's, whose rate falls to 0."""
+    """PureJaxRL's PPO, whose rate falls to 0. rejax's own for Breakout levels off at 6."""
     ppo = {"env": f"{game}-MinAtar", "agent_kwargs": {"activation": "relu"}}
     ppo |= {"num_envs": 64, "num_steps": 128, "num_epochs": 4, "num_minibatches": 8}
     ppo |= {"learning_rate": 5e-3, "max_grad_norm": 0.5, "total_timesteps": 10**7}
