@@ -154,12 +154,12 @@ SUITES = {
         [_ratio(f"large, {seeds}", f"small, {seeds}", least=0.9) for seeds in (1, 8)],
     ),
     "logging": Suite(
-        "REINFORCE at 16 observers for 100M steps. The default is the console, TensorBoard and "
+        "REINFORCE at 16 observers for 200M steps. The default is the console, TensorBoard and "
         "the monitor, and everything adds offline W&B.",
         {
-            "silent": _ours(reinforce(16, 1e8), keys=_SILENT),
-            "default": _ours(reinforce(16, 1e8)),
-            "everything": _ours(reinforce(16, 1e8), keys=_EVERYTHING),
+            "silent": _ours(reinforce(16, 2e8), keys=_SILENT),
+            "default": _ours(reinforce(16, 2e8)),
+            "everything": _ours(reinforce(16, 2e8), keys=_EVERYTHING),
         },
         [_ratio(name, "silent", least=0.97) for name in ("default", "everything")],
     ),
