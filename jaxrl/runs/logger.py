@@ -155,16 +155,17 @@ class Logger:
 
     def log_histogram(self, name: str, values: ArrayLike, step: int) -> None:
         """Add a histogram of any array. This waits for the values."""
-        self._open_rows()
-        self._run.logbook.add_histogram(name, self._steps.read(step), np.asarray(values))
+        array = np.asarray(values)
+        self._open_rows().write_ready()  # Dashboards give out names in the order of writing.
+        self._run.logbook.add_histogram(name, self._steps.read(step), array)
 
     def log_image(self, name: str, frames: ArrayLike | Figure, step: int) -> None:
         """Add a uint8 picture [height, width, 3] or animation [time, height, width, 3].
 
         A Matplotlib figure is drawn as `savefig` would draw it, and stays open.
         """
-        self._open_rows()
         pixels = _draw(frames) if hasattr(frames, "savefig") else np.asarray(frames)
+        self._open_rows().write_ready()
         self._run.logbook.add_image(name, self._steps.read(step), pixels)
 
     def _open_rows(self) -> PendingRows:
@@ -293,7 +294,7 @@ class PendingRows:
         self._on_device.append(row)
         if len(self._on_device) > _MOST_ROWS:
             jax.block_until_ready(row)
-            self._write_ready()
+            self.write_ready()
 
     def add_from_callback(self, row: Row) -> None:
         if self._error is None:
@@ -308,18 +309,18 @@ class PendingRows:
                 jax.effects_barrier()
                 jax.block_until_ready(list(self._on_device))
         finally:
-            self._write_ready()
+            self.write_ready()
         if self._error is not None:
             raise self._error
 
     def _run(self) -> None:
         try:
             while not self._stopping.wait(_POLL_SECONDS):
-                self._write_ready()
+                self.write_ready()
         except Exception as error:
             self._error = error
 
-    def _write_ready(self) -> None:
+    def write_ready(self) -> None:
         with self._writing:
             rows = []
             try:

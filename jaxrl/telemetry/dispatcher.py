@@ -360,6 +360,7 @@ class Cursor:
         self._initial_lengths = initial_lengths
         self._received = received
         self._on_skip = on_skip
+        self._skipping = set(_JSON_LOGS) if received else set()
         self._tapers = tapers
         self._series_lengths: Counter[str] = Counter()
         self._every_episode = episodes_per_second is None
@@ -379,6 +380,10 @@ class Cursor:
             self.offsets[EPISODES] += len(block)
         for log in _JSON_LOGS:
             for row, is_new in self._rows(log, lengths):
+                if is_new:
+                    self._skipping.discard(log)
+                    if self._skipping:  # A new series must not take the key of one sent earlier.
+                        break
                 if log == METRICS:
                     yield from self._thinned_window(row, is_new, lengths[EPISODES])
                 if (record := self._record(log, row)) is None:
@@ -387,6 +392,8 @@ class Cursor:
                     yield record
                 else:
                     self._on_skip(record)
+            if self.offsets[log] >= lengths[log]:
+                self._skipping.discard(log)
 
     def _rows(self, log: str, lengths: Mapping[str, int]) -> Iterator[tuple[dict[str, Any], bool]]:
         if self.offsets[log] >= lengths[log]:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import json
 import math
 import time
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -225,16 +226,24 @@ class UniqueKeys:
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._keys: dict[tuple[str, str], str] = {}
-        self._taken = set(reserved)
+        self._kinds: dict[str, str | None] = dict.fromkeys(reserved)
+        self.outranked: set[int] = set()
+        """Checksums of the names whose spelling another kind of record took first.
+
+        A replay meets the logs in another order, so a bookmark keeps these.
+        """
 
     def assign(self, wanted: list[tuple[str, str]], kind: str = "") -> list[str]:
         """Return a key for each pair of a name and its spelling. A name always gets the same."""
         # A name that needed no change has the better claim.
         for name, spelling in sorted(wanted, key=lambda pair: pair[0] != pair[1]):
             if (kind, name) not in self._keys:
-                key = next(key for key in _numbered(spelling) if key not in self._taken)
-                self._keys[kind, name] = key
-                self._taken.add(key)
+                checksum = zlib.crc32(ascii((kind, name)).encode())
+                if self._kinds.get(spelling) not in (None, kind):
+                    self.outranked.add(checksum)
+                keys = islice(_numbered(spelling), checksum in self.outranked, None)
+                self._keys[kind, name] = key = next(x for x in keys if x not in self._kinds)
+                self._kinds[key] = kind
         return [self._keys[kind, name] for name, _ in wanted]
 
 

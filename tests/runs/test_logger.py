@@ -59,6 +59,16 @@ def test_a_figure_is_logged_as_it_looked_at_the_call(tmp_path):
     assert first[10, 30].tolist() == [255, 255, 255]
 
 
+def test_a_histogram_or_an_image_does_not_overtake_the_rows_before_it(tmp_path):
+    with jaxrl.Logger(tmp_path, sinks=[]) as logger:
+        logger.log({"x/histogram": 2}, 1)
+        logger.log_histogram("x", [1, 1, 4], 1)
+        assert column(tmp_path, "step") == [1]
+        logger.log({"x/image": 2}, 2)
+        logger.log_image("x", PICTURE, 2)
+        assert column(tmp_path, "step") == [1, 2]
+
+
 def test_log_does_not_wait_for_the_device(tmp_path):
     @jax.jit
     def slow(x, rounds):

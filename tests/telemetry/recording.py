@@ -65,6 +65,20 @@ def add_samples(logbook, count, start=0):
     )
 
 
+def share_a_name_with_the_monitor(path, sink, first):
+    """Four attempts at a run in which a metric has a sample's name, and `first` had it first."""
+    checkpoint = None
+    kinds = [first, *({"metric", "sample"} - {first})] * 2
+    for number, kind in enumerate(kinds):
+        logbook = Logbook(path, checkpoint)
+        if kind == "sample":
+            add_samples(logbook, 1, start=number)
+        else:
+            logbook.add_metrics([{"step": number, "time": 0, "gpu/0/utilization_percent": -1}])
+        checkpoint = logbook.lengths()
+        assert start(path, [sink], checkpoint)[1].close("finished") == []
+
+
 def make_run(path, config_text="total_steps: 1000\n", windows=3, **manifest):
     """A finished run that no sink followed."""
     folder = RunFolder.create(path, "demo")

@@ -75,6 +75,7 @@ class MlflowSink(Dashboard):
             run = self._find_or_create_run(info)
         self._id = run.info.run_id
         self._bookmark = json.loads(run.data.tags.get("jaxrl.bookmark", "{}"))
+        self._keys.outranked.update(self._bookmark.pop("outranked", []))
 
         params, tags = [], _texts(flat_settings(info.metadata, "jaxrl."))
         if info.group is not None:
@@ -122,8 +123,9 @@ class MlflowSink(Dashboard):
         self._latest_timestamps = {at: t for at, t in self._latest_timestamps.items() if t >= now}
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
+        text = json.dumps({**bookmark, "outranked": sorted(self._keys.outranked)})
         with self._turn:
-            self._send(tags=[self._entities.RunTag("jaxrl.bookmark", json.dumps(bookmark))])
+            self._send(tags=[self._entities.RunTag("jaxrl.bookmark", text)])
 
     def close(self, status: str) -> None:
         with self._turn:

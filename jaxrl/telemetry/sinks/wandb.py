@@ -33,7 +33,7 @@ from jaxrl.telemetry.sink import (
 )
 
 # The bookmark travels in the run's summary, behind the rows that it covers. Its numbers are the
-# rows of W&B's history, then the values of `BOOKMARK_KEYS`.
+# rows of W&B's history, then the values of `BOOKMARK_KEYS`, then `UniqueKeys.outranked`.
 _BOOKMARK_KEY = "jaxrl_bookmark"
 _BOOKMARK = re.compile(rb"jaxrl-bookmark:(\d+(?:,\d+)+);")
 _TAIL_BYTES = 1 << 24
@@ -86,6 +86,7 @@ class WandbSink(Dashboard):
             stored = str(run.summary.get(_BOOKMARK_KEY)) if run.resumed else ""
             bookmark = _last_bookmark(stored.encode())
         self._rows, *self._received = bookmark or [0]
+        self._keys.outranked.update(self._received[len(BOOKMARK_KEYS) :])
 
     def load_bookmark(self) -> dict[str, int]:
         return dict(zip(BOOKMARK_KEYS, self._received, strict=False))
@@ -125,7 +126,7 @@ class WandbSink(Dashboard):
         self._log({"step": image.step, key: self._wandb.Image(str(image.path))})
 
     def save_bookmark(self, bookmark: dict[str, int]) -> None:
-        numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS)]
+        numbers = [self._rows, *(bookmark[key] for key in BOOKMARK_KEYS), *self._keys.outranked]
         self._run.summary[_BOOKMARK_KEY] = f"jaxrl-bookmark:{','.join(map(str, numbers))};"
         if min(bookmark[METRICS], self._rows) > _ADVISED_POINTS and not self._warned_of_size:
             self._warned_of_size = True

@@ -26,6 +26,7 @@ from tests.telemetry.recording import (
     make_run,
     real_server,
     refusing_server,
+    share_a_name_with_the_monitor,
     start,
 )
 
@@ -138,6 +139,18 @@ def test_names_that_mlflow_spells_alike_stay_apart_through_a_resume(tmp_path, re
         f"{long[:240]}_2": [(0, 5)],
     }
     assert run.data.params == {"k_": "1", "k__2": "2"}
+
+
+@pytest.mark.parametrize(
+    ("first", "kept", "numbered"), [("sample", [0, 2], [-1, -1]), ("metric", [-1, -1], [1, 3])]
+)
+def test_a_metric_and_a_sample_of_one_name_stay_apart(tmp_path, request, first, kept, numbered):
+    share_a_name_with_the_monitor(tmp_path, "mlflow", first)
+    (run,) = stored_runs(request)
+    assert {key: [value for _, value in series(run, key)] for key in run.data.metrics} == {
+        "gpu/0/utilization_percent": kept,
+        "gpu/0/utilization_percent_2": numbered,
+    }
 
 
 @pytest.mark.slow

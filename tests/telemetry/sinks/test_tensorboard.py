@@ -186,15 +186,18 @@ def test_the_server_shows_every_episode_and_every_run_s_settings(tmp_path, ask):
 
     assert (len(episodes), episodes["step"].nunique()) == (320, 10)
     returns = episodes["return"].to_numpy(np.float32).tolist()
-    eventually(lambda: [value for _, value in shown(ask, "pendulum", "episode/return")], returns)
+    # The server may have read only part of a file, so wait for what each run wrote last.
+    eventually(lambda: shown(ask, "pendulum", "episode/return_mean")[-1][0], 3200)
+    eventually(lambda: len(ask("images/images", run="own", tag="x/image", sample=0)), 1)
+
+    assert [value for _, value in shown(ask, "pendulum", "episode/return")] == returns
     steps = np.array([step for step, _ in shown(ask, "pendulum", "episode/length")])
     assert (-(-steps // 32) * 32).tolist() == episodes["step"].tolist()  # Each is in its own tick.
-    eventually(lambda: shown(ask, "own", "share(reward>0)"), [(1, 0.75)])
+    assert shown(ask, "own", "share(reward>0)") == [(1, 0.75)]
     assert shown(ask, "own", "share(reward<0)") == [(1, 0.25)]
     assert shown(ask, "own", "x/histogram") == [(1, 2)]
     ((_, _, bins),) = ask("histograms/histograms", run="own", tag="x/histogram_2")
     assert sum(count for *_, count in bins) == 3
-    assert len(ask("images/images", run="own", tag="x/image", sample=0)) == 1
 
     experiment = ask("hparams/experiment", {"experimentName": ""})
     columns = {column["name"] for column in experiment["hparamInfos"]}

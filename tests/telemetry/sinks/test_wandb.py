@@ -27,6 +27,7 @@ from tests.telemetry.recording import (
     make_run,
     refusing_server,
     serving,
+    share_a_name_with_the_monitor,
     start,
 )
 
@@ -296,6 +297,12 @@ def test_names_that_wandb_would_merge_stay_apart(tmp_path):
         [(5, 6)],
         [(6, 6)],
     ]
+
+
+def test_a_metric_and_a_sample_of_one_name_stay_apart(tmp_path):
+    share_a_name_with_the_monitor(tmp_path, "wandb", first="sample")
+    assert sorted(series(tmp_path, "gpu/0/utilization_percent", "time")) == [(0, 0), (0.02, 2)]
+    assert sorted(series(tmp_path, "gpu/0/utilization_percent_2")) == [(1, -1), (3, -1)]
 
 
 @pytest.mark.parametrize("options", [{"project": "a/b"}, {"tags": ["x" * 65]}])
