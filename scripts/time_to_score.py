@@ -144,6 +144,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
+    for file in filter(None, [options.out, options.picture]):
+        file.parent.mkdir(parents=True, exist_ok=True)
     results: Results = json.loads(options.out.read_text()) if options.out.exists() else {}
     asked: Results = {}  # The file may hold other tasks and seeds, which only some libraries ran.
     peers = Environments(FOLDER, list(PEERS))

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, and SBX's SAC and DQN, on Gymnasium's environments."""
+"""Stable-Baselines3 and SBX on Gymnasium's environments, at equal work or racing to a score."""
 
 import time
 from importlib import import_module
